@@ -1,0 +1,34 @@
+"""Where localspec keeps its data, and how files get there whole or not at all."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import platformdirs
+
+from localspec.errors import StorageError
+
+
+def home() -> Path:
+    """The folder of all stored data: `LOCALSPEC_HOME`, or the platform's user data folder."""
+    chosen = os.environ.get("LOCALSPEC_HOME")
+    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_data_path("localspec", False)
+
+
+@contextmanager
+def atomic_path(final: Path) -> Iterator[Path]:
+    """Yield a temporary path beside `final`; it gets the final name only if the block succeeds."""
+    partial = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        final.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.replace(final)
+    except OSError as error:
+        raise StorageError(f"Cannot write {final}: {error.strerror or error}.") from error
+    finally:
+        with suppress(OSError):
+            partial.unlink()
