@@ -1,0 +1,77 @@
+"""Fixtures for every test: private storage, tiny generated models and real downloaded ones."""
+
+import inspect
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+from tiny import write_model
+
+from localspec.errors import DownloadError
+
+REAL_MODELS = Path(__file__).parent.parent / ".pytest_cache" / "localspec-home"
+_REAL_ENVIRONMENT = {name: os.environ.get(name) for name in ("HOME", "USERPROFILE")}
+
+hypothesis.settings.register_profile(
+    "localspec", derandomize=True, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("localspec")
+
+
+@pytest.fixture(autouse=True)
+def localspec_home(tmp_path_factory, monkeypatch) -> Path:
+    """Give each test empty storage, and hide the models that the user keeps in LM Studio and Ollama."""
+    user = tmp_path_factory.mktemp("user")
+    for name in _REAL_ENVIRONMENT:
+        monkeypatch.setenv(name, str(user))
+    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    monkeypatch.setenv("LOCALSPEC_HOME", str(user / "localspec"))
+    return user / "localspec"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_home(tmp_path_factory):
+    """Keep fixtures that outlive one test out of the user's storage too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCALSPEC_HOME", str(tmp_path_factory.mktemp("session-home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(arch, **options)` is the path of a model from `write_model`. Tests share it: do not change it."""
+    written: dict[tuple, Path] = {}
+
+    def model(arch: str = "llama", **options) -> Path:
+        call = inspect.signature(write_model).bind(None, arch, **options)
+        call.apply_defaults()
+        key = tuple(call.arguments.items())
+        if key not in written:
+            written[key] = write_model(tmp_path_factory.mktemp("tiny") / f"tiny-{arch}.gguf", arch, **options)
+        return written[key]
+
+    return model
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """`real_model(spec)` is the path of a registry model, downloaded once and kept between test runs."""
+
+    def model(spec: str) -> Path:
+        from localspec.models.fetch import fetch
+        from localspec.models.ref import resolve
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LOCALSPEC_HOME", str(REAL_MODELS))
+            for name, value in _REAL_ENVIRONMENT.items():
+                if value is not None:
+                    patch.setenv(name, value)
+            try:
+                return fetch(resolve(spec))
+            except DownloadError as error:
+                if os.environ.get("CI"):
+                    raise
+                pytest.skip(str(error))
+
+    return model
