@@ -1,0 +1,1 @@
+"""Keywords, flags and YAML, turned once into typed settings."""

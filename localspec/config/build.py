@@ -1,0 +1,93 @@
+"""Builds `RunnerSettings` from keywords, from a YAML file, or from both."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from localspec.config.document import read_document
+from localspec.config.layer import Layer, ModelLayer, entries, put
+from localspec.config.request import KnobKwargs, RequestOptions
+from localspec.config.sections import read_speculative
+from localspec.config.settings import ModelSettings, RunnerSettings
+from localspec.config.speculation import settle
+from localspec.config.validation import Given, SettingError, validate
+from localspec.config.yaml_file import load_yaml
+from localspec.engine.knobs import Knobs
+from localspec.errors import ConfigError
+from localspec.models.ref import DEFAULT_MODEL, resolve
+
+log = logging.getLogger("localspec")
+
+StrPath = str | os.PathLike[str]
+OVERRIDE_KEYS = (*KnobKwargs.__annotations__, *RequestOptions.model_fields, "speculative_config")
+
+
+def from_keywords(
+    model: StrPath | None = None,
+    speculative_config: Mapping[str, Any] | None = None,
+    knobs: Mapping[str, Any] | None = None,
+) -> RunnerSettings:
+    """Settings without a file. `knobs` holds `KnobKwargs`, and any request options to be the defaults."""
+    overrides = _read_overrides({**(knobs or {}), "speculative_config": speculative_config})
+    if model is not None:
+        overrides.target.name["path"] = Given(_as_text(model), "model")
+    return _build(None, overrides)
+
+
+def from_file(
+    path: StrPath, model: StrPath | None = None, overrides: Mapping[str, Any] | None = None
+) -> RunnerSettings:
+    """Settings from YAML. `model` is a tier's name or any model.
+
+    `overrides` beat the file. They are `KnobKwargs`, request options and `speculative_config`.
+    """
+    file = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown ~user)
+    top = _read_overrides(overrides or {})
+    document = load_yaml(file)
+    try:
+        layer = read_document(document, file.absolute().parent, _as_text(model))
+    except SettingError as error:
+        raise ConfigError(f"{file}: {error}") from None
+    if layer.unused:
+        log.warning("%s: localspec does not use %s.", file, ", ".join(layer.unused))
+    try:
+        return _build(layer, top)
+    except SettingError as error:
+        if error.key.lower().startswith(("models.", "inference.", "generation.")):
+            raise ConfigError(f"{file}: {error}") from None
+        raise
+
+
+def _as_text(model: Any) -> Any:
+    return os.fspath(model) if isinstance(model, os.PathLike) else model
+
+
+def _read_overrides(overrides: Mapping[str, Any]) -> Layer:
+    layer = Layer()
+    for name, item in entries(Given(overrides, ""), OVERRIDE_KEYS):
+        if name == "speculative_config":
+            read_speculative(item, layer)
+        elif name == "on_incompatible":
+            put(layer.speculative, name, item)
+        elif name == "exact":
+            layer.runner[name] = item
+        elif name in Knobs.model_fields:
+            layer.target.knobs[name] = item
+        else:
+            layer.request[name] = item
+    if layer.unused:
+        log.warning("localspec does not use %s.", ", ".join(layer.unused))
+    return layer
+
+
+def _build(file: Layer | None, overrides: Layer) -> RunnerSettings:
+    base = file or Layer()
+    knobs = validate(Knobs, {**base.target.knobs, **overrides.target.knobs})
+    request = validate(RequestOptions, {**base.request, **overrides.request})
+    source: ModelLayer = overrides.target if overrides.target.name else base.target
+    target = ModelSettings(ref=source.resolve() if source.name else resolve(DEFAULT_MODEL), knobs=knobs)
+    parts = {"target": target, "request": request, "speculative": settle(file, overrides, target)}
+    built = {name: Given(value, name) for name, value in parts.items()}
+    return validate(RunnerSettings, {**base.runner, **overrides.runner, **built})

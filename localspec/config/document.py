@@ -1,0 +1,133 @@
+"""The layout of a config file, which may be an agent's whole YAML."""
+
+from pathlib import Path
+
+from localspec.config.layer import Layer, ModelLayer, entries, normal_key, put
+from localspec.config.request import RequestOptions
+from localspec.config.sections import MODEL_KEYS, model_entries, read_model_key, read_speculative
+from localspec.config.speculation import SpeculativeFields
+from localspec.config.validation import Given, SettingError, brief, did_you_mean, unknown_key
+from localspec.engine.knobs import Knobs
+
+SECTIONS = ("models", "inference", "generation")
+AGENT_SECTIONS = (
+    *("app_context", "compaction", "config_dir", "console_logging", "constitution"),
+    *("constitutional_validation", "ggml_logging", "inject_model_context", "llama_log_path", "log_dir"),
+    *("log_level", "lsp", "mcp", "permissions", "routing", "vram_reserve_mb"),
+)
+INFERENCE_KEYS = ("speculative", "prompt_cache", "exact")
+AGENT_CACHE_KEYS = ("log_hits", "max_bytes")
+
+# A key of `generation` or of a tier, and the request option that it sets.
+REQUEST_KEYS = {name: name for name in RequestOptions.model_fields}
+GENERATION_KEYS = {**REQUEST_KEYS, "default_temperature": "temperature", "default_top_p": "top_p"}
+TIER_REQUEST_KEYS = {**REQUEST_KEYS, "max_output_tokens": "max_tokens"}
+AGENT_GENERATION_KEYS = ("budget_limit", "budget_mode")
+AGENT_TIER_KEYS = (
+    *("auto_chain", "capabilities", "enable_thinking", "grammar", "identity", "require_tool_call"),
+    *("routable", "tool_call_mode"),
+)
+TIER_KEYS = (*MODEL_KEYS, *TIER_REQUEST_KEYS, *AGENT_TIER_KEYS, "speculative", "speculative.mtp")
+
+# Our keys at the top level are misplaced; they are not some other program's.
+_PLACES = {
+    **dict.fromkeys(("model", "path", *Knobs.model_fields), "models.<tier>"),
+    **dict.fromkeys(GENERATION_KEYS, "generation"),
+    **dict.fromkeys(("draft", "n_draft", *SpeculativeFields.model_fields), "inference.speculative"),
+    **dict.fromkeys(("speculative_config",), "inference.speculative, without a key of its own"),
+    **dict.fromkeys(INFERENCE_KEYS, "inference"),
+}
+
+
+def read_document(document: object, base_dir: Path, model: str | None) -> Layer:
+    """Sort a parsed file into a layer. `model` picks a tier, or else replaces the default tier's path."""
+    if document is not None and not isinstance(document, dict):
+        raise SettingError("the top level", f"must be a mapping of keys to values, not {brief(document)}.")
+    layer = Layer(target=ModelLayer(base_dir=base_dir), draft=ModelLayer(base_dir=base_dir))
+    sections = {name: Given(None, name) for name in SECTIONS}
+    for name, item in entries(Given(document, "")):
+        if name in SECTIONS:
+            sections[name] = item
+        elif name in _PLACES:
+            raise SettingError(item.key, f"belongs under {_PLACES[name]}.")
+        elif name not in AGENT_SECTIONS and did_you_mean(name, SECTIONS, cutoff=0.8):
+            raise unknown_key(item.key, name, SECTIONS)
+        else:
+            layer.unused.append(item.key)
+    _read_inference(sections["inference"], layer)
+    _read_generation(sections["generation"], layer)
+    _read_models(sections["models"], model, layer)  # last: a tier's values beat the general ones
+    return layer
+
+
+def _read_inference(section: Given, layer: Layer) -> None:
+    for name, item in entries(section, INFERENCE_KEYS):
+        if name == "speculative":
+            read_speculative(item, layer)
+        elif name == "exact":
+            layer.runner["exact"] = item
+        else:
+            for cache_name, cache_item in entries(item, ("enabled", *AGENT_CACHE_KEYS)):
+                if cache_name == "enabled":
+                    layer.runner["prompt_cache"] = cache_item
+                else:
+                    layer.unused.append(cache_item.key)
+
+
+def _read_generation(section: Given, layer: Layer) -> None:
+    for name, item in entries(section, (*GENERATION_KEYS, "stream_output", *AGENT_GENERATION_KEYS)):
+        if name in GENERATION_KEYS:
+            put(layer.request, GENERATION_KEYS[name], item)
+        elif name == "stream_output":
+            layer.runner[name] = item
+        else:
+            layer.unused.append(item.key)
+
+
+def _read_models(section: Given, model: str | None, layer: Layer) -> None:
+    found = dict(entries(section))
+    default = found.pop("default", None)
+    for name, item in found.items():
+        # A name is short for a tier with that path, so a misspelt key would pass for a tier.
+        if name in MODEL_KEYS:
+            raise SettingError(item.key, f"belongs in a tier, such as {section.key}.lead.{name}.")
+        if isinstance(item.value, str) and did_you_mean(name, ["default"], cutoff=0.7):
+            raise unknown_key(item.key, name, ["default"])
+    tiers = {name: model_entries(item, TIER_KEYS) for name, item in found.items()}
+    if model is not None and normal_key(model) in tiers:
+        _read_tier(tiers[normal_key(model)], layer)
+        return
+    if name := _default_tier(default, list(tiers), section.key, required=model is None):
+        _read_tier(tiers[name], layer)
+    if model is not None:
+        layer.target = ModelLayer({"path": Given(model, "model")}, layer.target.knobs)
+
+
+def _default_tier(default: Given | None, tiers: list[str], key: str, required: bool) -> str:
+    """The tier to use when none is named, or "" if the file has none."""
+    if default is not None:
+        name = normal_key(default.value)
+        if name not in tiers:
+            hint = did_you_mean(name, tiers) or f" Tiers: {', '.join(tiers) or 'none'}."
+            raise SettingError(default.key, f"must name a tier, and {brief(default.value)} is not one.{hint}")
+        return name
+    candidates = ["lead"] if "lead" in tiers else [name for name in tiers if name != "router"]
+    if len(candidates) > 1 and required:
+        raise SettingError(f"{key}.default", f"must say which tier to use: {', '.join(candidates)}.")
+    return candidates[0] if len(candidates) == 1 else ""
+
+
+def _read_tier(tier: list[tuple[str, Given]], layer: Layer) -> None:
+    request: dict[str, Given] = {}
+    for name, item in tier:
+        if name in TIER_REQUEST_KEYS:
+            put(request, TIER_REQUEST_KEYS[name], item)
+        elif name in AGENT_TIER_KEYS:
+            layer.unused.append(item.key)
+        elif name == "speculative":
+            layer.speculative.update(entries(item, ["mtp"]))
+        elif name == "speculative.mtp":
+            layer.speculative["mtp"] = item
+        else:
+            read_model_key(name, item, layer.target, layer.unused)
+    layer.request.update(request)

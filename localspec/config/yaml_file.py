@@ -1,0 +1,137 @@
+"""Reads YAML within fixed limits into dicts, lists, strings and None.
+
+Scalars stay text until a setting gives them a type. YAML's own guesses would turn the stop string
+`no` into false and the revision `1234567` into a number, and would leave `1e6` a string.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from localspec.config.encoding import decode_text
+from localspec.config.validation import brief
+from localspec.errors import ConfigError
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # counted with aliases expanded
+_NULLS = ("", "~", "null")
+_PLAIN_TAGS = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
+_TAB_HINT = "a tab cannot indent YAML; use spaces"
+
+
+def load_yaml(path: Path) -> Any:
+    """The one document in `path`, or None if the file is empty."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(f"Cannot read the config file {path}: {reason}.") from error
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"{path} is too large for a config file: the limit is 1 MiB.")
+    text = re.sub(r"\r\n?", "\n", decode_text(data)).rstrip("\x1a\x00")
+    # Tabs that only pad a line mean nothing, but PyYAML refuses them.
+    try:
+        return _parse(path, text)
+    except ConfigError:
+        trimmed = "\n".join(_without_padding(line) for line in text.split("\n"))
+        if trimmed == text:
+            raise
+    return _parse(path, trimmed)
+
+
+def _without_padding(line: str) -> str:
+    line = line.rstrip(" \t")
+    if line.lstrip(" \t").startswith("#"):
+        return line.replace("\t", " ")
+    return re.sub(r"^( *[\w.-]+:)[ \t]+", r"\1 ", line).replace("\t#", " #")
+
+
+def _parse(path: Path, text: str) -> Any:
+    try:
+        return _Builder(text).document()
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line = mark.line + 1 if mark else 1
+        problem = _TAB_HINT if "'\\t'" in str(error.problem) else error.problem
+        if error.context_mark and error.context_mark.line + 1 != line:
+            problem = f"{problem} ({error.context} from line {error.context_mark.line + 1})"
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        problem = "a control character, which a text file does not have"
+    raise ConfigError(f"{path}, line {line}: invalid YAML: {problem}.")
+
+
+class _Builder:
+    """Builds values from parser events, so that a limit stops the work before it is done."""
+
+    def __init__(self, text: str) -> None:
+        self._events = yaml.parse(text, Loader=yaml.BaseLoader)
+        self._anchors: dict[str, tuple[Any, int]] = {}  # the value and its expanded size
+        self._count = 0
+
+    def document(self) -> Any:
+        found = None
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                value = self._value(next(self._events), 0)
+                if value is not None and found is not None:
+                    raise _problem(event, "a second document starts here")
+                found = found if value is None else value
+        return found
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise _problem(event, f"nested more than {MAX_DEPTH} levels deep")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise _problem(event, f"the alias *{event.anchor} has no finished anchor before it")
+            value, size = self._anchors[event.anchor]
+            self._spend(event, size)
+            return value
+        if event.tag and not _PLAIN_TAGS.fullmatch(event.tag):
+            raise _problem(event, f"the tag {event.tag!r} is not supported")
+        count_before = self._count
+        self._spend(event, 1)
+        if isinstance(event, yaml.MappingStartEvent):
+            value = self._mapping(depth + 1)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = []
+            while not isinstance(item := next(self._events), yaml.SequenceEndEvent):
+                value.append(self._value(item, depth + 1))
+        else:
+            value = None if not event.style and event.value.lower() in _NULLS else event.value
+        if event.anchor:
+            self._anchors[event.anchor] = (value, self._count - count_before)
+        return value
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        inherited: dict[str, Any] = {}
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            key = self._value(event, depth)
+            if not isinstance(key, str):
+                raise _problem(event, "a key must be text")
+            if key in own:
+                raise _problem(event, f"the key {brief(key)} is given twice")
+            value = self._value(next(self._events), depth)
+            if key != "<<":
+                own[key] = value
+                continue
+            for parent in value if isinstance(value, list) else [value]:
+                if not isinstance(parent, dict):
+                    raise _problem(event, "<< takes a mapping or a list of mappings")
+                inherited.update({name: item for name, item in parent.items() if name not in inherited})
+        return {**inherited, **own}
+
+    def _spend(self, event: Any, size: int) -> None:
+        self._count += size
+        if self._count > MAX_VALUES:
+            raise _problem(event, f"more than {MAX_VALUES:,} values once aliases are expanded")
+
+
+def _problem(event: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
