@@ -67,7 +67,7 @@ def write_model(
     path.parent.mkdir(parents=True, exist_ok=True)
     per_shard = math.ceil(len(net.tensors) / shards) if shards > 1 else 0
     writer = gguf.GGUFWriter(path, arch, split_max_tensors=per_shard)
-    writer.add_name(f"tiny {arch}")
+    writer.add_name("tiny")  # llama.cpp expects particular tokens when the name mentions phi3
     writer.add_file_type(file_type(quant))
     writer.add_block_count(net.n_layer)
     add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
