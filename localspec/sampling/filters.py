@@ -1,0 +1,74 @@
+"""Temperature, top-k, top-p and min-p, in that order: from scores to the weights that a draw uses."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from localspec.config.request import RequestOptions
+from localspec.sampling.ranking import Floats, Ids, top_ids
+
+# Weights stop at e^-80, because smaller floats are slow. No draw is lucky enough to lift them to a win.
+_LOWEST_EXPONENT = np.float32(-80)
+NEGLIGIBLE = 1e-30
+
+_STRIDE = 61  # top-p estimates its cut from every 61st score,
+_MARGIN = 40  # and sorts the scores within this many samples of the estimate
+
+
+class Candidates(NamedTuple):
+    """Probabilities relative to the best token's. Without `ids` there is one weight for every id."""
+
+    weights: Floats
+    ids: Ids | None
+
+
+def weigh(scores: Floats, top: float, temperature: float = 1.0) -> Floats:
+    """exp((scores - top) / temperature), as a new array."""
+    with np.errstate(over="ignore", under="ignore"):
+        weights: Floats = scores - np.float32(top)
+        if temperature != 1:
+            weights *= np.float32(min(max(1 / temperature, 1e-30), 1e30))
+        np.clip(weights, _LOWEST_EXPONENT, np.float32(0), out=weights)
+        np.exp(weights, out=weights)
+    return weights
+
+
+def candidates(scores: Floats, top: float, options: RequestOptions) -> Candidates:
+    """Apply the options to `scores`, whose highest value is `top`."""
+    ids = None
+    if 0 < options.top_k < len(scores):
+        ids = top_ids(scores, options.top_k)
+        scores = scores[ids]
+    weights = weigh(scores, top, options.temperature)
+    if options.top_p < 1:
+        _keep_nucleus(scores, weights, top, options)
+    if options.min_p > 0:
+        weights *= weights >= np.float32(options.min_p)
+    return Candidates(weights, ids)
+
+
+def _keep_nucleus(scores: Floats, weights: Floats, top: float, options: RequestOptions) -> None:
+    """Zero all weights but the fewest, from the best score down, that reach `top_p` of the total."""
+    total = float(weights.sum())
+    needed = max(options.top_p * total, NEGLIGIBLE)
+    for low, high in (_bracket(scores, weights, total - needed), (-np.inf, np.inf)):
+        above = scores > high
+        certain = float((weights * above).sum()) if high < top else 0.0
+        ids = np.flatnonzero((scores >= low) ^ above)
+        doubtful = scores[ids]
+        ranked = np.sort(doubtful)[::-1]
+        reached = certain + weigh(ranked, top, options.temperature).cumsum(dtype=np.float64)
+        if certain < needed <= reached[-1]:
+            break
+    count = min(int(reached.searchsorted(needed)) + 1, len(ranked))
+    above[ids[top_ids(doubtful, count)]] = True
+    weights *= above
+
+
+def _bracket(scores: Floats, weights: Floats, spare: float) -> tuple[float, float]:
+    """Two scores that very likely enclose the one below which the weights add up to `spare`."""
+    sample = np.sort(scores[::_STRIDE])
+    rank = int(np.sort(weights[::_STRIDE]).cumsum().searchsorted(spare / _STRIDE))
+    low = float(sample[rank - _MARGIN]) if rank >= _MARGIN else -np.inf
+    high = float(sample[rank + _MARGIN]) if rank + _MARGIN < len(sample) else np.inf
+    return low, high

@@ -1,0 +1,83 @@
+"""Renders chat messages with the model's template, keeping control-token text in a message as text."""
+
+import logging
+import re
+from functools import cached_property
+from typing import NamedTuple
+
+import jinja2
+
+from localspec.errors import PromptError
+from localspec.text.messages import check_text, map_strings, normalise
+from localspec.text.sandbox import compile_template, run_template
+
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_PRIVATE_USE = range(0xF0000, 0x110000)
+
+
+class Segment(NamedTuple):
+    """Part of a prompt. Only in a trusted part does the text of a control token mean that token."""
+
+    text: str
+    trusted: bool
+
+
+class ChatTemplate:
+    """Compiles on first use, so a model with a missing or broken template still takes raw prompts."""
+
+    def __init__(self, source: str | None, bos: str, eos: str) -> None:
+        self._source = source or ""
+        self._tokens = {"bos_token": bos, "eos_token": eos}
+
+    def render(self, messages: object, is_special: re.Pattern[str] | None = None) -> list[Segment]:
+        """The prompt for the assistant's next turn. Each match of `is_special` in a message is untrusted."""
+        checked = normalise(messages)
+        stand_ins: dict[str, str] = {}
+        if is_special is not None:
+            checked, stand_ins = _hide(checked, is_special, self._source + "".join(self._tokens.values()))
+        fixed = {"add_generation_prompt": True, "tools": None, "documents": None}
+        text = run_template(self._template, {"messages": checked, **fixed, **self._tokens})
+        check_text(text, "The chat template's output")
+        parts = re.split(f"([{''.join(stand_ins)}])", text) if stand_ins else [text]
+        return [Segment(stand_ins.get(part, part), part not in stand_ins) for part in parts if part]
+
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        if self._source.strip():
+            return compile_template(self._source)
+        logging.getLogger("localspec").warning(
+            "The model has no chat template, so ChatML is used. A base model may do better with a raw prompt."
+        )
+        return compile_template(CHATML)
+
+
+def _hide(
+    messages: list[dict[str, object]], is_special: re.Pattern[str], other_text: str
+) -> tuple[list[dict[str, object]], dict[str, str]]:
+    """Replace each match by one unused character, which a template can move but cannot split or act on.
+
+    Returns the changed messages, and the text that each of those characters stands for.
+    """
+    taken = set(other_text)
+
+    def note(text: str) -> str:
+        taken.update(text)
+        return text
+
+    map_strings(messages, note)
+    free = (chr(code) for code in _PRIVATE_USE if chr(code) not in taken)
+    characters: dict[str, str] = {"": ""}
+
+    def stand_in(match: re.Match[str]) -> str:
+        if match[0] not in characters:
+            if (character := next(free, None)) is None:
+                raise PromptError("The messages use too many different private-use characters.")
+            characters[match[0]] = character
+        return characters[match[0]]
+
+    hidden = map_strings(messages, lambda text: is_special.sub(stand_in, text))
+    return hidden, {character: text for text, character in characters.items() if text}
