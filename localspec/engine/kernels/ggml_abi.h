@@ -1,0 +1,44 @@
+/* What the kernels know of ggml. binding.py fills `ls_engine` and has the layout checked at load. */
+#pragma once
+
+#include "portable.h"
+
+enum { LS_TYPE_LIMIT = 64, LS_CUSTOM_BYTES = 24, LS_USAGE_WEIGHTS = 1 };
+
+/* Type numbers are part of the GGUF format, so they do not move between releases. */
+enum {
+    T_F32 = 0, T_F16 = 1, T_Q4_0 = 2, T_Q4_1 = 3, T_Q5_0 = 6, T_Q5_1 = 7, T_Q8_0 = 8, T_Q2_K = 10, T_Q3_K = 11,
+    T_Q4_K = 12, T_Q5_K = 13, T_Q6_K = 14, T_IQ4_NL = 20, T_IQ4_XS = 23, T_I32 = 26, T_I64 = 27, T_BF16 = 30,
+    T_MXFP4 = 39,
+};
+
+typedef struct ls_tensor {
+    int32_t type;
+    void *buffer;
+    int64_t ne[4]; /* elements along each axis */
+    size_t nb[4];  /* stride of each axis, in bytes */
+    int32_t op;
+    int32_t op_params[16];
+    int32_t flags;
+    struct ls_tensor *src[10];
+    struct ls_tensor *view_src;
+    size_t view_offs;
+    void *data;
+    char name[64];
+} ls_tensor;
+
+typedef struct {
+    int64_t block;      /* elements in a block */
+    size_t block_bytes;
+    void (*to_float)(const void *from, float *to, int64_t n);
+    void (*from_float)(const float *from, void *to, int64_t n);
+    void (*dot)(int n, float *out, size_t, const void *weights, size_t, const void *x, size_t, int rows);
+    int32_t dot_type; /* the type that `dot` wants x in */
+} ls_type;
+
+typedef struct {
+    int32_t op_mul_mat, op_mul_mat_id, op_flash_attn, op_set_rows;
+    int (*buffer_usage)(void *buffer);
+    const char *(*buffer_name)(void *buffer);
+    ls_type types[LS_TYPE_LIMIT];
+} ls_engine;

@@ -1,0 +1,80 @@
+/* The few things that compilers and operating systems spell differently. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__x86_64__) || defined(_M_X64)
+#define LS_X86 1
+#elif defined(__aarch64__) && defined(__GNUC__)
+#define LS_ARM 1
+#endif
+
+#ifdef _WIN32
+#define LS_API __declspec(dllexport)
+#else
+#define LS_API __attribute__((visibility("default")))
+#endif
+
+#define LS_PRAGMA(text) _Pragma(#text)
+
+#if defined(_MSC_VER) && !defined(__clang__)
+#include <intrin.h>
+#define LS_INLINE static __forceinline
+#define LS_UNROLL
+#define LS_TARGET_BEGIN(features)
+#define LS_TARGET_END
+#define LS_PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
+
+LS_INLINE uint64_t ls_load(const uint64_t *at) { return *(const volatile uint64_t *)at; }
+LS_INLINE void ls_store(uint64_t *at, uint64_t value) { _InterlockedExchange64((volatile __int64 *)at, value); }
+LS_INLINE uint64_t ls_increment(uint64_t *at) { return _InterlockedIncrement64((volatile __int64 *)at); }
+LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
+    return (uint64_t)_InterlockedCompareExchange64((volatile __int64 *)at, value, old) == old;
+}
+#else
+#define LS_INLINE static inline __attribute__((always_inline, unused))
+#define LS_PREFETCH(address) __builtin_prefetch((const void *)(address))
+#ifdef __clang__
+#define LS_UNROLL LS_PRAGMA(unroll)
+#define LS_TARGET_BEGIN(features) \
+    LS_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define LS_TARGET_END LS_PRAGMA(clang attribute pop)
+#else
+#define LS_UNROLL LS_PRAGMA(GCC unroll 16)
+#define LS_TARGET_BEGIN(features) LS_PRAGMA(GCC push_options) LS_PRAGMA(GCC target(features))
+#define LS_TARGET_END LS_PRAGMA(GCC pop_options)
+#endif
+
+LS_INLINE uint64_t ls_load(const uint64_t *at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
+LS_INLINE void ls_store(uint64_t *at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+LS_INLINE uint64_t ls_increment(uint64_t *at) { return __atomic_add_fetch(at, 1, __ATOMIC_ACQ_REL); }
+LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
+    return __atomic_compare_exchange_n(at, &old, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+#endif
+
+#define LS_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define LS_MAX(a, b) ((a) > (b) ? (a) : (b))
+#define LS_CEIL(n, step) (((n) + (step) - 1) / (step))
+#define LS_ROUND_UP(n, step) (LS_CEIL(n, step) * (step))
+
+LS_INLINE uint16_t ls_u16(const void *at) { uint16_t v; memcpy(&v, at, sizeof v); return v; }
+LS_INLINE uint32_t ls_u32(const void *at) { uint32_t v; memcpy(&v, at, sizeof v); return v; }
+LS_INLINE float ls_from_bits(uint32_t bits) { float v; memcpy(&v, &bits, sizeof v); return v; }
+
+LS_INLINE float ls_from_half(uint16_t half) {
+    uint32_t sign = (uint32_t)(half & 0x8000) << 16, rest = half & 0x7fff;
+    if (rest >= 0x7c00) return ls_from_bits(sign | 0x7f800000 | (rest & 0x3ff) << 13);
+    if (rest >= 0x400) return ls_from_bits(sign | ((rest << 13) + (112u << 23)));
+    return (sign ? -0x1p-24f : 0x1p-24f) * (float)rest;
+}
+
+/* system.c */
+void *ls_pages_new(size_t bytes); /* zeroed, and on huge pages where the system has them */
+void ls_pages_free(void *pages, size_t bytes);
+bool ls_pages_lock(void *start, size_t bytes);
+void ls_pages_evict(const void *start, size_t bytes); /* of a file mapping: a later read brings them back */
+void ls_yield(void);

@@ -1,0 +1,57 @@
+/* Pages and scheduling, for POSIX and Windows. */
+#define _DEFAULT_SOURCE
+#define _DARWIN_C_SOURCE
+#include "portable.h"
+
+#ifdef _WIN32
+#include <windows.h>
+
+void *ls_pages_new(size_t bytes) { return VirtualAlloc(NULL, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE); }
+
+void ls_pages_free(void *pages, size_t bytes) {
+    (void)bytes;
+    VirtualFree(pages, 0, MEM_RELEASE);
+}
+
+bool ls_pages_lock(void *start, size_t bytes) {
+    SIZE_T least, most;
+    HANDLE self = GetCurrentProcess();
+    return GetProcessWorkingSetSize(self, &least, &most) &&
+           SetProcessWorkingSetSize(self, least + bytes + 65536, most + bytes + 65536) && VirtualLock(start, bytes);
+}
+
+/* Unlocking pages that are not locked takes them out of the working set. */
+void ls_pages_evict(const void *start, size_t bytes) {
+    if (VirtualUnlock((void *)start, bytes)) VirtualUnlock((void *)start, bytes);
+}
+
+void ls_yield(void) { SwitchToThread(); }
+
+#else
+#include <sched.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+void *ls_pages_new(size_t bytes) {
+    void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (pages == MAP_FAILED) return NULL;
+#ifdef MADV_HUGEPAGE
+    madvise(pages, bytes, MADV_HUGEPAGE);
+#endif
+    return pages;
+}
+
+void ls_pages_free(void *pages, size_t bytes) { munmap(pages, bytes); }
+
+bool ls_pages_lock(void *start, size_t bytes) { return mlock(start, bytes) == 0; }
+
+void ls_pages_evict(const void *start, size_t bytes) {
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    uintptr_t first = LS_ROUND_UP((uintptr_t)start, page), last = ((uintptr_t)start + bytes) / page * page;
+    if (last <= first) return;
+    munlock((void *)first, last - first);
+    madvise((void *)first, last - first, MADV_DONTNEED);
+}
+
+void ls_yield(void) { sched_yield(); }
+#endif

@@ -1,0 +1,163 @@
+/* The x86 operations that tile.h and attend.h are written in.
+ *
+ * The including file sets LANES (8 for 256-bit registers, 16 for 512-bit ones), and DOT_BYTES if it has VNNI.
+ * Attention and the rounding of activations use 256-bit registers everywhere.
+ */
+#pragma once
+
+#if LANES == 16
+typedef __m512i vi;
+typedef __m512 vf;
+#define OP(name) _mm512_##name
+#define WHOLE(name) _mm512_##name##_si512
+#define LOAD_LANES_8(at) _mm_loadu_si128((const __m128i *)(at))
+#define LOAD_LANES_16(at) _mm256_loadu_si256((const __m256i *)(at))
+#define vf_from_bits _mm512_castsi512_ps
+#define vi_table(at) _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(at)))
+#define SIGNED_AS(x, w) _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x)
+#else
+typedef __m256i vi;
+typedef __m256 vf;
+#define OP(name) _mm256_##name
+#define WHOLE(name) _mm256_##name##_si256
+#define LOAD_LANES_8(at) _mm_loadl_epi64((const __m128i *)(at))
+#define LOAD_LANES_16(at) _mm_loadu_si128((const __m128i *)(at))
+#define vf_from_bits _mm256_castsi256_ps
+#define vi_table(at) _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(at)))
+#define SIGNED_AS _mm256_sign_epi8
+#endif
+
+#define vi_load(at) WHOLE(loadu)((const void *)(at))
+#define vi_splat(bits) OP(set1_epi32)((int)(bits))
+#define vi_from_u8(at) OP(cvtepu8_epi32)(LOAD_LANES_8(at))
+#define vi_from_i8(at) OP(cvtepi8_epi32)(LOAD_LANES_8(at))
+#define vi_from_u16(at) OP(cvtepu16_epi32)(LOAD_LANES_16(at))
+#define vi_and WHOLE(and)
+#define vi_or WHOLE(or)
+#define vi_xor WHOLE(xor)
+#define vi_add OP(add_epi32)
+#define vi_lookup OP(shuffle_epi8)
+#define vi_dot_pairs OP(madd_epi16)
+LS_INLINE vi vi_shift_left(vi v, int bits) { return bits ? OP(slli_epi32)(v, bits) : v; }
+LS_INLINE vi vi_shift_right(vi v, int bits) { return OP(srli_epi32)(v, bits); }
+
+#define vf_load OP(loadu_ps)
+#define vf_store OP(storeu_ps)
+#define vf_splat OP(set1_ps)
+#define vf_mul OP(mul_ps)
+#define vf_fma OP(fmadd_ps)
+#define vf_from_ints OP(cvtepi32_ps)
+#define vf_from_halves(at) OP(cvtph_ps)(LOAD_LANES_16(at))
+
+#ifdef DOT_BYTES
+#define SUMS_IN_PAIRS 0
+
+LS_INLINE vi as_multiplier(vi scale) { return scale; }
+
+/* Two chains, because the instruction's latency is several times its cost. */
+LS_INLINE vi dot_narrow(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
+    vi sums[2] = {vi_splat(start ? *start : 0), vi_splat(0)};
+    LS_UNROLL for (int j = 0; j < n; j++) sums[j % 2] = DOT_BYTES(sums[j % 2], quads[j], vi_splat(ls_u32(x + 4 * j)));
+    const vi sum = vi_add(sums[0], sums[1]);
+    return scale ? OP(mullo_epi32)(sum, *scale) : sum;
+}
+
+LS_INLINE vi dot_wide(const vi *quads, const int8_t *x, const int32_t *start, const vi *scale) {
+    vi raised[8];
+    LS_UNROLL for (int j = 0; j < 8; j++) raised[j] = vi_xor(quads[j], vi_splat(0x80808080u));
+    return dot_narrow(raised, 8, x, start, scale);
+}
+#else
+/* Each lane holds two 16-bit sums. They may wrap on the way, since the final ones are known to fit. */
+#define SUMS_IN_PAIRS 1
+
+LS_INLINE vi as_multiplier(vi scale) { return vi_or(vi_shift_left(scale, 16), vi_and(scale, vi_splat(0xffff))); }
+
+LS_INLINE vi dot_narrow(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
+    vi sum = vi_splat(start ? *start : 0);
+    LS_UNROLL for (int j = 0; j < n; j++) sum = OP(add_epi16)(sum, OP(maddubs_epi16)(quads[j], vi_splat(ls_u32(x + 4 * j))));
+    return vi_dot_pairs(sum, scale ? *scale : vi_splat(0x00010001));
+}
+
+/* Full bytes would saturate as value + 128, so the weight's sign moves to the activation. */
+LS_INLINE vi dot_wide(const vi *quads, const int8_t *x, const int32_t *start, const vi *scale) {
+    (void)start;
+    vi sum = vi_splat(0);
+    LS_UNROLL for (int j = 0; j < 8; j++) {
+        const vi values = vi_splat(ls_u32(x + 4 * j));
+        const vi pairs = OP(maddubs_epi16)(OP(abs_epi8)(quads[j]), SIGNED_AS(values, quads[j]));
+        sum = vi_add(sum, vi_dot_pairs(pairs, scale ? *scale : vi_splat(0x00010001)));
+    }
+    return sum;
+}
+#endif
+
+LS_INLINE float largest_size(const float *x, int n) {
+    const __m256 sign = _mm256_set1_ps(-0.0f);
+    __m256 top = _mm256_setzero_ps();
+    for (int i = 0; i < n; i += 8) top = _mm256_max_ps(_mm256_andnot_ps(sign, _mm256_loadu_ps(x + i)), top);
+    __m128 half = _mm_max_ps(_mm256_castps256_ps128(top), _mm256_extractf128_ps(top, 1));
+    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
+    return _mm_cvtss_f32(_mm_max_ss(half, _mm_shuffle_ps(half, half, 1)));
+}
+
+LS_INLINE void round_run(const float *x, float inverse, int8_t *values, int16_t sums[2][2]) {
+    __m128i pairs[2];
+    LS_UNROLL for (int half = 0; half < 2; half++) {
+        __m128i words[2];
+        LS_UNROLL for (int i = 0; i < 2; i++) {
+            const __m256i v = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(x + 16 * half + 8 * i), _mm256_set1_ps(inverse)));
+            words[i] = _mm_packs_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
+        }
+        const __m128i bytes = _mm_packs_epi16(words[0], words[1]);
+        _mm_storeu_si128((__m128i *)(values + 16 * half), bytes);
+        pairs[half] = _mm_maddubs_epi16(_mm_set1_epi8(1), bytes);
+    }
+    const __m128i mixed = _mm_add_epi16(_mm_unpacklo_epi32(pairs[0], pairs[1]), _mm_unpackhi_epi32(pairs[0], pairs[1]));
+    const int64_t both = _mm_cvtsi128_si64(_mm_add_epi16(mixed, _mm_unpackhi_epi64(mixed, mixed)));
+    memcpy(sums, &both, sizeof both);
+}
+
+typedef __m256 f8;
+#define f8_load _mm256_loadu_ps
+#define f8_store _mm256_storeu_ps
+#define f8_splat _mm256_set1_ps
+#define f8_add _mm256_add_ps
+#define f8_sub _mm256_sub_ps
+#define f8_mul _mm256_mul_ps
+#define f8_div _mm256_div_ps
+#define f8_max _mm256_max_ps
+#define f8_fma _mm256_fmadd_ps
+#define f8_from_halves(at) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(at)))
+#define f8_splat_half(at) _mm256_cvtph_ps(_mm_set1_epi16((short)ls_u16(at)))
+#define f8_from_i8(at) _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(at))))
+
+LS_INLINE f8 f8_from_bf16(const uint8_t *at) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)at)), 16));
+}
+
+LS_INLINE f8 f8_from_nibbles(const uint8_t *at, int bit) {
+    const __m128i nibbles = _mm_and_si128(_mm_srli_epi16(_mm_loadl_epi64((const __m128i *)at), bit), _mm_set1_epi8(15));
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(nibbles));
+}
+
+LS_INLINE f8 f8_if_at_most(f8 x, f8 limit, f8 then, f8 otherwise) {
+    return _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps(x, limit, _CMP_LE_OQ));
+}
+
+/* 2^n, from n + LS_ROUNDER. */
+LS_INLINE f8 f8_power_of_two(f8 shifted) {
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_add_epi32(_mm256_castps_si256(shifted), _mm256_set1_epi32(127)), 23));
+}
+
+/* Lane i is the sum of v[i]'s lanes, by the tree of `query_dot`. */
+LS_INLINE f8 f8_sum_each(const f8 v[8]) {
+    __m128 fours[2];
+    LS_UNROLL for (int i = 0; i < 2; i++, v += 4) {
+        const f8 ab = f8_add(_mm256_unpacklo_ps(v[0], v[1]), _mm256_unpackhi_ps(v[0], v[1]));
+        const f8 cd = f8_add(_mm256_unpacklo_ps(v[2], v[3]), _mm256_unpackhi_ps(v[2], v[3]));
+        const f8 halves = f8_add(_mm256_shuffle_ps(ab, cd, 0x44), _mm256_shuffle_ps(ab, cd, 0xee));
+        fours[i] = _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps(halves, 1));
+    }
+    return _mm256_insertf128_ps(_mm256_castps128_ps256(fours[0]), fours[1], 1);
+}
