@@ -1,0 +1,1 @@
+"""Converts Hugging Face safetensors checkpoints to GGUF, with numpy alone."""

@@ -1,0 +1,181 @@
+"""For each architecture: the GGUF metadata, and which stored tensor becomes which GGUF tensor."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from localspec.errors import ModelFileError
+from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, Stored
+from localspec.models.convert.rope import rope_settings
+
+_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
+_BUFFERS = re.compile(r".*\.(inv_freq|attn\.bias|attn\.masked_bias)")
+_CHUNK_VALUES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A GGUF tensor whose values are not read yet."""
+
+    name: str
+    shape: tuple[int, ...]
+    stored_as: str
+    chunks: Callable[[], Iterator[Floats]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    metadata: dict[str, Any]  # keys lack the architecture's prefix
+    tensors: list[Planned]
+
+
+def architecture_of(config: dict[str, Any], name: str) -> str:
+    """The GGUF architecture of a checkpoint. Refuses one that would convert to a different model."""
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in _ARCHITECTURES:
+        problem = f"its model type is {kind!r}, not one of {', '.join(_ARCHITECTURES)}"
+    elif config.get("quantization_config"):
+        problem = "its weights are already quantised"
+    elif (
+        config.get("hidden_act", "silu") != "silu"
+        or config.get("activation_function", "gelu_new") != "gelu_new"
+    ):
+        problem = "it has an unusual activation function"
+    elif config.get("scale_attn_by_inverse_layer_idx") or not config.get("scale_attn_weights", True):
+        problem = "it scales attention in an unusual way"
+    elif config.get("sliding_window") and config.get("use_sliding_window", kind == "mistral"):
+        problem = "it uses a sliding window"
+    else:
+        return _ARCHITECTURES[kind]
+    raise ModelFileError(f"Cannot convert {name}: {problem}. Use a published GGUF file of it.")
+
+
+def plan(config: dict[str, Any], stored: dict[str, Stored], name: str) -> Plan:
+    architecture = architecture_of(config, name)
+    mapper = _Mapper(stored, name)
+    metadata = _gpt2(config, mapper) if architecture == "gpt2" else _llama(config, mapper, architecture)
+    if left := [key for key in mapper.unused if not _BUFFERS.fullmatch(key)]:
+        raise ModelFileError(f"Cannot convert {name}: {architecture} has no place for its tensor {left[0]}.")
+    return Plan(metadata, mapper.planned)
+
+
+class _Mapper:
+    def __init__(self, stored: dict[str, Stored], name: str) -> None:
+        self.unused = {re.sub(r"^(model|transformer)\.", "", key): value for key, value in stored.items()}
+        self.name = name
+        self.planned: list[Planned] = []
+
+    def layer(
+        self,
+        source: str,
+        target: str,
+        shape: tuple[int, ...],
+        *,
+        bias: bool = False,
+        rotary_head: int = 0,
+        transposed: bool = False,
+    ) -> None:
+        """Map a weight, and if `bias` allows one and the checkpoint has one, its bias."""
+        self._tensor(f"{source}.weight", f"{target}.weight", shape, rotary_head, transposed)
+        if bias and f"{source}.bias" in self.unused:
+            self._tensor(f"{source}.bias", f"{target}.bias", shape[:1], rotary_head, False)
+
+    def head(self, tied: bool, shape: tuple[int, ...]) -> None:
+        if tied:  # llama.cpp then uses the embeddings
+            self.unused.pop("lm_head.weight", None)
+        else:
+            self.layer("lm_head", "output", shape)
+
+    def _tensor(self, source: str, target: str, shape: tuple[int, ...], head: int, transposed: bool) -> None:
+        stored = self.unused.pop(source, None)
+        if stored is None:
+            raise ModelFileError(f"Cannot convert {self.name}: it lacks the tensor {source}.")
+        if stored.dtype not in ITEM_BYTES:
+            raise ModelFileError(f"Cannot convert {self.name}: {source} is {stored.dtype}, not a float type.")
+        if stored.shape != (shape[::-1] if transposed else shape):
+            raise ModelFileError(
+                f"Cannot convert {self.name}: {source} has the shape {stored.shape}, which config.json "
+                "does not imply."
+            )
+
+        def chunks() -> Iterator[Floats]:
+            if transposed:
+                yield stored.rows(0, stored.shape[0]).T
+                return
+            step = head or max(1, _CHUNK_VALUES // shape[-1])
+            for start in range(0, shape[0], step):
+                rows = stored.rows(start, min(start + step, shape[0]))
+                # Hugging Face rotates row i of a head with row i + half; ggml's llama rotates neighbours.
+                yield rows.reshape(2, head // 2, -1).swapaxes(0, 1) if head else rows
+
+        self.planned.append(Planned(target, shape, stored.dtype, chunks))
+
+
+def _llama(config: dict[str, Any], mapper: _Mapper, architecture: str) -> dict[str, Any]:
+    """Also qwen2, which adds biases, and qwen3, which adds norms of the queries and keys."""
+    width, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    heads = config["num_attention_heads"]
+    kv_heads = config.get("num_key_value_heads") or heads
+    head = config.get("head_dim") or (128 if architecture == "qwen3" else width // heads)
+    is_llama = architecture == "llama"
+    rotary, qkv_bias = head if is_llama else 0, architecture != "qwen3"
+
+    rope, divisors = rope_settings(config, head, mapper.name)
+    if divisors is not None:
+        mapper.planned.append(Planned("rope_freqs.weight", divisors.shape, "F32", lambda: iter([divisors])))
+    mapper.layer("embed_tokens", "token_embd", (vocab, width))
+    for number in range(config["num_hidden_layers"]):
+        old, new = f"layers.{number}", f"blk.{number}"
+        mapper.layer(f"{old}.input_layernorm", f"{new}.attn_norm", (width,))
+        for part, count, turn in (("q", heads, rotary), ("k", kv_heads, rotary), ("v", kv_heads, 0)):
+            source, shape = f"{old}.self_attn.{part}", (count * head, width)
+            mapper.layer(f"{source}_proj", f"{new}.attn_{part}", shape, bias=qkv_bias, rotary_head=turn)
+            if architecture == "qwen3" and part != "v":
+                mapper.layer(f"{source}_norm", f"{new}.attn_{part}_norm", (head,))
+        mapper.layer(f"{old}.self_attn.o_proj", f"{new}.attn_output", (width, heads * head), bias=is_llama)
+        mapper.layer(f"{old}.post_attention_layernorm", f"{new}.ffn_norm", (width,))
+        for part, shape in (("gate", (inner, width)), ("up", (inner, width)), ("down", (width, inner))):
+            mapper.layer(f"{old}.mlp.{part}_proj", f"{new}.ffn_{part}", shape, bias=is_llama)
+    mapper.layer("norm", "output_norm", (width,))
+    mapper.head(config.get("tie_word_embeddings", False), (vocab, width))
+    return {
+        "block_count": config["num_hidden_layers"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": width,
+        "feed_forward_length": inner,
+        "vocab_size": vocab,
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": head,
+        "attention.value_length": head,
+        "attention.layer_norm_rms_epsilon": float(config.get("rms_norm_eps", 1e-6)),
+        **rope,
+    }
+
+
+def _gpt2(config: dict[str, Any], mapper: _Mapper) -> dict[str, Any]:
+    width, vocab = config["n_embd"], config["vocab_size"]
+    inner = config.get("n_inner") or 4 * width
+    mapper.layer("wte", "token_embd", (vocab, width))
+    mapper.layer("wpe", "position_embd", (config["n_positions"], width))
+    for number in range(config["n_layer"]):
+        for old, new, shape in (
+            ("ln_1", "attn_norm", (width,)),
+            ("attn.c_attn", "attn_qkv", (3 * width, width)),
+            ("attn.c_proj", "attn_output", (width, width)),
+            ("ln_2", "ffn_norm", (width,)),
+            ("mlp.c_fc", "ffn_up", (inner, width)),
+            ("mlp.c_proj", "ffn_down", (width, inner)),
+        ):
+            mapper.layer(f"h.{number}.{old}", f"blk.{number}.{new}", shape, bias=True, transposed=True)
+    mapper.layer("ln_f", "output_norm", (width,), bias=True)
+    mapper.head(config.get("tie_word_embeddings", True), (vocab, width))
+    return {
+        "block_count": config["n_layer"],
+        "context_length": config["n_positions"],
+        "embedding_length": width,
+        "feed_forward_length": inner,
+        "attention.head_count": config["n_head"],
+        "attention.layer_norm_epsilon": float(config.get("layer_norm_epsilon", 1e-5)),
+    }

@@ -1,0 +1,91 @@
+"""Reads a safetensors checkpoint a few rows at a time. The safetensors package has no bfloat16 for numpy."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.errors import ModelFileError
+
+Floats = NDArray[np.float32]
+
+ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a safetensors file."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def rows(self, start: int, stop: int) -> Floats:
+        width, size = math.prod(self.shape[1:]), ITEM_BYTES[self.dtype]
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * width * size)
+                data = file.read((stop - start) * width * size)
+        except OSError as error:
+            raise ModelFileError(f"Cannot read {self.path}: {error.strerror or error}.") from error
+        if self.dtype == "BF16":
+            values = (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+        else:
+            values = np.frombuffer(data, f"<f{size}").astype(np.float32, copy=False)
+        return values.reshape(stop - start, *self.shape[1:])
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelFileError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except ValueError as error:
+        raise ModelFileError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise ModelFileError(f"{path} does not hold a JSON object.")
+    return value
+
+
+def read_tensors(folder: Path) -> dict[str, Stored]:
+    """Where each tensor of a checkpoint is, over all its shards."""
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists():
+        files = [folder / "model.safetensors"]
+    elif index.exists():
+        files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    else:
+        files = sorted(folder.glob("*.safetensors"))
+    return {name: stored for file in files for name, stored in _read_file(file).items()}
+
+
+def _read_file(path: Path) -> dict[str, Stored]:
+    damaged = ModelFileError(f"{path} is cut short or is not a safetensors file. Download it again.")
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > min(size - 8, 100 << 20):
+                raise damaged
+            table = json.loads(file.read(length))
+        table.pop("__metadata__", None)
+        tensors = {}
+        for name, facts in table.items():
+            (start, stop), dtype, shape = facts["data_offsets"], facts["dtype"], tuple(facts["shape"])
+            if 8 + length + stop > size or (
+                dtype in ITEM_BYTES and stop - start != math.prod(shape) * ITEM_BYTES[dtype]
+            ):
+                raise damaged
+            tensors[name] = Stored(path, 8 + length + start, dtype, shape)
+    except OSError as error:
+        raise ModelFileError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise damaged from None
+    return tensors

@@ -1,0 +1,49 @@
+"""Carries a checkpoint's rotary embedding settings over to GGUF."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from localspec.errors import ModelFileError
+from localspec.models.convert.checkpoint import Floats
+
+
+def rope_settings(config: dict[str, Any], head_size: int, name: str) -> tuple[dict[str, Any], Floats | None]:
+    """The metadata, and for Llama 3 scaling the divisor of each frequency."""
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    base = float(rope.get("rope_theta", config.get("rope_theta", 10000)))
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    metadata: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": head_size}
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+        kind = "partial"
+    elif kind == "yarn" and ("mscale" in rope or not rope.get("truncate", True)):
+        kind = "yarn with mscale or without truncation"
+
+    if kind == "default":
+        return metadata, None
+    if kind == "llama3" and config["model_type"] in ("llama", "mistral"):
+        return metadata, _llama3_divisors(rope, base, head_size)
+    if kind not in ("linear", "yarn"):
+        raise ModelFileError(f"Cannot convert {name}: its rope scaling, {kind!r}, is not supported.")
+
+    factor = float(rope["factor"])
+    metadata |= {"rope.scaling.type": kind, "rope.scaling.factor": factor}
+    if kind == "yarn":
+        trained = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
+        metadata["rope.scaling.original_context_length"] = int(trained)
+        for beta in ("beta_fast", "beta_slow"):
+            if rope.get(beta):
+                metadata[f"rope.scaling.yarn_{beta}"] = float(rope[beta])
+        if rope.get("attention_factor"):  # llama.cpp multiplies this key by YaRN's default factor
+            metadata["rope.scaling.attn_factor"] = rope["attention_factor"] / (1 + 0.1 * math.log(factor))
+    return metadata, None
+
+
+def _llama3_divisors(rope: dict[str, Any], base: float, head_size: int) -> Floats:
+    """Fast rotations are kept, slow ones are slowed by the factor, and those between are blended."""
+    frequencies = base ** -(np.arange(0, head_size, 2) / head_size)
+    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)

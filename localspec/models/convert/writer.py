@@ -1,0 +1,146 @@
+"""Writes a checkpoint as a GGUF file, streaming the tensors so that memory use stays small."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec import storage
+from localspec.engine.header import validate
+from localspec.engine.quantize import FILE_TYPES, quantize
+from localspec.errors import ModelFileError, StorageError
+from localspec.models.convert.architectures import Planned, architecture_of, plan
+from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, read_json, read_tensors
+from localspec.models.convert.tokenizer import tokenizer_metadata
+from localspec.models.progress import Progress, silent
+
+_ALIGNMENT = 32
+
+
+def convert(folder: Path, target: Path, quant: str, *, name: str, progress: Progress = silent) -> None:
+    """Convert the checkpoint in `folder`. `target` appears only when it is complete."""
+    config = read_json(folder / "config.json")
+    architecture = architecture_of(config, name)
+    with _understood(name):
+        planned = plan(config, read_tensors(folder), name)
+        metadata = {
+            "general.name": name.rpartition("/")[2],
+            "general.file_type": FILE_TYPES[quant],
+            **{f"{architecture}.{key}": value for key, value in planned.metadata.items()},
+            **tokenizer_metadata(folder, config, name),
+        }
+    # llama.cpp quantises from a GGUF file. That one keeps the stored types, so it loses nothing.
+    is_float = quant.upper() in ITEM_BYTES
+    tensors = [(tensor, _type_of(tensor, quant.upper() if is_float else None)) for tensor in planned.tensors]
+
+    with storage.atomic_path(target) as partial:
+        weights = sum(math.prod(tensor.shape) for tensor in planned.tensors)
+        needed = sum(_n_bytes(*pair) for pair in tensors) + (0 if is_float else _least_bytes(weights, quant))
+        if needed > (free := shutil.disk_usage(target.parent).free):
+            raise StorageError(
+                f"Converting {name} needs at least {needed / 1e6:,.0f} MB, "
+                f"but {target.parent} has {free / 1e6:,.0f}."
+            )
+        unquantised = partial if is_float else partial.with_suffix(".source.partial")
+        try:
+            with _understood(name):
+                _write_header(unquantised, architecture, metadata, tensors)
+            _write_tensors(unquantised, tensors, name, progress)
+            _check(unquantised, name)
+            if not is_float:
+                what = f"Quantising {name} to {quant}"
+                quantize(unquantised, partial, quant, lambda done: progress(what, done, None))
+                _check(partial, name)
+                progress(what, partial.stat().st_size, partial.stat().st_size)
+        finally:
+            if not is_float:
+                unquantised.unlink(missing_ok=True)
+
+
+@contextmanager
+def _understood(name: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise ModelFileError(f"Cannot convert {name}: its JSON files lack the field {error}.") from error
+    except (TypeError, ValueError, AttributeError, ArithmeticError, IndexError) as error:
+        raise ModelFileError(
+            f"Cannot convert {name}: a field of its JSON files is wrong ({error})."
+        ) from error
+
+
+def _check(path: Path, name: str) -> None:
+    try:
+        validate(path)
+    except ModelFileError as error:
+        cause = str(error).replace(str(path), "the result").removesuffix(" Download it again.")
+        raise ModelFileError(f"Cannot convert {name}: {cause}") from None
+
+
+def _least_bytes(weights: int, quant: str) -> int:
+    return weights * int(quant.lstrip("iq")[0]) // 8
+
+
+def _type_of(tensor: Planned, wanted: str | None) -> str:
+    """llama.cpp adds or multiplies element by element only in F32."""
+    if len(tensor.shape) == 1 or tensor.name == "position_embd.weight":
+        return "F32"
+    return wanted or tensor.stored_as
+
+
+def _n_bytes(tensor: Planned, dtype: str) -> int:
+    return math.prod(tensor.shape) * ITEM_BYTES[dtype]
+
+
+def _write_header(
+    path: Path, architecture: str, metadata: dict[str, Any], tensors: list[tuple[Planned, str]]
+) -> None:
+    writer = gguf.GGUFWriter(path, architecture)
+    adders: dict[type, Any] = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        list: writer.add_array,
+    }
+    for key, value in metadata.items():
+        adders[type(value)](key, value)
+    for tensor, dtype in tensors:
+        kind = gguf.GGMLQuantizationType[dtype]
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), _n_bytes(tensor, dtype), kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def _write_tensors(path: Path, tensors: list[tuple[Planned, str]], name: str, progress: Progress) -> None:
+    done, total = 0, sum(_n_bytes(*pair) for pair in tensors)
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        for tensor, dtype in tensors:
+            for chunk in tensor.chunks():
+                values = _encode(chunk, dtype)
+                if not np.isfinite(chunk if dtype == "BF16" else values).all():
+                    raise ModelFileError(
+                        f"Cannot convert {name}: {tensor.name} has values that are not finite in {dtype}."
+                    )
+                done += file.write(values.tobytes())
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            progress(f"Converting {name}", done, total)
+
+
+def _encode(values: Floats, dtype: str) -> NDArray[Any]:
+    if dtype == "BF16":  # to nearest, ties to even
+        bits = values.view(np.uint32)
+        return ((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16).astype("<u2")
+    with np.errstate(over="ignore"):
+        return values.astype(f"<f{ITEM_BYTES[dtype]}", copy=False)

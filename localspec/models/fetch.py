@@ -1,0 +1,156 @@
+"""Makes a model present: finds it, downloads it, or converts it."""
+
+import json
+import logging
+import re
+import shutil
+from pathlib import Path
+
+from localspec.engine.header import shard_names, validate
+from localspec.errors import ConfigError, DownloadError, ModelFileError, StorageError
+from localspec.models import cache, converted
+from localspec.models.progress import Progress, silent
+from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, choose_file, model_files, quant_of
+from localspec.models.ref import ModelRef
+from localspec.models.registry import Source
+
+_INDEX = "model.safetensors.index.json"
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+_SMALL_FILES = (
+    *_TOKENIZERS, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "generation_config.json", "chat_template.jinja", _INDEX,
+)  # fmt: skip
+
+
+def local_path(ref: ModelRef) -> Path | None:
+    """The model's GGUF file if it is on this machine. Never uses the network."""
+    if ref.path:
+        return ref.path
+    if (path := converted.path_of(ref)) and path.is_file():
+        return path
+    return cache.find_gguf(ref.gguf, ref.quant) if ref.gguf else None
+
+
+def fetch(ref: ModelRef, progress: Progress | None = None) -> Path:
+    """The validated first shard of the model, downloaded or converted first if need be."""
+    path = local_path(ref) or _obtain(ref, progress or silent)
+    try:
+        return validate(path)
+    except ModelFileError as error:
+        if ref.path:
+            raise
+        raise ModelFileError(f"{error} To do so, run `localspec rm {ref.name}` first.") from None
+
+
+def _obtain(ref: ModelRef, progress: Progress) -> Path:
+    if not ref.gguf:
+        return _convert(ref, progress)
+    from localspec.models import hub
+
+    try:
+        files = hub.describe(ref.gguf, shard_names(_published_file(ref.gguf, ref.quant)))
+    except DownloadError as error:
+        if not ref.safetensors or (ref.quant or CONVERSION_DEFAULT) not in CONVERTIBLE:
+            raise
+        if not _cached_checkpoint(ref.safetensors):
+            if isinstance(error, hub.UnreachableError):
+                raise
+            if ref.safetensors == ref.gguf and not isinstance(error, _NoGgufError):
+                raise
+        if ref.safetensors != ref.gguf:
+            logging.getLogger("localspec").warning(
+                "No published GGUF of %s can be had, so it is converted from %s.", ref, ref.safetensors.repo
+            )
+        return _convert(ref, progress)
+    return hub.download(ref.gguf, files, progress) / files[0].name
+
+
+class _NoGgufError(DownloadError):
+    """The repository lacks the GGUF file, but has safetensors."""
+
+
+def _published_file(source: Source, quant: str | None) -> str:
+    from localspec.models import hub
+
+    if source.file:
+        return source.file
+    files = hub.list_files(source)
+    if chosen := choose_file(files, quant):
+        return chosen
+    offered = sorted({quant_of(file) or file for file in model_files(files)})
+    message = f"{source.repo} has no {f'{quant} ' if quant else 'default ' if offered else ''}GGUF file."
+    if offered:
+        message += f" Add one of these after a colon: {', '.join(offered[:30])}."
+    raise (_NoGgufError if _weights(files) else hub.UnavailableError)(message)
+
+
+def _convert(ref: ModelRef, progress: Progress) -> Path:
+    from localspec.models.convert.writer import convert
+    from localspec.models.locks import exclusive
+
+    path = converted.path_of(ref)
+    if path is None:
+        raise ConfigError(f"{ref.name} has no source.")
+    try:
+        with exclusive(converted.root() / ".locks" / f"{path.parents[1].name}.lock", ref.name, progress):
+            if path.is_file():
+                return path
+            for leftover in path.parents[1].glob("*/.*.partial"):  # of a process that was killed
+                leftover.unlink()
+            if ref.safetensors:
+                checkpoint = _checkpoint(ref.safetensors, path.parent, progress)
+            else:
+                checkpoint = Path(ref.folder or "")
+                for outdated in set(path.parents[1].glob("*")) - {path.parent}:
+                    shutil.rmtree(outdated)
+                converted.write_manifest(path.parent, converted.Manifest(str(checkpoint.resolve())))
+            name = ref.safetensors.repo if ref.safetensors else checkpoint.name
+            convert(checkpoint, path, ref.quant or CONVERSION_DEFAULT, name=name, progress=progress)
+    except OSError as error:
+        raise StorageError(f"Cannot write {path}: {error.strerror or error}.") from error
+    return path
+
+
+def _checkpoint(source: Source, destination: Path, progress: Progress) -> Path:
+    """The folder of a repository's safetensors, with a manifest for it in `destination`."""
+    if snapshot := _cached_checkpoint(source):
+        if not converted.read_manifest(destination):
+            converted.write_manifest(destination, converted.Manifest(source.repo))
+        return snapshot
+    from localspec.models import hub
+    from localspec.models.convert.architectures import architecture_of
+    from localspec.models.convert.checkpoint import read_json
+
+    files = hub.list_files(source)
+    if "config.json" not in files or not _weights(files):
+        raise hub.UnavailableError(f"{source.repo} has no config.json and safetensors weights to convert.")
+    small = ["config.json", *(name for name in _SMALL_FILES if name in files)]
+    remote = hub.describe(source, small + _weights(files))
+    snapshot = hub.download(source, remote[: len(small)], progress)
+    architecture_of(read_json(snapshot / "config.json"), source.repo)  # refuse before the large download
+    ours = not any((snapshot / name).exists() for name in _weights(files))
+    if ours or not converted.read_manifest(destination):
+        converted.write_manifest(
+            destination, converted.Manifest(source.repo, str(snapshot) if ours else None)
+        )
+    return hub.download(source, remote[len(small) :], progress)
+
+
+def _weights(files: list[str]) -> list[str]:
+    if "model.safetensors" in files:
+        return ["model.safetensors"]
+    return sorted(name for name in files if re.fullmatch(r"model[^/]*-\d+-of-\d+\.safetensors", name))
+
+
+def _cached_checkpoint(source: Source) -> Path | None:
+    for snapshot in cache.snapshots(source):
+        files = cache.files_in(snapshot)
+        weights = {"model.safetensors"}
+        if _INDEX in files and not weights <= files:
+            try:
+                weights = set(json.loads((snapshot / _INDEX).read_bytes())["weight_map"].values())
+            except (OSError, ValueError, KeyError, TypeError, AttributeError):
+                continue
+        if files >= {"config.json", "tokenizer_config.json", *weights} and files.intersection(_TOKENIZERS):
+            return snapshot
+    return None

@@ -1,0 +1,141 @@
+"""Decides, without loading weights, whether a model can run and whether a pair can speculate."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from localspec.engine.header import Header, read_header
+from localspec.errors import ModelFileError
+from localspec.models import vocabulary
+from localspec.models.fetch import local_path
+from localspec.models.ref import ModelRef
+
+# llama.cpp can be asked about these only with the weights loaded: it gives them no KV cache.
+_NOT_GENERATORS = {
+    "bert", "modern-bert", "nomic-bert", "nomic-bert-moe", "neo-bert", "jina-bert-v2", "jina-bert-v3",
+    "eurobert", "gemma-embedding", "gemma-embedding2", "llama-embed", "wavtokenizer-dec", "clef", "kokoro",
+    "tiny-voca",
+}  # fmt: skip
+_DRAFT_HEADS = {"eagle3", "dflash", "gemma4-assistant"}
+_MAX_LAYERS = 512  # llama.cpp aborts beyond this
+
+
+@dataclass(frozen=True)
+class Verdict:
+    ok: bool
+    reason: str
+
+
+@dataclass(frozen=True)
+class _Facts:
+    ref: ModelRef
+    header: Header | None  # None until the model is downloaded
+
+    @property
+    def architecture(self) -> str | None:
+        if self.header:
+            return self.header.architecture
+        return self.ref.entry.architecture if self.ref.entry else None
+
+    @property
+    def vocab_size(self) -> int | None:
+        if self.header:
+            return vocabulary.size(self.header)
+        return self.ref.entry.vocab_size if self.ref.entry else None
+
+    def __str__(self) -> str:
+        return f"{self.ref.name} ({self.architecture})" if self.architecture else self.ref.name
+
+
+def judge(target: ModelRef, draft: ModelRef | None) -> Verdict:
+    """Can this target speculate, and with this draft? Nothing is downloaded.
+
+    A model that is not present is judged by what the registry records, and passes where nothing is
+    recorded. So judge again after `fetch`. A damaged file raises `ModelFileError`.
+    """
+    models = [_facts(ref) for ref in (target, draft) if ref]
+    for role, model in zip(("target", "draft"), models, strict=False):
+        if problem := _cannot_speculate(model):
+            return Verdict(False, f"The {role} {model.ref.name} {problem}.")
+    if len(models) == 2 and (difference := _vocabulary_difference(*models)):
+        return Verdict(False, f"The tokenizers of {target} and {draft} differ: {difference}.")
+
+    pair = f"{models[0]} can speculate" + "".join(f" with {model}" for model in models[1:])
+    absent = [model for model in models if model.header is None]
+    if unknown := [model.ref.name for model in absent if not model.architecture]:
+        return Verdict(True, f"Nothing is known yet about {' or '.join(unknown)}. Pull it and check again.")
+    if absent:
+        return Verdict(True, f"{pair}, going by the registry. The files are checked once downloaded.")
+    return Verdict(True, f"{pair}{': their tokenizers match' if draft else ''}.")
+
+
+def require_runnable(path: Path) -> None:
+    """Raise `ModelFileError` unless the file can generate text, with or without speculation."""
+    header = read_header(path)
+    if problem := _cannot_run(header.architecture, header):
+        raise ModelFileError(f"{path} {problem}.")
+
+
+def _facts(ref: ModelRef) -> _Facts:
+    path = local_path(ref)
+    return _Facts(ref, read_header(path) if path else None)
+
+
+def _cannot_run(architecture: str, header: Header | None) -> str | None:
+    from localspec.engine import probe
+
+    metadata = header.metadata if header else {}
+    if architecture == "clip" or metadata.get("general.type") == "mmproj":
+        return "is a vision or audio projector, not a language model"
+    if metadata.get("general.type") in ("adapter", "imatrix"):
+        return f"is an {metadata['general.type']} file, not a language model"
+    if not architecture:
+        return "names no architecture, so it is not a language model"
+    if architecture in _DRAFT_HEADS:
+        return f"is a draft head ({architecture}), which cannot run as a model of its own"
+    traits = probe.traits(architecture)
+    if traits is None:
+        return f"has the architecture {architecture[:64]!r}, which this llama.cpp does not know"
+    if traits.diffusion:
+        return f"is a diffusion model ({architecture}), which does not generate token by token"
+    if traits.has_encoder:
+        return f"has an encoder ({architecture}), and only decoder-only models can run"
+    if architecture in _NOT_GENERATORS or metadata.get(f"{architecture}.attention.causal") is False:
+        return f"is an encoder or embedding model ({architecture}), which cannot generate text"
+    if header is None:
+        return None
+    if not header.tensors:
+        return "holds no weights"
+    layers = metadata.get(f"{architecture}.block_count")
+    if not isinstance(layers, int) or not 0 < layers <= _MAX_LAYERS:
+        return f"is damaged: its layer count is {layers}"
+    if not vocabulary.size(header):
+        return "has no tokenizer"
+    return None
+
+
+def _cannot_speculate(model: _Facts) -> str | None:
+    from localspec.engine import probe
+
+    if model.architecture is None:
+        return None
+    if problem := _cannot_run(model.architecture, model.header):
+        return problem
+    traits = probe.traits(model.architecture)
+    if traits and (traits.hybrid or traits.recurrent):
+        kind = "hybrid" if traits.hybrid else "recurrent"
+        return (
+            f"is a {kind} model ({model.architecture}): its recurrent state cannot be rolled back "
+            "when a drafted token is rejected"
+        )
+    return None
+
+
+def _vocabulary_difference(target: _Facts, draft: _Facts) -> str | None:
+    if target.header and draft.header:
+        return vocabulary.first_difference(target.header, draft.header)
+    ours, theirs = (model.ref.entry.tokenizer if model.ref.entry else None for model in (target, draft))
+    if ours and theirs and ours != theirs:
+        return f"the target uses that of {ours} and the draft that of {theirs}"
+    if target.vocab_size and draft.vocab_size:
+        return vocabulary.size_difference(target.vocab_size, draft.vocab_size)
+    return None

@@ -1,0 +1,63 @@
+"""Names of quantisations, and finding the file of one among a repository's files."""
+
+import re
+from collections.abc import Iterable
+
+from localspec.engine.header import shard_names
+from localspec.engine.quantize import FILE_TYPES
+from localspec.errors import ConfigError
+from localspec.models.hints import did_you_mean
+
+CONVERTIBLE = tuple(FILE_TYPES)
+CONVERSION_DEFAULT = "q8_0"
+
+_PUBLISHED_ONLY = (
+    "q2_k_s q2_k_l q2_k_xl q3_k_xl q4_k_l q4_k_xl q5_k_l q5_k_xl q6_k_l q6_k_xl q8_k_xl iq1_s iq1_m iq2_xxs "
+    "iq2_xs iq2_s iq2_m iq3_xxs iq3_xs iq3_s iq3_m tq1_0 tq2_0 q1_0 q2_0 mxfp4 mxfp4_moe nvfp4"
+)
+_KNOWN = (*CONVERTIBLE, *_PUBLISHED_ONLY.split())
+_ALIASES = {"fp16": "f16", "fp32": "f32", "q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m"}
+_PREFERRED = ("q4_k_m", "q8_0", "q4_0", "q5_k_m", "q6_k", "f16", "bf16")
+_IN_NAME = re.compile(
+    rf"(?:^|[-._/])({'|'.join(sorted((*_KNOWN, *_ALIASES), key=len, reverse=True))})(?=[-./])"
+)
+
+
+def is_quant(text: str) -> bool:
+    return _plain(text) in _KNOWN
+
+
+def parse_quant(text: str) -> str:
+    """The lower-case name of a quantisation, such as `q4_k_m`."""
+    if not is_quant(text):
+        hint = did_you_mean(_plain(text), _KNOWN) or " Usual ones are q4_0, q4_k_m, q5_k_m, q8_0 and f16."
+        raise ConfigError(f"Unknown quantisation {text!r}.{hint}")
+    return _plain(text)
+
+
+def quant_of(file: str) -> str | None:
+    """The quantisation that a file's name states."""
+    found = _IN_NAME.findall(file.lower())
+    return _plain(found[-1]) if found else None
+
+
+def model_files(files: Iterable[str]) -> list[str]:
+    """The first shard of every GGUF language model among `files`, plainest names first."""
+    firsts = {shard_names(file)[0] for file in files if file.lower().endswith(".gguf")}
+    models = (file for file in firsts if not re.search(r"mmproj|(^|/)(mtp-|imatrix)", file.lower()))
+    return sorted(models, key=lambda file: (len(file), file))
+
+
+def choose_file(files: Iterable[str], quant: str | None) -> str | None:
+    """The model file of this quantisation. With none given, the most usual one, or the only model."""
+    models = model_files(files)
+    for wanted in (quant,) if quant else _PREFERRED:
+        for file in models:
+            if quant_of(file) == wanted:
+                return file
+    return models[0] if not quant and len(models) == 1 else None
+
+
+def _plain(text: str) -> str:
+    name = text.strip().lower().removeprefix("ud-")
+    return _ALIASES.get(name, name)

@@ -1,0 +1,135 @@
+"""Lists the models that are known or present, and removes those that localspec fetched."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from localspec.engine.header import read_header, shard_names
+from localspec.errors import InputError, ModelFileError, StorageError
+from localspec.models import cache, converted, external, registry
+from localspec.models.fetch import local_path
+from localspec.models.quants import choose_file, model_files, quant_of
+from localspec.models.ref import ModelRef, resolve
+from localspec.models.registry import Entry, Source
+
+_OWNERS = {"lmstudio": "LM Studio", "ollama": "Ollama"}
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str  # `resolve` accepts it
+    origin: str  # registry, converted, hub, lmstudio or ollama
+    path: Path | None
+    size_bytes: int | None  # of all shards; the registry's rough figure if the model is not present
+    architecture: str | None
+    quant: str | None
+    licence: str | None
+    draft: str | None  # the recommended one
+    problem: str | None = None  # why a present file cannot be read
+
+    @property
+    def present(self) -> bool:
+        return self.path is not None
+
+
+def list_models() -> list[Listing]:
+    """The registry's keys, then the other GGUF files on this machine. Never uses the network."""
+    entries = registry.entries()
+    listings = [_listing(key, "registry", _path_of(key), entry) for key, entry in entries.items()]
+    seen = {listing.path for listing in listings}
+    for origin, name, path in _stored():
+        if path not in seen:
+            seen.add(path)
+            name, entry = _by_key(path, entries) or (name, None)
+            listings.append(_listing(name, origin, path, entry))
+    for program in _OWNERS:
+        listings += [_listing(name, program, path, None) for name, path in external.find(program).items()]
+    return listings
+
+
+def remove(ref: ModelRef) -> list[Path]:
+    """Delete a model's downloaded or converted files, and return their paths. Empty if there are none."""
+    if ref.origin in _OWNERS:
+        raise InputError(f"{ref.name} belongs to {_OWNERS[ref.origin]}. Remove it there.")
+    try:
+        if ref.path:
+            if not ref.path.resolve().is_relative_to(converted.root().resolve()):
+                raise InputError(f"{ref.path} was given by path, and localspec only removes models by name.")
+            return _remove_converted(ref.path.resolve())
+        path = converted.path_of(ref)
+        removed = _remove_converted(path) if path and path.is_file() else []
+        if ref.gguf and (found := cache.find_gguf(ref.gguf, ref.quant)):
+            if cache.is_writable(found):
+                shards = [found.with_name(name) for name in shard_names(found.name)]
+                cache.delete(ref.gguf.repo, shards)
+                removed += shards
+            elif not removed:
+                raise InputError(f"{found} is outside LOCALSPEC_HOME. Unset that variable to remove it.")
+    except OSError as error:
+        raise StorageError(f"Cannot remove {ref.name}: {error.strerror or error}.") from error
+    return removed
+
+
+def _remove_converted(path: Path) -> list[Path]:
+    """With the last conversion of a checkpoint goes the checkpoint, if localspec downloaded it."""
+    path.unlink()
+    if any(path.parent.glob("*.gguf")) or any(path.parent.glob(".*.partial")):
+        return [path]
+    manifest = converted.read_manifest(path.parent)
+    shutil.rmtree(path.parent)
+    if not manifest or not manifest.downloaded:
+        return [path]
+    weights = sorted(Path(manifest.downloaded).glob("*.safetensors"))
+    if weights and not cache.is_writable(weights[0]):
+        logging.getLogger("localspec").warning("The checkpoint stays in %s.", manifest.downloaded)
+        return [path]
+    cache.delete(manifest.source, weights)
+    return [path, *weights]
+
+
+def _stored() -> Iterator[tuple[str, str, Path]]:
+    """Origin, name and path of the converted files and of the GGUF files in the Hugging Face cache."""
+    for path, manifest in converted.all_files():
+        name = f"{manifest.source}:{quant_of(path.name)}"
+        yield "converted", name if _path_of(name) == path else str(path), path
+    for repo in cache.repos():
+        for snapshot in cache.snapshots(Source(repo)):
+            files = cache.files_in(snapshot)
+            for file in model_files(files):
+                if files.issuperset(shard_names(file)):
+                    quant = quant_of(file)
+                    label = quant if quant and choose_file(files, quant) == file else file
+                    yield "hub", f"{repo}:{label}", snapshot / file
+
+
+def _by_key(path: Path, entries: dict[str, Entry]) -> tuple[str, Entry] | None:
+    """The `key:quant` that names this file, if one does."""
+    for key, entry in entries.items():
+        repos = [source.repo.replace("/", "--") for source in (entry.gguf, entry.safetensors) if source]
+        name = f"{key}:{quant_of(path.name)}"
+        if any(repo in str(path) for repo in repos) and _path_of(name) == path:
+            return name, entry
+    return None
+
+
+def _path_of(name: str) -> Path | None:
+    try:
+        return local_path(resolve(name))
+    except InputError:  # its file or folder is gone
+        return None
+
+
+def _listing(name: str, origin: str, path: Path | None, entry: Entry | None) -> Listing:
+    entry = entry or Entry(name)
+    architecture, problem = entry.architecture, None
+    size = round(entry.size_gb * 1e9) if entry.size_gb and not path else None
+    if path:
+        try:
+            header = read_header(path)
+            architecture, size = header.architecture, sum(shard.stat().st_size for shard in header.shards)
+        except ModelFileError as error:
+            problem = str(error)
+    quant = (quant_of(path.name) if path else None) or entry.quant
+    return Listing(name, origin, path, size, architecture, quant, entry.licence, entry.draft, problem)
