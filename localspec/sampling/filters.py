@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from localspec.config.request import RequestOptions
-from localspec.sampling.ranking import Floats, Ids, top_ids
+from localspec.sampling.ranking import Floats, Ids, top_ids, top_mask
 
 # Weights stop at e^-80, because smaller floats are slow. No draw is lucky enough to lift them to a win.
 _LOWEST_EXPONENT = np.float32(-80)
 NEGLIGIBLE = 1e-30
 
+_SPARSE = 16  # top-k lists its ids when it keeps at most a 16th of them, and otherwise zeroes the rest
 _STRIDE = 61  # top-p estimates its cut from every 61st score,
 _MARGIN = 40  # and sorts the scores within this many samples of the estimate
 
@@ -36,33 +37,43 @@ def weigh(scores: Floats, top: float, temperature: float = 1.0) -> Floats:
 def candidates(scores: Floats, top: float, options: RequestOptions) -> Candidates:
     """Apply the options to `scores`, whose highest value is `top`."""
     ids = None
-    if 0 < options.top_k < len(scores):
+    if 0 < options.top_k <= len(scores) // _SPARSE:
         ids = top_ids(scores, options.top_k)
         scores = scores[ids]
     weights = weigh(scores, top, options.temperature)
+    if 0 < options.top_k < len(scores):
+        weights *= top_mask(scores, options.top_k)
     if options.top_p < 1:
-        _keep_nucleus(scores, weights, top, options)
+        weights, kept = _nucleus(scores, weights, top, options)
+        if kept is not None:
+            ids = kept if ids is None else ids[kept]
     if options.min_p > 0:
         weights *= weights >= np.float32(options.min_p)
     return Candidates(weights, ids)
 
 
-def _keep_nucleus(scores: Floats, weights: Floats, top: float, options: RequestOptions) -> None:
-    """Zero all weights but the fewest, from the best score down, that reach `top_p` of the total."""
+def _nucleus(scores: Floats, weights: Floats, top: float, options: RequestOptions) -> Candidates:
+    """Keep the fewest weights, from the best score down, that reach `top_p` of the total."""
     total = float(weights.sum())
     needed = max(options.top_p * total, NEGLIGIBLE)
     for low, high in (_bracket(scores, weights, total - needed), (-np.inf, np.inf)):
-        above = scores > high
-        certain = float((weights * above).sum()) if high < top else 0.0
-        ids = np.flatnonzero((scores >= low) ^ above)
+        between = scores >= low
+        certain = None
+        if high < top:
+            above = scores > high
+            certain = weights * above
+            between ^= above
+        start = 0.0 if certain is None else float(certain.sum())
+        ids = np.flatnonzero(between)
         doubtful = scores[ids]
-        ranked = np.sort(doubtful)[::-1]
-        reached = certain + weigh(ranked, top, options.temperature).cumsum(dtype=np.float64)
-        if certain < needed <= reached[-1]:
+        reached = weigh(np.sort(doubtful)[::-1], top, options.temperature).cumsum(dtype=np.float64)
+        if 0 < needed - start <= reached[-1]:
             break
-    count = min(int(reached.searchsorted(needed)) + 1, len(ranked))
-    above[ids[top_ids(doubtful, count)]] = True
-    weights *= above
+    ids = ids[top_mask(doubtful, min(int(reached.searchsorted(needed - start)) + 1, len(ids)))]
+    if certain is None:
+        return Candidates(weights[ids], ids)
+    certain[ids] = weights[ids]
+    return Candidates(certain, None)
 
 
 def _bracket(scores: Floats, weights: Floats, spare: float) -> tuple[float, float]:

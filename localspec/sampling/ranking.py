@@ -27,13 +27,14 @@ def top_ids(scores: Floats, count: int) -> Ids:
         # At least `count` scores reach the count-th highest maximum of some groups, and few others do.
         maxima = scores[: len(scores) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
         ids = np.flatnonzero(scores >= np.partition(maxima, -count)[-count])
-        return ids[_select(scores[ids], count)]
-    return _select(scores, count)
+        return ids[top_mask(scores[ids], count)]
+    return np.flatnonzero(top_mask(scores, count))
 
 
-def _select(scores: Floats, count: int) -> Ids:
+def top_mask(scores: Floats, count: int) -> NDArray[np.bool_]:
+    """True at the `count` highest scores."""
     lowest = np.partition(scores, -count)[-count]
-    keep = scores >= lowest
+    keep: NDArray[np.bool_] = scores >= lowest
     if surplus := np.count_nonzero(keep) - count:
         keep[np.flatnonzero(scores == lowest)[-surplus:]] = False
-    return np.flatnonzero(keep)
+    return keep
