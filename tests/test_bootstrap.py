@@ -1,0 +1,254 @@
+"""The set-up behind scripts/localspec and scripts/test, with a stand-in for pip so that nothing compiles."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).parent.parent / "scripts"
+EVERYTHING = ["venv", "compile", "engine", "."]
+needs_sh = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
+
+_spec = importlib.util.spec_from_file_location("bootstrap", SCRIPTS / "bootstrap.py")
+bootstrap = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(bootstrap)
+
+
+class Checkout:
+    """A small checkout. `prepare` returns the steps that ran; `faults` maps a step to how it ends."""
+
+    def __init__(self, root):
+        self.root, self.steps, self.calls, self.faults = root, [], {}, {}
+        shutil.copytree(SCRIPTS, root / "scripts")
+        self.kernels = root / "localspec" / "engine" / "kernels"
+        self.kernels.mkdir(parents=True)
+        (root / "pyproject.toml").write_text('dependencies = ["llama-cpp-python==1.2.3"]\n')
+
+    @property
+    def environment(self):
+        return bootstrap.Environment(self.root)
+
+    def prepare(self, dev=False):
+        self.steps = []
+        self.environment.prepare(dev)
+        return self.steps
+
+    def call(self, command, *, env, stdout, **_):
+        environment = self.environment
+        if command[2] == "venv":
+            step, files = "venv", [environment.python, environment.folder / "pyvenv.cfg"]
+        elif "wheel" in command:
+            step, files = "compile", [Path(command[command.index("--wheel-dir") + 1], "engine.whl")]
+        elif "-e" in command:
+            step, files = command[-1], [environment.command, self.kernels / "kernels.so"]
+        else:
+            step, files = "engine", []
+        self.steps.append(step)
+        self.calls[step] = command, env
+        for path in files:
+            path.parent.mkdir(exist_ok=True)
+            path.touch()
+        stdout.write(f"output of {step}\n".encode())
+        fault = self.faults.pop(step, 0)
+        if fault is KeyboardInterrupt:
+            raise fault
+        return fault
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    checkout = Checkout(tmp_path.resolve() / "Zoë's projects" / "localspec")
+    for name in ("LOCALSPEC_VENV", "CMAKE_ARGS"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(name, str(tmp_path / "cache"))
+    for name in ("CC", "CXX"):  # any program that answers --version
+        monkeypatch.setenv(name, sys.executable)
+    monkeypatch.setattr(bootstrap.subprocess, "call", checkout.call)
+    return checkout
+
+
+def test_set_up_happens_once_and_speaks_only_on_stderr(checkout, capsys):
+    assert checkout.prepare() == EVERYTHING
+    out, err = capsys.readouterr()
+    assert (out, "Compiling llama.cpp" in err) == ("", True)
+    assert checkout.prepare() == []
+    assert capsys.readouterr() == ("", "")
+
+
+def test_test_tools_are_added_when_first_needed_and_then_kept(checkout):
+    checkout.prepare()
+    assert checkout.prepare(dev=True) == [".[dev]"]
+    assert checkout.prepare() == checkout.prepare(dev=True) == []
+
+
+def test_the_engine_is_built_from_source_with_our_options_and_the_users(checkout, monkeypatch):
+    monkeypatch.setenv("CMAKE_ARGS", "-DGGML_CUDA=ON")
+    checkout.prepare()
+    command, variables = checkout.calls["compile"]
+    assert {"--no-cache-dir", "--no-binary", "llama-cpp-python==1.2.3"} <= set(command)
+    assert shlex.split(variables["CMAKE_ARGS"]) == [
+        "-DLLAVA_BUILD=OFF",
+        f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={checkout.root.as_posix()}/scripts/library-only.cmake",
+        "-DGGML_CUDA=ON",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("pyproject.toml", ["."]),
+        ("setup.py", ["."]),
+        ("localspec/engine/kernels/new.c", ["."]),
+        ("localspec/engine/kernels/new.h", ["."]),
+        ("localspec/runner.py", []),
+        ("scripts/library-only.cmake", ["compile", "engine", "."]),
+    ],
+)
+def test_a_changed_file_redoes_only_what_depends_on_it(checkout, name, steps):
+    checkout.prepare()
+    with (checkout.root / name).open("a") as file:
+        file.write("\n")
+    assert checkout.prepare() == steps
+
+
+def test_deleted_kernels_are_built_again(checkout):
+    checkout.prepare()
+    (checkout.kernels / "kernels.so").unlink()
+    assert checkout.prepare() == ["."]
+
+
+@pytest.mark.parametrize("change", ["cpu", "options"])
+def test_each_cpu_and_set_of_options_has_its_own_cached_build(checkout, monkeypatch, change):
+    checkout.prepare()
+    with monkeypatch.context() as patch:
+        if change == "cpu":
+            patch.setattr(bootstrap, "cpu_features", lambda: ["another"])
+        else:
+            patch.setenv("CMAKE_ARGS", "-DGGML_NATIVE=OFF")
+        assert checkout.prepare() == ["compile", "engine", "."]
+    assert checkout.prepare() == ["engine", "."]
+
+
+def test_a_moved_checkout_does_not_compile_again(checkout):
+    checkout.prepare()
+    checkout.root = checkout.root.rename(checkout.root.with_name("moved"))
+    checkout.kernels = checkout.root / "localspec" / "engine" / "kernels"
+    assert checkout.prepare() == ["."]
+
+
+def test_an_unusable_cache_folder_does_not_stop_the_set_up(checkout, monkeypatch):
+    monkeypatch.setattr(bootstrap, "user_cache", lambda: checkout.root / "pyproject.toml" / "cache")
+    assert checkout.prepare() == EVERYTHING
+
+
+@pytest.mark.parametrize(
+    ("step", "fault", "redone"),
+    [
+        ("venv", KeyboardInterrupt, EVERYTHING),
+        ("venv", 1, EVERYTHING),
+        ("compile", KeyboardInterrupt, ["compile", "engine", "."]),
+        ("engine", KeyboardInterrupt, ["venv", "engine", "."]),
+        (".", -9, ["venv", "engine", "."]),
+        (".", 1, ["."]),
+    ],
+)
+def test_an_interrupted_or_failed_set_up_is_finished_next_time(checkout, capsys, step, fault, redone):
+    checkout.faults[step] = fault
+    with pytest.raises((KeyboardInterrupt, bootstrap.SetupError, InterruptedError)):
+        checkout.prepare()
+    assert (f"output of {step}" in capsys.readouterr().err) == (fault is not KeyboardInterrupt)
+    assert checkout.prepare() == redone
+    assert checkout.prepare() == []
+
+
+def test_the_users_own_environment_is_used_and_never_emptied(checkout, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCALSPEC_VENV", str(tmp_path / "mine"))
+    tool = checkout.environment.programs / "tool"
+    tool.parent.mkdir(parents=True)
+    tool.touch()
+    with pytest.raises(bootstrap.SetupError, match="not a virtual environment"):
+        checkout.prepare()
+    checkout.environment.python.touch()
+    (tmp_path / "mine" / "pyvenv.cfg").touch()
+    checkout.faults["."] = KeyboardInterrupt
+    with pytest.raises(KeyboardInterrupt):
+        checkout.prepare()
+    assert checkout.prepare() == ["engine", "."]
+    assert tool.exists()
+    assert not (checkout.root / ".venv").exists()
+
+
+def test_a_second_set_up_waits_for_the_first(checkout, monkeypatch):
+    environment, waiting = checkout.environment, threading.Event()
+    monkeypatch.setattr(bootstrap, "say", lambda message: "Waiting" in message and waiting.set())
+    environment.folder.mkdir()
+    second = threading.Thread(target=environment.prepare, args=[False])
+    with bootstrap.locked(environment.lock):
+        second.start()
+        assert waiting.wait(60)
+        environment.install(environment.engine_key(), environment.package_key(), False)
+    second.join()
+    assert checkout.steps == EVERYTHING
+
+
+@needs_sh
+@pytest.mark.parametrize(("variable", "language"), [("CC", "C"), ("CXX", r"C\+\+")])
+def test_a_missing_compiler_is_named(checkout, monkeypatch, tmp_path, variable, language):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv(variable, "no-such-compiler")
+    with pytest.raises(bootstrap.SetupError, match=f"{variable} is set to 'no-such-compiler'"):
+        checkout.prepare()
+    monkeypatch.delenv(variable)
+    with pytest.raises(bootstrap.SetupError, match=f"No {language} compiler"):
+        checkout.prepare()
+
+
+def test_missing_ensurepip_is_named(checkout, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ensurepip", None)
+    with pytest.raises(bootstrap.SetupError, match=r"ensurepip module is missing.*-venv"):
+        checkout.prepare()
+
+
+def path_with(folder, **programs):
+    folder.mkdir()
+    (folder / "dirname").symlink_to(shutil.which("dirname"))
+    (folder / "readlink").symlink_to(shutil.which("readlink"))
+    for name, body in programs.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    return os.environ | {"PATH": str(folder)}
+
+
+@needs_sh
+def test_the_scripts_say_when_python_is_missing_or_old(checkout, tmp_path):
+    variables = path_with(tmp_path / "bin", python3="exit 1")
+    result = subprocess.run(
+        [checkout.root / "scripts" / "test"], env=variables, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "Python 3.10 or newer" in result.stderr
+
+
+@needs_sh
+@pytest.mark.parametrize("script", ["localspec", "test"])
+def test_the_scripts_pass_on_arguments_stdin_and_exit_status(checkout, tmp_path, script):
+    checkout.prepare(dev=True)
+    for program in (checkout.environment.command, checkout.environment.python):
+        program.write_text('#!/bin/sh\nread -r line\nprintf "%s|" "$@" "$line" "$(pwd -P)"\nexit 7\n')
+        program.chmod(0o755)
+    (tmp_path / "link").symlink_to(checkout.root / "scripts" / script)
+    variables = path_with(
+        tmp_path / "bin", python3="exit 1", python=f'exec {shlex.quote(sys.executable)} "$@"'
+    )
+    result = subprocess.run(
+        ["./link", "two words", ""], cwd=tmp_path, env=variables, input="in\n", capture_output=True, text=True
+    )
+    start, folder = ("-m|pytest|", checkout.root) if script == "test" else ("", tmp_path.resolve())
+    assert (result.returncode, result.stdout, result.stderr) == (7, f"{start}two words||in|{folder}|", "")
