@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from localspec.config.document import read_document
-from localspec.config.layer import Layer, ModelLayer, entries, put
+from localspec.config.layer import Layer, entries, put
 from localspec.config.request import KnobKwargs, RequestOptions
 from localspec.config.sections import read_speculative
 from localspec.config.settings import ModelSettings, RunnerSettings
@@ -32,7 +32,7 @@ def from_keywords(
     """Settings without a file. `knobs` holds `KnobKwargs`, and any request options to be the defaults."""
     overrides = _read_overrides({**(knobs or {}), "speculative_config": speculative_config})
     if model is not None:
-        overrides.target.name["path"] = Given(_as_text(model), "model")
+        overrides.target.name["path"] = Given(model, "model")
     return _build(None, overrides)
 
 
@@ -47,7 +47,7 @@ def from_file(
     top = _read_overrides(overrides or {})
     document = load_yaml(file)
     try:
-        layer = read_document(document, file.absolute().parent, _as_text(model))
+        layer = read_document(document, file.absolute().parent, model)
     except SettingError as error:
         raise ConfigError(f"{file}: {error}") from None
     if layer.unused:
@@ -58,10 +58,6 @@ def from_file(
         if error.key.lower().startswith(("models.", "inference.", "generation.")):
             raise ConfigError(f"{file}: {error}") from None
         raise
-
-
-def _as_text(model: Any) -> Any:
-    return os.fspath(model) if isinstance(model, os.PathLike) else model
 
 
 def _read_overrides(overrides: Mapping[str, Any]) -> Layer:
@@ -86,7 +82,7 @@ def _build(file: Layer | None, overrides: Layer) -> RunnerSettings:
     base = file or Layer()
     knobs = validate(Knobs, {**base.target.knobs, **overrides.target.knobs})
     request = validate(RequestOptions, {**base.request, **overrides.request})
-    source: ModelLayer = overrides.target if overrides.target.name else base.target
+    source = overrides.target if overrides.target.name else base.target
     target = ModelSettings(ref=source.resolve() if source.name else resolve(DEFAULT_MODEL), knobs=knobs)
     parts = {"target": target, "request": request, "speculative": settle(file, overrides, target)}
     built = {name: Given(value, name) for name, value in parts.items()}

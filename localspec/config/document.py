@@ -39,7 +39,7 @@ _PLACES = {
 }
 
 
-def read_document(document: object, base_dir: Path, model: str | None) -> Layer:
+def read_document(document: object, base_dir: Path, model: object) -> Layer:
     """Sort a parsed file into a layer. `model` picks a tier, or else replaces the default tier's path."""
     if document is not None and not isinstance(document, dict):
         raise SettingError("the top level", f"must be a mapping of keys to values, not {brief(document)}.")
@@ -84,8 +84,8 @@ def _read_generation(section: Given, layer: Layer) -> None:
             layer.unused.append(item.key)
 
 
-def _read_models(section: Given, model: str | None, layer: Layer) -> None:
-    found = dict(entries(section))
+def _read_models(section: Given, model: object, layer: Layer) -> None:
+    found = dict(entries(section, keep_empty=True))
     default = found.pop("default", None)
     for name, item in found.items():
         # A name is short for a tier with that path, so a misspelt key would pass for a tier.
@@ -94,7 +94,7 @@ def _read_models(section: Given, model: str | None, layer: Layer) -> None:
         if isinstance(item.value, str) and did_you_mean(name, ["default"], cutoff=0.7):
             raise unknown_key(item.key, name, ["default"])
     tiers = {name: model_entries(item, TIER_KEYS) for name, item in found.items()}
-    if model is not None and normal_key(model) in tiers:
+    if isinstance(model, str) and normal_key(model) in tiers:
         _read_tier(tiers[normal_key(model)], layer)
         return
     if name := _default_tier(default, list(tiers), section.key, required=model is None):
@@ -105,7 +105,7 @@ def _read_models(section: Given, model: str | None, layer: Layer) -> None:
 
 def _default_tier(default: Given | None, tiers: list[str], key: str, required: bool) -> str:
     """The tier to use when none is named, or "" if the file has none."""
-    if default is not None:
+    if default is not None and default.value not in (None, ""):
         name = normal_key(default.value)
         if name not in tiers:
             hint = did_you_mean(name, tiers) or f" Tiers: {', '.join(tiers) or 'none'}."

@@ -1,5 +1,6 @@
 """One source of settings (a file, keywords or flags), sorted by purpose but not yet validated."""
 
+import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,10 +25,10 @@ class ModelLayer:
         """The model that `name` stands for."""
         if "path" in self.name:
             spec = self.name["path"]
-            if not isinstance(spec.value, str | Path) or not str(spec.value).strip():
+            if not isinstance(spec.value, str | os.PathLike) or not str(spec.value).strip():
                 raise SettingError(spec.key, f"must be a model key or a path, not {brief(spec.value)}.")
             try:
-                return resolve(str(spec.value), base_dir=self.base_dir, quant=quant, revision=revision)
+                return resolve(spec.value, base_dir=self.base_dir, quant=quant, revision=revision)
             except ConfigError as error:
                 if self.base_dir is None:
                     raise
@@ -55,7 +56,9 @@ class Layer:
     unused: list[str] = field(default_factory=list)  # keys that belong to other programs
 
 
-def entries(section: Given, known: Collection[str] | None = None) -> Iterator[tuple[str, Given]]:
+def entries(
+    section: Given, known: Collection[str] | None = None, keep_empty: bool = False
+) -> Iterator[tuple[str, Given]]:
     """The keys of a section that have a value, in lower case. One outside `known` is an error."""
     if section.value is None:
         return
@@ -70,7 +73,7 @@ def entries(section: Given, known: Collection[str] | None = None) -> Iterator[tu
         if name in seen:
             raise SettingError(key, "is given twice.")
         seen.add(name)
-        if value is not None:
+        if value is not None or keep_empty:
             yield name, Given(value, key)
 
 

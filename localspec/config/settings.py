@@ -7,7 +7,7 @@ from pydantic import Field, InstanceOf
 from localspec.config.request import RequestOptions
 from localspec.config.validation import Checked
 from localspec.engine.knobs import Knobs
-from localspec.models.ref import ModelRef
+from localspec.models.ref import ModelRef, recommended_draft
 
 Method = Literal["auto", "none", "draft_model"]
 OnIncompatible = Literal["error", "plain"]
@@ -32,6 +32,12 @@ class SpeculativeSettings(Checked):
     adaptive: bool = True  # False: always draft num_speculative_tokens
     max_model_len: Positive | None = None  # no drafting past this many tokens
     on_incompatible: OnIncompatible = "error"
+
+    def draft_for(self, target: ModelRef) -> ModelSettings | None:
+        """The draft that was asked for or, under "auto", the one that the registry recommends."""
+        if self.method == "auto" and self.draft is None and (ref := recommended_draft(target)):
+            return ModelSettings(ref=ref, knobs=self.draft_knobs)
+        return None if self.method == "none" else self.draft
 
 
 class RunnerSettings(Checked):

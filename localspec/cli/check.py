@@ -1,0 +1,26 @@
+"""`localspec check`: the gate's verdict on a target and a draft."""
+
+import typer
+
+from localspec.cli import terminal
+from localspec.cli.flags import SOURCE_FLAGS, Flags, JsonOption, ModelArgument, with_flags
+
+
+@with_flags(SOURCE_FLAGS)
+def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False) -> None:
+    """Say whether a model and a draft can speculate.
+
+    Loads no weights. Exits with 2 if they are refused.
+    """
+    from localspec.models.gate import judge
+
+    settings = flags.settings(model)
+    target, draft = settings.target.ref, settings.speculative.draft_for(settings.target.ref)
+    verdict = judge(target, draft.ref if draft else None)
+    if as_json:
+        names = {"target": target.name, "draft": draft.ref.name if draft else None}
+        terminal.write_json({"ok": verdict.ok, "reason": verdict.reason, **names})
+    else:
+        terminal.write(f"{'ok' if verdict.ok else 'refused'}: {verdict.reason}\n")
+    if not verdict.ok:
+        raise typer.Exit(2)

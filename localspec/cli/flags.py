@@ -1,0 +1,198 @@
+"""The flags that several commands share, declared once.
+
+    @with_flags(MODEL_FLAGS, REQUEST_FLAGS)
+    def command(flags: Flags, repeats: int = 3) -> None:
+        settings = flags.settings()
+
+Every flag defaults to None, "not given", so that the file's value or the default shows through.
+Ranges and choices are checked by `localspec.config`, like those of YAML and keywords.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from localspec.errors import ConfigError
+
+if TYPE_CHECKING:
+    from localspec.config.settings import RunnerSettings
+
+ModelArgument = Annotated[
+    str | None, typer.Argument(metavar="MODEL", help="The same as --model.", show_default=False)
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+_SPECULATIVE = "speculative_config."
+_DRAFT = "speculative_config.draft."
+
+
+class Flag(NamedTuple):
+    names: tuple[str, ...]
+    key: str  # its dotted place in the overrides of `config.build.from_file`
+    type: Any
+    help: str
+    metavar: str | None = None
+
+    @property
+    def parameter(self) -> str:
+        return "flag_" + self.key.replace(".", "_")
+
+
+def _flag(names: str, key: str, kind: Any, help: str, metavar: str | None = None) -> Flag:
+    return Flag(tuple(names.split()), key, kind, help, metavar or {int: "N", float: "X"}.get(kind))
+
+
+def _draft_twin(knob: Flag) -> Flag:
+    """`--x/--no-x` becomes `--draft-x/--no-draft-x`."""
+    names = tuple(
+        "/".join(
+            part.replace("--no-", "--no-draft-") if "--no-" in part else f"--draft-{part[2:]}"
+            for part in name.split("/")
+        )
+        for name in knob.names
+    )
+    return knob._replace(
+        names=names, key=_DRAFT + knob.key, help=f"The draft's {knob.names[0].split('/')[0]}."
+    )
+
+
+SOURCE_FLAGS = (
+    _flag(
+        "--model -m",
+        "model",
+        str,
+        "A key, key:quant, GGUF path, owner/repo[:quant] or config file tier. Default: smollm2_1_7b.",
+        "MODEL",
+    ),
+    _flag("--draft -d", _SPECULATIVE + "model", str, "The draft. Default: the recommended one.", "DRAFT"),
+    _flag("--config -c", "config", str, "A YAML file of settings. Flags beat it.", "FILE"),
+)
+
+SPECULATION_FLAGS = (
+    _flag("--method", _SPECULATIVE + "method", str, "auto (default), none or draft_model.", "NAME"),
+    _flag("--n-draft", _SPECULATIVE + "n_draft", int, "The most tokens to draft in a round. Default: 16."),
+    _flag(
+        "--adaptive/--no-adaptive",
+        _SPECULATIVE + "adaptive",
+        bool,
+        "Stop drafting when the draft is unsure (default), or always draft --n-draft tokens.",
+    ),
+    _flag("--max-model-len", _SPECULATIVE + "max_model_len", int, "Stop drafting past N tokens of context."),
+    _flag("--exact/--no-exact", "exact", bool, "Refuse to run if exactness cannot be promised."),
+    _flag(
+        "--on-incompatible", "on_incompatible", str, "For a refused pair: error (default) or plain.", "NAME"
+    ),
+)
+
+KNOB_FLAGS = (
+    _flag("--threads --n-threads", "n_threads", int, "CPU threads. Default: the physical cores available."),
+    _flag("--context-length", "context_length", int, "Default: the training length, up to 4096."),
+    _flag("--gpu-layers", "gpu_layers", int, "Layers on the GPU; -1 is all. Default: 0."),
+    _flag("--n-batch", "n_batch", int, "The most tokens in one call to llama.cpp. Default: 512."),
+    _flag("--n-ubatch", "n_ubatch", int, "The most tokens computed at once. Default: --n-batch, up to 512."),
+    _flag("--flash-attn/--no-flash-attn", "flash_attn", bool, "Flash attention. Default: on."),
+    _flag("--use-mlock/--no-use-mlock", "use_mlock", bool, "Lock the weights in memory. Default: off."),
+    _flag("--cache-type-k", "cache_type_k", str, "Type of the key cache. Default: f16.", "TYPE"),
+    _flag("--cache-type-v", "cache_type_v", str, "Type of the value cache. Default: f16.", "TYPE"),
+    _flag("--tensor-split", "tensor_split", str, "Each GPU's share of the model, such as 3,1.", "X,X"),
+    _flag("--split-mode", "split_mode", str, "Across GPUs: none, layer (default) or row.", "NAME"),
+    _flag("--main-gpu", "main_gpu", int, "The GPU used with --split-mode none. Default: 0."),
+    _flag("--offload-kqv/--no-offload-kqv", "offload_kqv", bool, "Keep the cache on the GPU. Default: on."),
+    _flag("--rope-freq-base", "rope_freq_base", float, "RoPE base frequency. Default: the model's."),
+    _flag("--rope-freq-scale", "rope_freq_scale", float, "RoPE frequency scale. Default: the model's."),
+)
+
+MODEL_FLAGS = (*SOURCE_FLAGS, *SPECULATION_FLAGS, *KNOB_FLAGS, *map(_draft_twin, KNOB_FLAGS))
+
+REQUEST_FLAGS = (
+    _flag("--max-tokens", "max_tokens", int, "The most tokens to generate. Default: no limit."),
+    _flag("--temperature", "temperature", float, "0 is greedy. Default: 0.7."),
+    _flag("--top-k", "top_k", int, "Sample from the N likeliest tokens. Default: 0, off."),
+    _flag("--top-p", "top_p", float, "Sample from the likeliest tokens that add up to X. Default: 0.9."),
+    _flag("--min-p", "min_p", float, "Drop tokens below X times the top probability. Default: 0."),
+    _flag("--seed", "seed", int, "Makes sampling repeatable. Default: random."),
+    _flag("--repeat-penalty", "repeat_penalty", float, "Above 1 discourages tokens seen before. Default: 1."),
+    _flag("--frequency-penalty", "frequency_penalty", float, "-2 to 2, per use of a token. Default: 0."),
+    _flag("--presence-penalty", "presence_penalty", float, "-2 to 2, once per token used. Default: 0."),
+    _flag("--stop", "stop", list[str], "End the answer before this text. May be repeated.", "TEXT"),
+    _flag("--system", "system", str, "The system message.", "TEXT"),
+    _flag("--raw/--no-raw", "raw", bool, "Continue the prompt as it is, without the chat template."),
+)
+
+LOGPROB_FLAGS = (
+    _flag("--logprobs/--no-logprobs", "logprobs", bool, "Report log probabilities. Implies --json."),
+    _flag("--top-logprobs", "top_logprobs", int, "Also report the N likeliest tokens, up to 20."),
+)
+
+
+class Flags:
+    """The shared flags that the user gave."""
+
+    def __init__(self, given: Mapping[Flag, Any]) -> None:
+        self.values = {flag.key: value for flag, value in given.items()}
+        self._names = {flag.key: flag.names[0].split("/")[0] for flag in given}
+
+    def model(self, argument: str | None = None) -> str | None:
+        """The model named by `--model` or by the command's own argument."""
+        flag: str | None = self.values.get("model")
+        if None not in (flag, argument) and flag != argument:
+            raise ConfigError(f"Two models are given, {argument} and --model {flag}; keep one.")
+        return argument if flag is None else flag
+
+    def settings(self, model: str | None = None) -> "RunnerSettings":
+        """The config file, if any, with the flags on top. `model` is the command's MODEL argument."""
+        from localspec.config.build import from_file, from_keywords
+        from localspec.config.validation import SettingError
+
+        overrides = _nested(self.values)
+        config = overrides.pop("config", None)
+        overrides.pop("model", None)
+        try:
+            if config is not None:
+                return from_file(config, self.model(model), overrides)
+            speculative = {"method": "auto", **overrides.pop("speculative_config", {})}
+            return from_keywords(self.model(model), speculative, overrides)
+        except SettingError as error:
+            raise SettingError(self._names.get(error.key, error.key), error.problem) from None
+
+
+def with_flags(*groups: Iterable[Flag]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add flags to a command, which gets them as its parameter `flags`."""
+    shared = [flag for group in groups for flag in group]
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_shared(**arguments: Any) -> None:
+            values = {flag: arguments.pop(flag.parameter) for flag in shared}
+            given = {flag: value for flag, value in values.items() if value not in (None, [], ())}
+            command(flags=Flags(given), **arguments)
+
+        # typer reads a command's flags from its signature and annotations.
+        own = inspect.signature(command, eval_str=True).parameters.values()
+        parameters = [*(item for item in own if item.name != "flags"), *map(_parameter, shared)]
+        with_shared.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_shared.__annotations__ = {item.name: item.annotation for item in parameters}
+        return with_shared
+
+    return decorate
+
+
+def _parameter(flag: Flag) -> inspect.Parameter:
+    option = typer.Option(None, *flag.names, help=flag.help, metavar=flag.metavar, show_default=False)
+    return inspect.Parameter(
+        flag.parameter, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=flag.type | None
+    )
+
+
+def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    root: dict[str, Any] = {}
+    for key, value in values.items():
+        *parents, name = key.split(".")
+        place = root
+        for parent in parents:
+            place = place.setdefault(parent, {})
+        place[name] = value
+    return root

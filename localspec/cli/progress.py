@@ -1,0 +1,35 @@
+"""Progress of downloads and conversions, on stderr."""
+
+import sys
+
+from localspec.cli import terminal
+
+_SMALL_FILE = 10**6  # bytes; over before it could be watched
+_STEP_WITHOUT_TOTAL = 10**7  # bytes
+
+
+class Progress:
+    """A progress callback: one updating line on a terminal, a line for each quarter in a log."""
+
+    def __init__(self) -> None:
+        self._shown: tuple[str, int] | None = None
+
+    def __call__(self, what: str, done: int, total: int | None) -> None:
+        if total and total < _SMALL_FILE:
+            return
+        live = sys.stderr.isatty()
+        if total:
+            percent = min(100, 100 * done // total)
+            step, line = percent, f"{what}: {percent}% of {terminal.size_text(total)}"
+        else:
+            step = done // _STEP_WITHOUT_TOTAL
+            line = f"{what}: {terminal.size_text(done)}" if step else what
+        previous, self._shown = self._shown, (what, step if live else step // 25)
+        if self._shown == previous:
+            return
+        if not live:
+            terminal.note(line)
+            return
+        if previous and previous[0] != what:
+            terminal.end_lines()
+        terminal.status(line)

@@ -1,0 +1,86 @@
+"""`localspec run`: one answer, or a chat."""
+
+import functools
+import os
+import time
+from typing import Annotated
+
+import typer
+
+from localspec.cli import stdin
+from localspec.cli.answer import print_answer
+from localspec.cli.chat import chat
+from localspec.cli.flags import LOGPROB_FLAGS, MODEL_FLAGS, REQUEST_FLAGS, Flags, JsonOption, with_flags
+from localspec.cli.progress import Progress
+from localspec.errors import ConfigError, PromptError
+
+
+@with_flags(REQUEST_FLAGS, LOGPROB_FLAGS, MODEL_FLAGS)
+def run(
+    flags: Flags,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="PROMPT", help="What to ask; - reads stdin.", show_default=False),
+    ] = None,
+    as_json: JsonOption = False,
+    use_stdin: Annotated[
+        bool | None,
+        typer.Option(
+            "--stdin/--no-stdin",
+            help="Wait for stdin however long it takes, or never read it. Default: read it if it is offered.",
+            show_default=False,
+        ),
+    ] = None,
+) -> None:
+    """Answer a prompt, or chat.
+
+    Piped input is added to the prompt. With neither, a chat starts.
+    """
+    started = time.monotonic()
+    settings = flags.settings()
+    raw = settings.request.raw
+    if raw and "system" in flags.values:
+        raise ConfigError("--system needs the chat template, so it cannot be used with --raw.")
+    if words == ["-"]:
+        words, use_stdin = None, True
+    typed = _argument_text(" ".join(words or ()))
+    chatting = not words and not use_stdin and stdin.is_terminal()
+    if chatting and raw:
+        raise PromptError("--raw needs a prompt: a chat cannot do without the chat template.")
+
+    # Without a prompt stdin is all there is, so it is read first and an empty one fails before any download.
+    if use_stdin is None and not chatting and not typed.strip() and not stdin.is_terminal():
+        use_stdin = True
+    text = _join(typed, stdin.read_all() if use_stdin else "", raw)
+    if not chatting and not (text if raw else text.strip()):
+        raise PromptError("The prompt is empty. Give one as an argument or on standard input.")
+
+    from localspec.runner import Runner
+
+    with Runner.from_settings(settings, progress=Progress()) as runner:
+        answer = functools.partial(
+            print_answer, runner, as_json=as_json or settings.request.logprobs, stream=settings.stream_output
+        )
+        if chatting:
+            chat(answer)
+            return
+        if use_stdin is None:  # after loading, so that the wait for a slow producer is mostly free
+            text = _join(typed, stdin.read_if_offered(started), raw)
+        answer(text if raw else [{"role": "user", "content": text}])
+
+
+def _argument_text(argument: str) -> str:
+    """An argument that is not valid in the locale's encoding arrives with surrogates in it."""
+    from localspec.config.encoding import decode_text
+
+    try:
+        argument.encode()
+    except UnicodeEncodeError:
+        return decode_text(os.fsencode(argument))
+    return argument
+
+
+def _join(typed: str, piped: str, raw: bool) -> str:
+    if not raw:
+        piped = piped.replace("\r\n", "\n").rstrip("\n") if piped.strip() else ""
+    return "\n\n".join(part for part in (typed, piped) if part)

@@ -1,0 +1,96 @@
+"""`localspec show`: the settings and kernels in force, or what is known of an absent model."""
+
+from typing import TYPE_CHECKING, Any
+
+from localspec.cli import terminal
+from localspec.cli.flags import MODEL_FLAGS, Flags, JsonOption, ModelArgument, with_flags
+
+if TYPE_CHECKING:
+    from localspec.config.settings import ModelSettings, RunnerSettings
+
+_ROLES = ("target", "draft")
+_RECORDED = ("description", "architecture", "licence", "size_gb", "vocab_size", "draft")
+
+
+@with_flags(MODEL_FLAGS)
+def show(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False) -> None:
+    """Show a model's settings and kernels.
+
+    Settings are read back from the loaded engine. Nothing is downloaded: for an absent model, the
+    registry's facts and the requested settings are shown.
+    """
+    description = _describe(flags.settings(model))
+    if as_json:
+        terminal.write_json(description)
+        return
+    _write_section({key: value for key, value in description.items() if key not in _ROLES}, "")
+    for role in _ROLES:
+        if description[role] is not None:
+            terminal.write("\n")
+            _write_section({role: description[role]}, "")
+
+
+def _describe(settings: "RunnerSettings") -> dict[str, Any]:
+    from localspec.models.fetch import local_path
+
+    speculative = settings.speculative
+    draft = speculative.draft_for(settings.target.ref)
+    has_target = local_path(settings.target.ref) is not None
+    if has_target and (draft is None or local_path(draft.ref)):
+        return _loaded(settings)
+    if has_target:
+        plain = speculative.model_copy(update={"method": "none", "draft": None})
+        target = _loaded(settings.model_copy(update={"speculative": plain}))["target"]
+    else:
+        target = _recorded(settings.target)
+    return {
+        "method": speculative.method,
+        "exact": None,  # known only once both models are loaded
+        "n_draft": speculative.num_speculative_tokens,
+        "adaptive": speculative.adaptive,
+        "target": target,
+        "draft": _recorded(draft) if draft else None,
+    }
+
+
+def _loaded(settings: "RunnerSettings") -> dict[str, Any]:
+    from localspec.runner import Runner
+
+    with Runner.from_settings(settings) as runner:
+        return runner.describe()
+
+
+def _recorded(model: "ModelSettings") -> dict[str, Any]:
+    from localspec.models.fetch import local_path
+
+    ref, path = model.ref, local_path(model.ref)
+    facts = {name: getattr(ref.entry, name, None) for name in _RECORDED}
+    facts["recommended_draft"] = facts.pop("draft")
+    if ref.entry and ref.quant != ref.entry.quant:
+        facts["size_gb"] = None  # it is recorded for the default quantisation only
+    source = ref.gguf or ref.safetensors
+    if path is None:
+        terminal.note(f"notice: {ref.name} is not on this machine. `localspec pull {ref.name}` gets it.")
+    return {
+        "name": ref.name,
+        "path": path,
+        **facts,
+        "quant": ref.quant,
+        "source": source.repo if source else ref.folder,
+        "requested_settings": model.knobs.model_dump(mode="json"),
+    }
+
+
+def _write_section(section: dict[str, Any], indent: str) -> None:
+    nested = {key: value for key, value in section.items() if isinstance(value, dict)}
+    rows = [(key, _text(value)) for key, value in section.items() if key not in nested and value is not None]
+    terminal.write_table(rows, indent)
+    for key, value in nested.items():
+        terminal.write(f"{indent}{key}\n")
+        _write_section(value, indent + "  ")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ", ".join(map(_text, value)) or "-"
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,68 @@
+"""`localspec pull`, `list` and `rm`: the models on this machine."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from localspec.cli import terminal
+from localspec.cli.flags import JsonOption
+from localspec.cli.progress import Progress
+from localspec.errors import InputError
+
+
+def pull(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL",
+            help="A registry key, key:quant or owner/repo[:quant]. Default: smollm2_1_7b.",
+            show_default=False,
+        ),
+    ] = None,
+) -> None:
+    """Download or convert a model, and print its path."""
+    from localspec.models.fetch import fetch
+    from localspec.models.ref import DEFAULT_MODEL, resolve
+
+    terminal.write(f"{fetch(resolve(DEFAULT_MODEL if model is None else model), Progress())}\n")
+
+
+def list_(as_json: JsonOption = False) -> None:
+    """List the registry and the models on this machine."""
+    from localspec.models.store import list_models
+
+    models = list_models()
+    if as_json:
+        terminal.write_json([{**dataclasses.asdict(model), "present": model.present} for model in models])
+        return
+    rows: list[tuple[str | None, ...]] = [("NAME", "LOCAL", "SIZE", "QUANT", "ARCHITECTURE", "DRAFT")]
+    for model in sorted(models, key=lambda model: not model.present):
+        local = "damaged" if model.problem else "yes" if model.present else "no"
+        size = terminal.size_text(model.size_bytes) if model.size_bytes else None
+        rows.append((model.name, local, size, model.quant, model.architecture, model.draft))
+    terminal.write_table([cell or "-" for cell in row] for row in rows)
+    for model in models:
+        if model.problem:
+            terminal.note(f"notice: {model.problem}")
+
+
+def rm(
+    models: Annotated[
+        list[str],
+        typer.Argument(metavar="MODEL", help="Names as `localspec list` shows them.", show_default=False),
+    ],
+) -> None:
+    """Delete models that localspec downloaded or converted."""
+    from localspec.models.ref import resolve
+    from localspec.models.store import remove
+
+    absent = []
+    for ref in dict.fromkeys(map(resolve, models)):  # a misspelt name fails before anything is deleted
+        removed = remove(ref)
+        if not removed:
+            absent.append(ref.name)
+        for path in removed:
+            terminal.write(f"Removed {path}\n")
+    if absent:
+        raise InputError(f"Nothing is stored for {', '.join(absent)}. See `localspec list`.")

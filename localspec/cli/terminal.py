@@ -1,0 +1,109 @@
+"""All output of the commands: results to stdout; notices, progress and statistics to stderr."""
+
+import io
+import json
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+
+# Every terminal control sequence starts with one of these characters. Replacing them one by one
+# needs no state, so a sequence that is split between chunks is harmless too.
+_VISIBLE = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+_VISIBLE[ord("\r")] = ""
+
+
+class _Cursor:
+    """Which lines are unfinished. Progress may be reported from download threads."""
+
+    lock = threading.RLock()
+    in_answer = False
+    in_progress = False
+
+
+def set_up() -> None:
+    """Make both streams safe for any text, and show the library's notices."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # started with the descriptor closed
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            errors = "backslashreplace" if name == "stderr" or stream.isatty() else "surrogateescape"
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors=errors)
+    logger = logging.getLogger("localspec")
+    if not any(isinstance(handler, _Notices) for handler in logger.handlers):
+        logger.addHandler(_Notices(logging.WARNING))
+
+
+def write(text: str) -> None:
+    """Write `text` to stdout now: unchanged to a file or pipe, without its controls to a terminal."""
+    if text:
+        with _Cursor.lock:
+            _end_progress()
+            sys.stdout.write(text.translate(_VISIBLE) if sys.stdout.isatty() else text)
+            sys.stdout.flush()
+            _Cursor.in_answer = not text.endswith("\n")
+
+
+def finish_line() -> None:
+    """End stdout's last line, if it is open."""
+    if _Cursor.in_answer:
+        write("\n")
+
+
+def write_json(value: object) -> None:
+    write(json.dumps(value, default=os.fspath) + "\n")
+
+
+def write_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
+    """Write rows of equal length in left-aligned columns."""
+    cells = [[" ".join(str(cell).splitlines()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        write(indent + "  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
+
+
+def note(line: str) -> None:
+    """Write a line to stderr."""
+    with _Cursor.lock:
+        end_lines()
+        _to_stderr(line.translate(_VISIBLE) + "\n")
+
+
+def status(line: str) -> None:
+    """Show `line` on stderr, a terminal, in place of the previous status."""
+    with _Cursor.lock, suppress(OSError):
+        columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        _to_stderr("\r" + " ".join(line.translate(_VISIBLE).split())[-(columns - 1) :] + "\x1b[K")
+        _Cursor.in_progress = True
+
+
+def end_lines() -> None:
+    """Move the terminal's cursor to the start of a fresh line."""
+    with _Cursor.lock:
+        _end_progress()
+        if sys.stdout.isatty():
+            finish_line()
+
+
+def size_text(size: float) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.{0 if size >= 1e7 else 1}f} MB"
+
+
+def _end_progress() -> None:
+    if _Cursor.in_progress:
+        _Cursor.in_progress = False
+        _to_stderr("\n")
+
+
+def _to_stderr(text: str) -> None:
+    with suppress(OSError):  # a closed stderr must not cost the answer
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"notice: {record.getMessage()}")

@@ -1,0 +1,125 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+from command_line import Terminal, error_of, localspec
+
+from localspec.cli import flags
+from localspec.cli.app import COMMANDS, build_app
+from localspec.cli.progress import Progress
+from localspec.config import document, sections
+from localspec.config.request import RequestOptions
+from localspec.engine.knobs import Knobs
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def code_words(page):
+    spans = re.findall(r"`([^`\n]+)`", (DOCS / page).read_text("utf-8"))
+    return {word for span in spans for word in re.findall(r"[\w-]+", span)}
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+def test_help_imports_nothing_slow(command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "localspec", *command, "--help"],
+        capture_output=True,
+        text=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and done.stdout.startswith("Usage: localspec") and "typer" in imported
+    assert not imported & {"pydantic", "numpy", "llama_cpp", "rich", "yaml", "huggingface_hub", "jinja2"}
+
+
+def test_version():
+    done = localspec("--version")
+    assert done.returncode == 0 and done.stdout.startswith("localspec ")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["run", "--temprature", "0"], ["run", "--seed", "x"], ["runn"], ["rm"]]
+)
+def test_bad_usage_exits_with_2(arguments):
+    done = localspec(*arguments)
+    assert (done.returncode, done.stdout) == (2, "") and "Error:" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--threads", "-1"], "--threads must be at least 0, not -1"),
+        (["--draft-n-batch", "0"], "--draft-n-batch must be at least 1"),
+        (["--n-draft", "0"], "--n-draft must be at least 1"),
+        (["--temperature", "nan"], "--temperature must be a finite number"),
+        (["--cache-type-k", "q9"], "--cache-type-k must be 'f16'"),
+        (["--method", "medusa"], "--method asks for the medusa method, which is not available"),
+        (["--stop", ""], "--stop must be non-empty"),
+        (["--raw", "--system", "x"], "cannot be used with --raw"),
+        (["-m", ""], "--model must be a model key or a path"),
+        (["-m", "smollm2_1_7"], "smollm2_1_7b"),
+        (["-c", "[red]absent.yaml"], "[red]absent.yaml"),
+    ],
+)
+def test_a_bad_value_names_its_flag(arguments, message):
+    assert message in error_of("run", "hi", *arguments)
+
+
+def test_bad_yaml_names_the_line(tmp_path):
+    (tmp_path / "c.yaml").write_text("models:\n\tlead: x\n")
+    assert "c.yaml, line 2" in error_of("run", "hi", "-c", tmp_path / "c.yaml")
+
+
+def test_every_setting_has_a_flag():
+    keys = {flag.key for flag in flags.MODEL_FLAGS}
+    assert keys >= {
+        prefix + knob for knob in Knobs.model_fields for prefix in ("", "speculative_config.draft.")
+    }
+    assert {flag.key for flag in flags.REQUEST_FLAGS + flags.LOGPROB_FLAGS} == set(
+        RequestOptions.model_fields
+    )
+
+
+@pytest.mark.parametrize("name", ["run", "check", "pull", "list", "show", "rm"])
+def test_the_docs_name_every_flag(name):
+    command = typer.main.get_command(build_app()).commands[name]
+    names = {name for item in command.params for name in item.opts + item.secondary_opts if name[0] == "-"}
+    assert not (names | {name}) - code_words("cli.md")
+
+
+def test_the_docs_name_every_key():
+    keys = {
+        *sections.MODEL_KEYS,
+        *sections.SPECULATIVE_KEYS,
+        *document.SECTIONS,
+        *document.INFERENCE_KEYS,
+        *document.GENERATION_KEYS,
+        *document.TIER_REQUEST_KEYS,
+        "stream_output",
+    }
+    not_ours = {*sections.AGENT_MODEL_KEYS, *sections.VLLM_ONLY_KEYS, "tensor_parallel_size"}
+    assert not keys - not_ours - code_words("settings.md")
+
+
+def test_controls_are_neutralised_on_a_terminal_only():
+    text = "[bold]a\x1b[2J\x9b\x07\tb\n"
+    command = [
+        sys.executable,
+        "-c",
+        f"from localspec.cli import terminal as t; t.set_up(); t.write({text!r})",
+    ]
+    assert subprocess.run(command, capture_output=True).stdout.decode() == text
+    with Terminal(command) as terminal:
+        assert terminal.read_until() == "[bold]a\\x1b[2J\\x9b\\x07\tb\r\n"
+
+
+def test_progress_in_a_log_is_a_few_lines_on_stderr(capsys):
+    progress = Progress()
+    for done in range(1001):
+        progress("Downloading m.gguf", done * 10**6, 10**9)
+    progress("Quantising", 0, None)
+    out, err = capsys.readouterr()
+    expected = [f"Downloading m.gguf: {percent}% of 1.00 GB" for percent in range(0, 101, 25)]
+    assert (out, err.splitlines()) == ("", [*expected, "Quantising"])

@@ -1,0 +1,179 @@
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from command_line import COMMAND, TIMEOUT, Terminal, error_of, json_of, localspec
+
+
+@pytest.fixture(scope="module")
+def run(tiny):
+    return ["run", "-m", str(tiny()), "--threads", "1", "--temperature", "0", "--max-tokens", "8"]
+
+
+@pytest.fixture(scope="module")
+def joined(run):
+    """The digest of the answer when the whole prompt is an argument."""
+    return json_of(*run, "Translate\n\ncafé\nau lait")["logits_digest"]
+
+
+def test_text_goes_to_stdout_and_one_line_to_stderr(run, tiny):
+    result = json_of(*run, "hello there")
+    assert {"text", "token_ids", "finish_reason", "exact", "logits_digest", "stats"} <= set(result)
+    done = localspec(*run, "hello", "there", "-d", tiny(), "--draft-threads", "1", "--no-adaptive")
+    assert (done.returncode, done.stdout) == (0, result["text"].removesuffix("\n") + "\n")
+    [line] = done.stderr.splitlines()
+    assert line.startswith("8 tokens") and "drafted accepted (100%)" in line and line.endswith("| exact")
+
+
+def test_a_config_file_with_flags_on_top(run, tiny, tmp_path):
+    config = tmp_path / "agent.yaml"
+    config.write_text(
+        f"models: {{lead: {{path: '{tiny()}', n_threads: 1}}}}\nrouting: {{a: b}}\n"
+        "generation: {max_tokens: 3, default_temperature: 0, stream_output: false}\n"
+    )
+    done = localspec("run", "hi", "-c", config, "--max-tokens", "8")
+    assert done.stdout == localspec(*run, "hi").stdout != ""
+    assert done.stderr.startswith(f"notice: {config}: localspec does not use routing.\n8 tokens")
+
+
+def test_raw_and_system_change_the_prompt(run):
+    raw, chat, system = (
+        json_of(*run, "hi", *extra)["stats"]["prompt_tokens"]
+        for extra in (["--raw"], [], ["--system", "Be brief"])
+    )
+    assert raw < chat < system
+
+
+def test_top_logprobs_implies_json(run):
+    result = json.loads(localspec(*run, "hi", "--top-logprobs", "2").stdout)
+    assert len(result["logprobs"]) == len(result["token_ids"]) == 8
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_stdin_is_added_to_the_prompt(run, joined, encoding):
+    piped = "café\r\nau lait\r\n".encode(encoding)
+    assert json_of(*run, "Translate", input=piped)["logits_digest"] == joined
+
+
+@pytest.mark.parametrize("prompt", [[], ["-"]])
+def test_stdin_alone_is_the_prompt(run, joined, prompt):
+    assert json_of(*run, *prompt, input="Translate\n\ncafé\nau lait\n".encode())["logits_digest"] == joined
+
+
+def test_no_stdin_leaves_it_unread(run, joined):
+    assert json_of(*run, "Translate\n\ncafé\nau lait", "--no-stdin", input=b"more")["logits_digest"] == joined
+
+
+def test_an_idle_pipe_does_not_hang(run):
+    theirs, ours = os.pipe()
+    try:
+        done = localspec(*run, "hi", stdin=theirs)
+    finally:
+        os.close(theirs)
+        os.close(ours)
+    assert done.returncode == 0 and done.stdout and "Standard input sent nothing" in done.stderr
+
+
+def test_closed_stdin(run, joined):
+    command = shlex.join([*COMMAND, *run, "Translate\n\ncafé\nau lait", "--json"]) + " <&-"
+    done = subprocess.run(command, shell=True, capture_output=True, timeout=TIMEOUT)
+    assert json.loads(done.stdout)["logits_digest"] == joined
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows who writes to a pipe")
+def test_a_slow_producer_is_waited_for(run, joined):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as producer,
+        subprocess.Popen([*COMMAND, *run, "Translate", "--json"], stdin=producer.stdout, **pipes) as process,
+    ):
+        assert process.stderr.readline().startswith(b"Waiting for standard input")
+        producer.stdin.write("café\nau lait\n".encode())
+        producer.stdin.close()
+        assert json.loads(process.stdout.read())["logits_digest"] == joined
+
+
+@pytest.mark.parametrize(
+    ("piped", "message"),
+    [
+        (b"", "prompt is empty"),
+        (b" \n", "prompt is empty"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\0", "not text"),
+        pytest.param(b"y\n" * (2**23 + 1), "16 MiB", id="endless"),
+    ],
+)
+def test_unusable_stdin(run, piped, message):
+    assert message in error_of(*run, input=piped)
+
+
+def test_a_prompt_longer_than_the_context(run):
+    assert "256" in error_of(*run, "--context-length", "256", "7 " * 400)
+
+
+@pytest.mark.parametrize("content", [b"", b"<html>Not found</html>", b"GGUF\x03\0\0\0\x09"])
+def test_a_damaged_model_is_named(tmp_path, content):
+    (tmp_path / "broken.gguf").write_bytes(content)
+    assert "broken.gguf" in error_of("run", "hi", "-m", tmp_path / "broken.gguf")
+
+
+def test_a_refused_pair_fails_or_runs_plainly(run, tiny):
+    pair = [*run, "hi", "-d", tiny("mamba")]
+    assert "mamba" in error_of(*pair)
+    done = localspec(*pair, "--on-incompatible", "plain")
+    assert done.returncode == 0 and done.stderr.startswith("notice:") and "nothing drafted" in done.stderr
+
+
+def test_a_closed_pipe_is_quiet(run):
+    ours, theirs = os.pipe()
+    os.close(ours)
+    done = localspec(*run, "hi", stdout=theirs)
+    os.close(theirs)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_exits_with_1(run):
+    with Path("/dev/full").open("wb") as full:
+        done = localspec(*run, "hi", stdout=full)
+    assert (done.returncode, done.stderr) == (1, "error: No space left on device.\n")
+
+
+def test_ctrl_c_exits_with_130(run):
+    command = [*COMMAND, *run, "hi", "--max-tokens", "100000", "--context-length", "32768", "--no-stdin"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(1)
+        process.send_signal(signal.SIGINT)
+        _, stderr = process.communicate(timeout=TIMEOUT)
+    assert process.returncode == 130 and b"Traceback" not in stderr
+
+
+def say(terminal, line):
+    terminal.type(line + "\n")
+    return terminal.read_until("\n> ")
+
+
+def test_a_chat_remembers_until_it_is_cleared(run):
+    with Terminal([*COMMAND, *run, "--json"], stdout=subprocess.PIPE) as terminal:
+        terminal.read_until("\n> ")
+        for line in ("hi", "hi", "", "/clear", "hi"):
+            say(terminal, line)
+        terminal.type("\x04")
+        first, second, fresh = map(json.loads, terminal.process.stdout)
+        assert terminal.process.wait(TIMEOUT) == 0
+    assert second["stats"]["prompt_tokens"] > first["stats"]["prompt_tokens"]
+    assert fresh["logits_digest"] == first["logits_digest"] != second["logits_digest"]
+
+
+def test_a_chat_outlives_a_full_context(run):
+    with Terminal([*COMMAND, *run, "--context-length", "256"], stdout=subprocess.DEVNULL) as terminal:
+        terminal.read_until("\n> ")
+        assert "error:" in say(terminal, "7" * 400)
+        assert "forgotten" not in say(terminal, "7" * 150)
+        assert "oldest 2 messages are forgotten" in say(terminal, "8" * 150)
+        terminal.type("/exit\n")
+        assert terminal.process.wait(TIMEOUT) == 0
