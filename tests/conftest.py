@@ -11,7 +11,9 @@ from tiny import write_model
 from localspec.errors import DownloadError
 
 REAL_MODELS = Path(__file__).parent.parent / ".pytest_cache" / "localspec-home"
-_REAL_ENVIRONMENT = {name: os.environ.get(name) for name in ("HOME", "USERPROFILE")}
+_HOMES = ("HOME", "USERPROFILE")
+_OTHER_STORES = ("OLLAMA_MODELS", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME")
+_REAL_ENVIRONMENT = {name: os.environ[name] for name in (*_HOMES, *_OTHER_STORES) if name in os.environ}
 
 hypothesis.settings.register_profile(
     "localspec", derandomize=True, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
@@ -21,11 +23,13 @@ hypothesis.settings.load_profile("localspec")
 
 @pytest.fixture(autouse=True)
 def localspec_home(tmp_path_factory, monkeypatch) -> Path:
-    """Give each test empty storage, and hide the models that the user keeps in LM Studio and Ollama."""
+    """Give each test empty storage, and hide the user's LM Studio, Ollama and Hugging Face models."""
     user = tmp_path_factory.mktemp("user")
-    for name in _REAL_ENVIRONMENT:
+    for name in _HOMES:
         monkeypatch.setenv(name, str(user))
-    monkeypatch.delenv("OLLAMA_MODELS", raising=False)
+    for name in _OTHER_STORES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("localspec.models.external._OLLAMA_SERVICE", user / "ollama-service")
     monkeypatch.setenv("LOCALSPEC_HOME", str(user / "localspec"))
     return user / "localspec"
 
@@ -65,8 +69,7 @@ def real_model():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("LOCALSPEC_HOME", str(REAL_MODELS))
             for name, value in _REAL_ENVIRONMENT.items():
-                if value is not None:
-                    patch.setenv(name, value)
+                patch.setenv(name, value)
             try:
                 return fetch(resolve(spec))
             except DownloadError as error:

@@ -38,7 +38,7 @@ def write_model(
 
     arch: one of TRANSFORMERS, "mamba", "lfm2" (or "hybrid"), "bert", or "dream" (or "diffusion").
     quant: a ggml type for every matrix, or the mix "q3_k_m", "q4_k_m" or "q5_k_m".
-    noise: the size of a change to the seed's weights, relative to them.
+    noise: a relative change to the weights. Greedy picks agree about 90% at 0.02 and 50% at 0.1.
     pad_vocab: extra unused tokens. They have weights like the rest, so the model does pick them.
     window: the sliding window of a WINDOWED architecture, 32 by default.
     tokenizer_variant: "tokens", "merges", "pre", "bos" or "eos" makes the tokenizer differ in that.
