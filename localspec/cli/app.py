@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
@@ -28,6 +28,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 def build_app() -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
+        add_help_option=False,  # _root has its own: typer's, when not given, imports pydantic
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,  # plain help, which spares importing rich
@@ -50,10 +51,19 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _print_help(context: typer.Context, wanted: bool) -> None:
+    if wanted:
+        print(context.get_help())
+        raise typer.Exit
+
+
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Print the version."
+    ),
+    help: bool = typer.Option(
+        False, "-h", "--help", callback=_print_help, is_eager=True, help="Show this message and exit."
+    ),
 ) -> None:
     """Exact speculative decoding for GGUF language models."""
 

@@ -32,7 +32,7 @@ class ModelLayer:
             except ConfigError as error:
                 if self.base_dir is None:
                     raise
-                raise ConfigError(f"{spec.key}: {error}") from error
+                raise SettingError(spec.key, f"is wrong. {error}") from error
         key = next(iter(self.name.values())).key
         if missing := [part for part in SELECTOR if part not in self.name]:
             raise SettingError(key, f"needs {' and '.join(missing)} beside it; or give a path.")
@@ -41,7 +41,7 @@ class ModelLayer:
         try:
             return find_by_selector(*(str(self.name[part].value) for part in SELECTOR))
         except ConfigError as error:
-            raise ConfigError(f"{key}: {error}") from error
+            raise SettingError(key.rpartition(".")[0], f"is wrong. {error}") from error
 
 
 @dataclass

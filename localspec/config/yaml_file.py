@@ -19,6 +19,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # counted with aliases expanded
 _NULLS = ("", "~", "null")
 _PLAIN_TAGS = re.compile(r"!|tag:yaml\.org,2002:(str|int|float|bool|null|seq|map)")
+_LINE_START = re.compile(r"^[ \xa0]*(-[ \xa0]+)?([\w.-]+:[ \xa0]+)?", re.MULTILINE)
 _TAB_HINT = "a tab cannot indent YAML; use spaces"
 
 
@@ -33,6 +34,8 @@ def load_yaml(path: Path) -> Any:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is too large for a config file: the limit is 1 MiB.")
     text = re.sub(r"\r\n?", "\n", decode_text(data)).rstrip("\x1a\x00")
+    # Text copied from a web page is indented with no-break spaces, which YAML takes for letters.
+    text = _LINE_START.sub(lambda found: found[0].replace("\xa0", " "), text)
     # Tabs that only pad a line mean nothing, but PyYAML refuses them.
     try:
         return _parse(path, text)

@@ -278,7 +278,7 @@ def test_letter_case_and_hyphens(load):
         ),
         ("models: {lead: {n_threads: true}}", "models.lead.n_threads must be a whole number"),
         ("models: {lead: {n_threads: 1, N_Threads: 2}}", "given twice"),
-        ("models: {lead: {path: smollm2_17b}}", "models.lead.path: .*smollm2_17b"),
+        ("models: {lead: {path: smollm2_17b}}", "models.lead.path is wrong.*smollm2_17b"),
         ("models: {lead: {family: smollm2}}", "needs size and quant"),
         ("models: {lead: {max_output_tokens: 0}}", "max_output_tokens must be at least 1"),
         ("inference: {speculatve: {}}", "Did you mean speculative"),

@@ -50,6 +50,10 @@ def test_tabs_that_only_pad_are_accepted(load):
     assert load("a:\t1\t\n\t\n\t# note\nb: 2\t# note\n") == {"a": "1", "b": "2"}
 
 
+def test_no_break_spaces_indent(load):
+    assert load("a:\n\xa0\xa0b:\xa0c\xa0d\n") == {"a": {"b": "c\xa0d"}}
+
+
 def alias_bomb():
     lines = ["a0: &a0 [x, x]"] + [f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]" for n in range(1, 60)]
     return "\n".join(lines)
