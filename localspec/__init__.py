@@ -1,0 +1,52 @@
+"""Exact speculative decoding for GGUF language models on CPUs."""
+
+import logging
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from localspec.errors import (
+    CancelledError,
+    ConfigError,
+    DownloadError,
+    EngineError,
+    IncompatibleError,
+    InputError,
+    LocalSpecError,
+    ModelFileError,
+    PromptError,
+    StorageError,
+)
+
+if TYPE_CHECKING:
+    from localspec.decode.result import Chunk, Logprob, Result, Stats
+    from localspec.runner import Runner, Stream
+
+__all__ = [
+    "CancelledError",
+    "Chunk",
+    "ConfigError",
+    "DownloadError",
+    "EngineError",
+    "IncompatibleError",
+    "InputError",
+    "LocalSpecError",
+    "Logprob",
+    "ModelFileError",
+    "PromptError",
+    "Result",
+    "Runner",
+    "Stats",
+    "StorageError",
+    "Stream",
+]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    """Import the rest on first use, so that `localspec --help` does not wait for llama.cpp."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(
+        import_module("localspec.runner" if name in ("Runner", "Stream") else "localspec.decode.result"), name
+    )

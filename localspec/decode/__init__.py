@@ -1,0 +1,1 @@
+"""The decoding loop and the planner that decides what to draft."""

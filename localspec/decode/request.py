@@ -1,0 +1,109 @@
+"""All the state of one request: its tokens, sampler, text and statistics."""
+
+import time
+from collections import deque
+from typing import Protocol
+
+import xxhash
+
+from localspec.config.request import RequestOptions
+from localspec.decode.result import Chunk, FinishReason, Logprob, Result, Stats
+from localspec.engine.protocol import Logits
+from localspec.errors import PromptError
+from localspec.sampling.logprobs import top_logprobs
+from localspec.sampling.sampler import Sampler
+from localspec.text.stream import TextStream
+
+
+class Pieces(Protocol):
+    def piece(self, token: int) -> bytes: ...
+    def is_end(self, token: int) -> bool: ...
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: list[int],
+        options: RequestOptions,
+        vocabulary: Pieces,
+        context_length: int,
+        *,
+        exact: bool = True,
+        speculate: bool = True,
+    ) -> None:
+        if not prompt:
+            raise PromptError("The prompt is empty. Give some text to continue.")
+        if len(prompt) >= context_length:
+            raise PromptError(
+                f"The prompt has {len(prompt)} tokens, which leaves no room in a context of {context_length}. "
+                "Shorten it, or raise context_length."
+            )
+        self.tokens = list(prompt)  # and then the reply
+        self.options, self.vocabulary, self.speculate = options, vocabulary, speculate
+        self.sampler = Sampler(options, prompt)
+        self.stats = Stats(prompt_tokens=len(prompt))
+        self.chunks: deque[Chunk] = deque()  # emitted and not yet read
+        self.row_digests: list[bytes] = []  # of the logits at each emitted position
+        self.finish_reason: FinishReason | None = None
+        self._end = min(context_length, len(prompt) + (options.max_tokens or context_length))
+        self._exact = exact
+        self._text = TextStream(options.stop)
+        self._parts: list[str] = []
+        self._logprobs: list[Logprob] = []
+        self._created = time.perf_counter()
+
+    @property
+    def remaining(self) -> int:
+        """How many more tokens the limits allow."""
+        return self._end - len(self.tokens)
+
+    def emit(self, logits: Logits, guess: int | None = None, drafter: str | None = None) -> int:
+        """Pick the next token from the target's logits, just as plain decoding does, and add it to the reply.
+
+        `guess` and `drafter` only label the chunk.
+        """
+        token = self.sampler.pick(logits)
+        self.sampler.commit(token)
+        self.tokens.append(token)
+        self.row_digests.append(xxhash.xxh3_128_digest(logits.data))
+        self.stats.completion_tokens += 1
+        logprobs = [self._logprob(logits, token)] if self.options.logprobs else None
+        self._logprobs += logprobs or ()
+
+        ended = self.vocabulary.is_end(token)
+        text = "" if ended else self._text.push(self.vocabulary.piece(token))
+        if ended or not self.remaining:
+            text += self._text.flush()
+        if ended or self._text.stopped:
+            self.finish_reason = "stop"
+        elif not self.remaining:
+            self.finish_reason = "length"
+        self._parts.append(text)
+        result = self._result(self.finish_reason) if self.finish_reason else None
+        self.chunks.append(Chunk(text, [token], logprobs, result, drafter if token == guess else None))
+        return token
+
+    def _logprob(self, logits: Logits, token: int) -> Logprob:
+        def text(token: int) -> str:
+            return self.vocabulary.piece(token).decode(errors="replace")
+
+        own, best = top_logprobs(logits, token, self.options.top_logprobs)
+        return Logprob(token, text(token), own, tuple(Logprob(t, text(t), value) for t, value in best))
+
+    def _result(self, finish_reason: FinishReason) -> Result:
+        return Result(
+            text="".join(self._parts),
+            token_ids=self.tokens[self.stats.prompt_tokens :],
+            finish_reason=finish_reason,
+            exact=self._exact,
+            logits_digest=xxhash.xxh3_128_hexdigest(b"".join(self.row_digests)),
+            stats=self.stats,
+            logprobs=self._logprobs if self.options.logprobs else None,
+        )
+
+    def add_time(self, seconds: float, prefill: bool) -> None:
+        if prefill:
+            self.stats.prefill_seconds += seconds
+        else:
+            self.stats.decode_seconds += seconds
+        self.stats.e2e_latency = time.perf_counter() - self._created

@@ -1,0 +1,84 @@
+"""What a request gives back."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass
+class Stats:
+    """Counts and times of one request. An end token counts as a completion token."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt: reused from an earlier request
+    completion_tokens: int = 0
+    spec_verify_ct: int = 0  # target passes after the first token; 0 when there is no drafter
+    spec_draft_token_num: int = 0
+    spec_accept_token_num: int = 0
+    load_seconds: float = 0.0
+    prefill_seconds: float = 0.0  # up to the first token, a drafter's reading included
+    decode_seconds: float = 0.0  # from the first token to the last, without time spent waiting for the reader
+    e2e_latency: float = 0.0  # from the call to the last token, with any wait in the queue
+
+    @property
+    def spec_accept_rate(self) -> float:
+        """The share of drafted tokens that were accepted."""
+        return self.spec_accept_token_num / self.spec_draft_token_num if self.spec_draft_token_num else 0.0
+
+    @property
+    def spec_accept_length(self) -> float:
+        """Tokens per target pass, the target's own token included. Plain decoding has 1."""
+        return (self.completion_tokens - 1) / self.spec_verify_ct if self.spec_verify_ct else 1.0
+
+    def to_dict(self) -> dict[str, Any]:
+        rates = {"spec_accept_rate": self.spec_accept_rate, "spec_accept_length": self.spec_accept_length}
+        return asdict(self) | rates
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """The target's log-probability of a token, before penalties, temperature and filters."""
+
+    token_id: int
+    text: str
+    logprob: float
+    top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "token_id": self.token_id,
+            "text": self.text,
+            "logprob": self.logprob,
+            "top": [{"token_id": t.token_id, "text": t.text, "logprob": t.logprob} for t in self.top],
+        }
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    exact: bool  # whether the logits are promised to be the same with and without speculation
+    logits_digest: str  # a hash of the target's logits at every emitted position
+    stats: Stats
+    logprobs: list[Logprob] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        names = ("text", "token_ids", "finish_reason", "exact", "logits_digest")
+        fields = {name: getattr(self, name) for name in names} | {"stats": self.stats.to_dict()}
+        if self.logprobs is not None:
+            fields["logprobs"] = [entry.to_dict() for entry in self.logprobs]
+        return fields
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One token of a stream, with the text that it completes. The last chunk carries the result."""
+
+    text: str
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None
+    result: Result | None = None
+    drafter: str | None = None  # the method that guessed the token, if one did

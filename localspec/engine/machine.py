@@ -1,0 +1,47 @@
+"""Facts about this machine: the cores that we may use, and what identifies its CPU."""
+
+import math
+import os
+import platform
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+
+def physical_cores() -> int:
+    """Physical cores, within this process's affinity and its container's quota."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+        cores = min(cores, len(allowed))
+        with suppress(OSError):
+            siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+            cores = len({Path(siblings.format(cpu)).read_text() for cpu in allowed})
+    return min(cores, cpu_quota(Path("/sys/fs/cgroup")) or cores)
+
+
+def cpu_quota(cgroup: Path) -> int | None:
+    """The cores' worth of time that a cgroup (version 2 or 1) allows, or None without a limit."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError, ZeroDivisionError):
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
+            if quota > 0:
+                return max(1, math.floor(quota / period))
+    return None
+
+
+def memory_bytes() -> int:
+    return int(psutil.virtual_memory().total)
+
+
+@cache
+def cpu_name() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open(errors="replace") as lines:
+        facts: dict[str, str] = {}
+        for key, _, value in (line.partition(":") for line in lines):
+            facts.setdefault(key.strip(), value.strip())
+        if "model name" in facts:
+            return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
+    return platform.processor() or platform.machine()

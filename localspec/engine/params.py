@@ -1,0 +1,94 @@
+"""Turns knobs into llama.cpp's parameters, after replacing every "choose for me" with a value."""
+
+import ctypes
+import logging
+import sys
+from typing import Any
+
+from localspec.engine import ggml
+from localspec.engine.header import Header
+from localspec.engine.knobs import Knobs
+from localspec.engine.machine import physical_cores
+from localspec.engine.native import lib
+from localspec.errors import ConfigError
+
+log = logging.getLogger("localspec")
+
+DEFAULT_CONTEXT = 4096
+_MMAP, _MMAP_AND_MLOCK = 1, 3  # llama_load_mode
+_SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
+_CACHE_TYPES = dict(f32=0, f16=1, q4_0=2, q4_1=3, q5_0=6, q5_1=7, q8_0=8, iq4_nl=20, bf16=30)  # noqa: C408
+_FLOAT_CACHES = ("f32", "f16", "bf16")
+_BLAS_ROWS = 32  # from this many rows on, a BLAS backend takes the product and our kernels never see it
+_NO_DEVICES = (ctypes.c_void_p * 1)()
+
+
+def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
+    """The knobs that will be in force. Refuses those that this model or this build cannot take."""
+    context = knobs.context_length or min(_trained_context(header), DEFAULT_CONTEXT)
+    if context > (longest := longest_context(header)):
+        raise ConfigError(f"context_length must be at most {longest} for {name}, not {context}.")
+    if knobs.cache_type_v not in _FLOAT_CACHES and not knobs.flash_attn:
+        raise ConfigError(f"cache_type_v {knobs.cache_type_v} needs flash_attn. Turn that on, or use f16.")
+    if len(knobs.tensor_split) > lib.llama_max_devices():
+        raise ConfigError(f"tensor_split takes at most {lib.llama_max_devices()} numbers.")
+
+    gpu_layers = knobs.gpu_layers
+    if gpu_layers and not lib.llama_supports_gpu_offload():
+        log.warning(
+            "gpu_layers is %d, but llama.cpp has no GPU here, so %s runs on the CPU.", gpu_layers, name
+        )
+        gpu_layers = 0
+    n_ubatch = knobs.n_ubatch or 512
+    if not gpu_layers and ggml.has_accelerator():
+        n_ubatch = min(n_ubatch, _BLAS_ROWS - 1)
+    chosen = {
+        "gpu_layers": gpu_layers,
+        "n_threads": knobs.n_threads or physical_cores(),
+        "context_length": context,
+        "n_ubatch": min(n_ubatch, knobs.n_batch),
+    }
+    return knobs.model_copy(update=chosen)
+
+
+def _trained_context(header: Header) -> int:
+    trained = header.metadata.get(f"{header.metadata.get('general.architecture')}.context_length")
+    return trained if isinstance(trained, int) and trained > 0 else DEFAULT_CONTEXT
+
+
+def longest_context(header: Header) -> int:
+    """A model with a table of positions, like GPT-2, has none past its training length."""
+    has_table = any(tensor.name == "position_embd.weight" for tensor in header.tensors)
+    return _trained_context(header) if has_table else sys.maxsize
+
+
+def model_params(knobs: Knobs, stock_kernels: bool) -> Any:
+    params = lib.llama_model_default_params()
+    params.n_gpu_layers = knobs.gpu_layers
+    params.load_mode = _MMAP_AND_MLOCK if knobs.use_mlock else _MMAP
+    params.split_mode = _SPLIT_MODES[knobs.split_mode]
+    params.main_gpu = knobs.main_gpu
+    params.use_extra_bufts = stock_kernels  # llama.cpp's own repacking, which our kernels cannot read
+    if knobs.tensor_split:  # llama.cpp always reads one number for every possible device
+        params.tensor_split = (ctypes.c_float * lib.llama_max_devices())(*knobs.tensor_split)
+    if not knobs.gpu_layers:
+        params.devices = ctypes.addressof(_NO_DEVICES)
+    return params
+
+
+def context_params(knobs: Knobs, max_rows: int, sequences: int) -> Any:
+    params = lib.llama_context_default_params()
+    params.n_ctx = knobs.context_length
+    params.n_batch, params.n_ubatch = knobs.n_batch, knobs.n_ubatch
+    params.n_seq_max = sequences
+    params.n_outputs_max = max(max_rows, sequences)
+    params.n_threads = params.n_threads_batch = knobs.n_threads
+    params.flash_attn_type = int(knobs.flash_attn)
+    params.type_k, params.type_v = _CACHE_TYPES[knobs.cache_type_k], _CACHE_TYPES[knobs.cache_type_v]
+    params.rope_freq_base, params.rope_freq_scale = knobs.rope_freq_base, knobs.rope_freq_scale
+    params.offload_kqv = knobs.offload_kqv
+    params.op_offload = bool(knobs.gpu_layers)
+    params.swa_full = True  # a smaller window cache forgets cells that a rollback needs
+    params.kv_unified = True
+    params.no_perf = True
+    return params

@@ -1,0 +1,88 @@
+"""A loaded model's tokenizer."""
+
+import ctypes
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from localspec.engine.native import lib
+
+_CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class Vocabulary:
+    """Valid while its model is loaded."""
+
+    def __init__(self, model: Any) -> None:
+        self._vocab = lib.llama_model_get_vocab(model)
+        self._pieces: dict[int, bytes] = {}
+        self.size: int = lib.llama_vocab_n_tokens(self._vocab)
+        self._bos: int = lib.llama_vocab_bos(self._vocab)
+        self.bos_text = self._text(self._bos)
+        self.eos_text = self._text(lib.llama_vocab_eos(self._vocab))
+        template = lib.llama_model_chat_template(model, None)
+        self.chat_template: str | None = template.decode(errors="replace") if template else None
+        count = ctypes.c_int32()
+        banned = lib.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
+        self.suppressed = [banned[i] for i in range(count.value) if 0 <= banned[i] < self.size]
+
+    def _text(self, token: int) -> str:
+        return lib.llama_vocab_get_text(self._vocab, token).decode(errors="replace") if token >= 0 else ""
+
+    @cached_property
+    def _control_ids(self) -> dict[str, int]:
+        control = (t for t in range(self.size) if lib.llama_vocab_get_attr(self._vocab, t) & _CONTROL)
+        return {text: token for token in control if (text := self._text(token))}
+
+    @cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        """Matches the text of any control token."""
+        longest_first = sorted(self._control_ids, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def encode(self, segments: Iterable[tuple[str, bool]]) -> list[int]:
+        """A prompt from (text, trusted) parts, with one BOS if the model wants it.
+
+        Only in a trusted part does a control token's text become that token.
+        """
+        parts = list(segments)
+        if all(trusted for _, trusted in parts):
+            tokens = self._tokenize("".join(text for text, _ in parts), control=True)
+        else:
+            tokens, plain = [], ""
+            for text, trusted in parts:
+                done = 0
+                for match in self.control_pattern.finditer(text) if trusted else ():
+                    tokens += self._tokenize(plain + text[done : match.start()], control=False)
+                    tokens.append(self._control_ids[match[0]])
+                    plain, done = "", match.end()
+                plain += text[done:]
+            tokens += self._tokenize(plain, control=False)
+        if self._bos >= 0 and lib.llama_vocab_get_add_bos(self._vocab) and tokens[:1] != [self._bos]:
+            tokens.insert(0, self._bos)
+        return tokens
+
+    def _tokenize(self, text: str, control: bool) -> list[int]:
+        data, room = text.encode(), len(text) + 8
+        while data:
+            tokens = (lib.llama_token * room)()
+            count = lib.llama_tokenize(self._vocab, data, len(data), tokens, room, False, control)
+            if count >= 0:
+                return list(tokens[:count])
+            room = -count
+        return []
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token adds to the text. A control token adds none."""
+        room = 64
+        while token not in self._pieces:
+            buffer = ctypes.create_string_buffer(room)
+            length = lib.llama_token_to_piece(self._vocab, token, buffer, room, 0, False)
+            if length >= 0:
+                self._pieces[token] = buffer.raw[:length]
+            room = -length
+        return self._pieces[token]
+
+    def is_end(self, token: int) -> bool:
+        return bool(lib.llama_vocab_is_eog(self._vocab, token))

@@ -1,0 +1,163 @@
+"""The library's entry point: settings in, a stream of chunks out."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from typing_extensions import Self, Unpack
+
+from localspec.config import build
+from localspec.config.request import KnobKwargs, RequestKwargs, RequestOptions
+from localspec.config.settings import RunnerSettings
+from localspec.decode.queue import RequestQueue, Ticket
+from localspec.decode.request import Request
+from localspec.decode.result import Chunk, Result
+from localspec.errors import LocalSpecError, PromptError
+from localspec.loading import Loaded, load
+from localspec.models.progress import Progress
+from localspec.text.messages import check_text, normalise
+from localspec.text.template import ChatTemplate
+
+Messages = Sequence[Mapping[str, Any]]
+StrPath = str | os.PathLike[str]
+
+_LONGEST_TOKEN = 256  # characters; a prompt that cannot fit even so is refused without tokenising it
+
+
+class Stream(Iterator[Chunk]):
+    """The chunks of one reply, made as they are read. Dropping the stream cancels what is left."""
+
+    def __init__(self, runner: "Runner", request: Request) -> None:
+        self._runner = runner  # keeps the models loaded
+        self._ticket = Ticket(request)
+        self._cancel = weakref.finalize(self, runner._queue.cancel, self._ticket)
+
+    def __next__(self) -> Chunk:
+        chunk = self._runner._queue.next_chunk(self._ticket)
+        if chunk is None:
+            raise StopIteration
+        return chunk
+
+    def close(self) -> None:
+        """Stop at once. Safe from any thread; reading on raises CancelledError."""
+        self._cancel()
+
+    def _result(self) -> Result:
+        return next(chunk.result for chunk in self if chunk.result)
+
+
+class Runner:
+    """A loaded model and its drafters. Threads may share one: their requests run in turn."""
+
+    def __init__(
+        self,
+        model: StrPath | None = None,
+        *,
+        speculative_config: Mapping[str, Any] | None = None,
+        progress: Progress | None = None,
+        **knobs: Unpack[KnobKwargs],
+    ) -> None:
+        """Load `model`, after downloading it if need be. `progress(what, done, total)` follows downloads."""
+        self._start(build.from_keywords(model, speculative_config, knobs), progress)
+
+    @classmethod
+    def from_config(
+        cls, path: StrPath, model: StrPath | None = None, *, progress: Progress | None = None
+    ) -> Self:
+        """Load what a YAML file describes. `model` is one of its tiers, or any other model."""
+        return cls.from_settings(build.from_file(path, model), progress)
+
+    @classmethod
+    def from_settings(cls, settings: RunnerSettings, progress: Progress | None = None) -> Self:
+        """For the commands, which build their settings first. Not part of the public interface."""
+        runner = cls.__new__(cls)
+        runner._start(settings, progress)
+        return runner
+
+    def _start(self, settings: RunnerSettings, progress: Progress | None) -> None:
+        self._loaded = loaded = load(settings, progress)
+        vocabulary = loaded.target.vocabulary
+        self._template = ChatTemplate(vocabulary.chat_template, vocabulary.bos_text, vocabulary.eos_text)
+        self._queue = RequestQueue(loaded.decoder, loaded.interrupt)
+        self._tokenizing = threading.RLock()
+        self._release = weakref.finalize(self, _release, self._queue, loaded)
+
+    def generate(self, prompt: str, **options: Unpack[RequestKwargs]) -> Result:
+        """Continue a text, with no chat template."""
+        if not isinstance(prompt, str):
+            raise PromptError("generate takes a string. For a list of messages, use chat.")
+        return self.stream(prompt, **options)._result()
+
+    def chat(self, messages: Messages, **options: Unpack[RequestKwargs]) -> Result:
+        """The assistant's next turn."""
+        if isinstance(messages, str):
+            raise PromptError(
+                'chat takes a list of messages, such as [{"role": "user", "content": "Hello"}].'
+            )
+        return self.stream(messages, **options)._result()
+
+    def stream(self, prompt: str | Messages, **options: Unpack[RequestKwargs]) -> Stream:
+        """Like `generate` for a string and `chat` for messages, a token at a time."""
+        return Stream(self, self._request(prompt, self._loaded.settings.request.merged(**options)))
+
+    def describe(self) -> dict[str, Any]:
+        """The models, the settings in force and the kernels in use, as `localspec show` prints them."""
+        return self._loaded.describe()
+
+    def close(self) -> None:
+        """Cancel any requests and free the models."""
+        with self._tokenizing:
+            self._release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _request(self, prompt: str | Messages, options: RequestOptions, speculate: bool = True) -> Request:
+        target = self._loaded.target
+        with self._tokenizing:
+            if not self._release.alive:
+                raise LocalSpecError("This runner is closed. Make a new one.")
+            segments = self._segments(prompt, options)
+            if (
+                characters := sum(len(text) for text, _ in segments)
+            ) > _LONGEST_TOKEN * target.context_length:
+                raise PromptError(
+                    f"The prompt has {characters} characters, too many for a context of {target.context_length} "
+                    "tokens. Shorten it, or raise context_length."
+                )
+            tokens = target.vocabulary.encode(segments)
+        request = Request(
+            tokens,
+            options,
+            target.vocabulary,
+            target.context_length,
+            exact=self._loaded.exact,
+            speculate=speculate,
+        )
+        request.stats.load_seconds = self._loaded.seconds
+        return request
+
+    def _segments(self, prompt: str | Messages, options: RequestOptions) -> Sequence[tuple[str, bool]]:
+        if isinstance(prompt, str):
+            if options.system is not None:
+                raise PromptError(
+                    "system needs the chat template, which a raw prompt skips. Leave one of them out."
+                )
+            check_text(prompt, "The prompt")
+            return [(prompt, True)]
+        if options.raw:
+            raise PromptError("raw skips the chat template, so it takes a string and not messages.")
+        messages = normalise(prompt)
+        if options.system is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": options.system})
+        return self._template.render(messages, self._loaded.target.vocabulary.control_pattern)
+
+
+def _release(queue: RequestQueue, loaded: Loaded) -> None:
+    queue.close()
+    loaded.close()
