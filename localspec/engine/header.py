@@ -33,6 +33,7 @@ _TYPES = {
 }  # fmt: skip
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+_RUN = 128
 _length_at = struct.Struct("<Q").unpack_from
 
 
@@ -52,9 +53,15 @@ class Array:
     offset: int
     kind: int
     count: int
+    n_bytes: int
 
     def __len__(self) -> int:
         return self.count
+
+    def raw(self) -> bytes:
+        """The items as they are stored, which is the quick way to compare two arrays."""
+        with _opened(self.path) as cursor:
+            return cursor.data[self.offset : self.offset + self.n_bytes]
 
     def read(self) -> list[Any]:
         """The items: numbers, or `bytes` for strings, since tokens need not be valid UTF-8."""
@@ -153,9 +160,20 @@ class _Cursor:
 
     def skip_strings(self, count: int) -> None:
         data, at = self.data, self.at
-        for _ in range(count):
-            at += 8 + _length_at(data, at)[0]
+        for left in range(count, 0, -_RUN):
+            if left >= _RUN and (run := _short_strings().match(data, at)):
+                at = run.end()
+                continue
+            for _ in range(min(left, _RUN)):
+                at += 8 + _length_at(data, at)[0]
         self.skip(at - self.at)
+
+
+@functools.cache
+def _short_strings() -> re.Pattern[bytes]:
+    """Matches a run of short strings. Half a million merges are skipped several times faster this way."""
+    one = b"|".join(re.escape(struct.pack("<Q", length)) + b".{%d}" % length for length in range(1, 64))
+    return re.compile(b"(?:%s){%d}" % (one, _RUN), re.DOTALL)
 
 
 @contextmanager
@@ -244,28 +262,27 @@ def _value(cursor: _Cursor, path: Path, key: str) -> Any:
         return cursor.take(_SCALARS[kind])[0]
     if kind == _STRING:
         return cursor.text()
-    if kind == _ARRAY:
-        kind, count = cursor.take("IQ")
-        array = Array(path, cursor.at, kind, count)
-        if count > len(cursor.data):
-            raise EOFError
-        if kind in _SCALARS:
-            cursor.skip(count * struct.calcsize("<" + _SCALARS[kind]))
-            return array
-        if kind == _STRING and key == "tokenizer.ggml.tokens":
-            _check_distinct(cursor.strings(count))
-            return array
-        if kind == _STRING:
-            cursor.skip_strings(count)
-            return array
-    raise _Damaged(f"{key[:64]!r} has a value of unknown type")
+    item_kind, count = cursor.take("IQ") if kind == _ARRAY else (-1, 0)
+    start = cursor.at
+    if item_kind in _SCALARS:
+        cursor.skip(count * struct.calcsize("<" + _SCALARS[item_kind]))
+    elif item_kind != _STRING:
+        raise _Damaged(f"{key[:64]!r} has a value of unknown type")
+    elif count * 8 > len(cursor.data):
+        raise EOFError
+    elif key == "tokenizer.ggml.tokens":
+        _check_distinct(cursor.strings(count))
+    else:
+        cursor.skip_strings(count)
+    return Array(path, start, item_kind, count, cursor.at - start)
 
 
 def _check_distinct(tokens: list[bytes]) -> None:
     """llama.cpp aborts the process on a repeated token. It reads each as a C string and names empty ones."""
     if b"\0" in b"".join(tokens):
         tokens = [token.partition(b"\0")[0] for token in tokens]
-    if len(set(tokens) - {b""}) != len(tokens) - tokens.count(b""):
+    repeats = len(tokens) - len(set(tokens))
+    if repeats and repeats != tokens.count(b"") - 1:
         raise _Damaged("its vocabulary repeats a token")
 
 

@@ -24,6 +24,11 @@ def repo_folder(repo: str, root: Path | None = None) -> Path:
     return (root or roots()[0]) / f"models--{repo.replace('/', '--')}"
 
 
+def lock_file(repo: str, blob: str) -> Path:
+    """The lock that huggingface_hub also takes while it downloads this blob."""
+    return roots()[0] / ".locks" / repo_folder(repo).name / f"{blob}.lock"
+
+
 def repos() -> list[str]:
     found = {folder.name for root in roots() for folder in root.glob("models--*--*")}
     return sorted(name.removeprefix("models--").replace("--", "/", 1) for name in found)
@@ -71,6 +76,18 @@ def delete(repo: str, files: list[Path]) -> None:
     for blob in blobs - in_use:
         if blob:
             (folder / "blobs" / blob).unlink(missing_ok=True)
+
+
+def delete_unfinished(repo: str) -> list[Path]:
+    """Delete what interrupted downloads left. Running ones are left alone."""
+    from filelock import FileLock, Timeout
+
+    deleted = []
+    for partial in repo_folder(repo).glob("blobs/*.incomplete"):
+        with suppress(Timeout), FileLock(lock_file(repo, partial.name.partition(".")[0]), timeout=0):
+            partial.unlink(missing_ok=True)
+            deleted.append(partial)
+    return deleted
 
 
 def _blob_of(file: Path) -> str | None:

@@ -7,12 +7,14 @@ change to the converter makes older files wrong.
 import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from urllib.parse import quote
 
 from localspec import storage
 from localspec.errors import ModelFileError
+from localspec.models.progress import Progress
 from localspec.models.quants import CONVERSION_DEFAULT
 from localspec.models.ref import ModelRef
 
@@ -40,6 +42,13 @@ def path_of(ref: ModelRef) -> Path | None:
     else:
         return None
     return folder / f"{name}-{ref.quant or CONVERSION_DEFAULT}.gguf"
+
+
+def locked(path: Path, what: str, progress: Progress) -> AbstractContextManager[None]:
+    """The lock on all conversions from the same source as the one at `path`."""
+    from localspec.models.locks import exclusive
+
+    return exclusive(root() / ".locks" / f"{path.parents[1].name}.lock", what, progress)
 
 
 def all_files() -> Iterator[tuple[Path, Manifest]]:

@@ -86,13 +86,12 @@ def _published_file(source: Source, quant: str | None) -> str:
 
 def _convert(ref: ModelRef, progress: Progress) -> Path:
     from localspec.models.convert.writer import convert
-    from localspec.models.locks import exclusive
 
     path = converted.path_of(ref)
     if path is None:
         raise ConfigError(f"{ref.name} has no source.")
     try:
-        with exclusive(converted.root() / ".locks" / f"{path.parents[1].name}.lock", ref.name, progress):
+        with converted.locked(path, ref.name, progress):
             if path.is_file():
                 return path
             for leftover in path.parents[1].glob("*/.*.partial"):  # of a process that was killed

@@ -23,6 +23,7 @@ _MAX_LAYERS = 512  # llama.cpp aborts beyond this
 class Verdict:
     ok: bool
     reason: str
+    known: bool = True  # false if `ok` only means that a model is absent and nothing is recorded about it
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ def judge(target: ModelRef, draft: ModelRef | None) -> Verdict:
     pair = f"{models[0]} can speculate" + "".join(f" with {model}" for model in models[1:])
     absent = [model for model in models if model.header is None]
     if unknown := [model.ref.name for model in absent if not model.architecture]:
-        return Verdict(True, f"Nothing is known yet about {' or '.join(unknown)}. Pull it and check again.")
+        return Verdict(
+            True, f"Nothing is known yet about {unknown[0]}. Pull it and check again.", known=False
+        )
     if absent:
         return Verdict(True, f"{pair}, going by the registry. The files are checked once downloaded.")
     return Verdict(True, f"{pair}{': their tokenizers match' if draft else ''}.")

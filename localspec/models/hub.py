@@ -76,7 +76,7 @@ def download(source: Source, files: Sequence[RemoteFile], progress: Progress) ->
                 partial.write_text(commit)
         for file in files:
             blob, link = folder / "blobs" / file.etag, snapshot / file.name
-            with exclusive(folder.parent / ".locks" / folder.name / f"{file.etag}.lock", file.name, progress):
+            with exclusive(cache.lock_file(source.repo, file.etag), file.name, progress):
                 if link.exists():
                     continue
                 if not blob.exists():

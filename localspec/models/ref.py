@@ -9,7 +9,7 @@ from typing import Literal
 from localspec.errors import ConfigError, ModelFileError
 from localspec.models import external, registry
 from localspec.models.hints import did_you_mean
-from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, is_quant, parse_quant
+from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, is_quant, model_files, parse_quant
 from localspec.models.registry import Entry, Source
 
 DEFAULT_MODEL = "smollm2_1_7b"
@@ -123,7 +123,7 @@ def _from_entry(entry: Entry, quant: str | None, revision: str | None) -> ModelR
         for source in (entry.gguf, entry.safetensors)
     )
     if gguf and not is_default:
-        if gguf.file and entry.architecture == "gemma4-assistant":
+        if gguf.file and not model_files([gguf.file]):  # a draft head, published beside its model
             raise ConfigError(f"{entry.key} comes in one quantisation only.")
         gguf = replace(gguf, file=None)
     quant = quant or entry.quant

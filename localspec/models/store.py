@@ -10,6 +10,7 @@ from localspec.engine.header import read_header, shard_names
 from localspec.errors import InputError, ModelFileError, StorageError
 from localspec.models import cache, converted, external, registry
 from localspec.models.fetch import local_path
+from localspec.models.progress import silent
 from localspec.models.quants import choose_file, model_files, quant_of
 from localspec.models.ref import ModelRef, resolve
 from localspec.models.registry import Entry, Source
@@ -55,11 +56,13 @@ def remove(ref: ModelRef) -> list[Path]:
         raise InputError(f"{ref.name} belongs to {_OWNERS[ref.origin]}. Remove it there.")
     try:
         if ref.path:
-            if not ref.path.resolve().is_relative_to(converted.root().resolve()):
+            if converted.root().resolve() not in ref.path.resolve().parents[2:3]:
                 raise InputError(f"{ref.path} was given by path, and localspec only removes models by name.")
             return _remove_converted(ref.path.resolve())
         path = converted.path_of(ref)
-        removed = _remove_converted(path) if path and path.is_file() else []
+        removed = _remove_converted(path) if path and path.parent.is_dir() else []
+        for source in (ref.gguf, ref.safetensors):
+            removed += cache.delete_unfinished(source.repo) if source else []
         if ref.gguf and (found := cache.find_gguf(ref.gguf, ref.quant)):
             if cache.is_writable(found):
                 shards = [found.with_name(name) for name in shard_names(found.name)]
@@ -74,19 +77,21 @@ def remove(ref: ModelRef) -> list[Path]:
 
 def _remove_converted(path: Path) -> list[Path]:
     """With the last conversion of a checkpoint goes the checkpoint, if localspec downloaded it."""
-    path.unlink()
-    if any(path.parent.glob("*.gguf")) or any(path.parent.glob(".*.partial")):
-        return [path]
-    manifest = converted.read_manifest(path.parent)
-    shutil.rmtree(path.parent)
+    with converted.locked(path, path.name, silent):
+        removed = [path] if path.is_file() else []
+        path.unlink(missing_ok=True)
+        if any(path.parent.glob("*.gguf")):
+            return removed
+        manifest = converted.read_manifest(path.parent)
+        shutil.rmtree(path.parent)
     if not manifest or not manifest.downloaded:
-        return [path]
+        return removed
     weights = sorted(Path(manifest.downloaded).glob("*.safetensors"))
     if weights and not cache.is_writable(weights[0]):
         logging.getLogger("localspec").warning("The checkpoint stays in %s.", manifest.downloaded)
-        return [path]
+        return removed
     cache.delete(manifest.source, weights)
-    return [path, *weights]
+    return removed + weights
 
 
 def _stored() -> Iterator[tuple[str, str, Path]]:

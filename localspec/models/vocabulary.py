@@ -35,6 +35,10 @@ def first_difference(target: Header, draft: Header) -> str | None:
 
 
 def _token_difference(target: Header, draft: Header) -> str | None:
+    if size(target) and size(draft):
+        shorter, longer = sorted((_key(header, "tokens").raw() for header in (target, draft)), key=len)
+        if longer.startswith(shorter):
+            return None
     padding: set[int] | None = None
     for index, pair in enumerate(zip(_items(target, "tokens"), _items(draft, "tokens"), strict=False)):
         if pair[0] != pair[1]:

@@ -8,6 +8,9 @@ import numpy as np
 from localspec.errors import ModelFileError
 from localspec.models.convert.checkpoint import Floats
 
+# YaRN settings that llama.cpp does not read from the files of these architectures
+_FIXED = {"beta_fast": (None, 32), "beta_slow": (None, 1), "truncate": (None, True), "mscale": (None,)}
+
 
 def rope_settings(config: dict[str, Any], head_size: int, name: str) -> tuple[dict[str, Any], Floats | None]:
     """The metadata, and for Llama 3 scaling the divisor of each frequency."""
@@ -17,8 +20,8 @@ def rope_settings(config: dict[str, Any], head_size: int, name: str) -> tuple[di
     metadata: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": head_size}
     if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
         kind = "partial"
-    elif kind == "yarn" and ("mscale" in rope or not rope.get("truncate", True)):
-        kind = "yarn with mscale or without truncation"
+    elif kind == "yarn" and (odd := [key for key, usual in _FIXED.items() if rope.get(key) not in usual]):
+        kind = f"yarn with {odd[0]} set"
 
     if kind == "default":
         return metadata, None
@@ -32,9 +35,6 @@ def rope_settings(config: dict[str, Any], head_size: int, name: str) -> tuple[di
     if kind == "yarn":
         trained = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
         metadata["rope.scaling.original_context_length"] = int(trained)
-        for beta in ("beta_fast", "beta_slow"):
-            if rope.get(beta):
-                metadata[f"rope.scaling.yarn_{beta}"] = float(rope[beta])
         if rope.get("attention_factor"):  # llama.cpp multiplies this key by YaRN's default factor
             metadata["rope.scaling.attn_factor"] = rope["attention_factor"] / (1 + 0.1 * math.log(factor))
     return metadata, None

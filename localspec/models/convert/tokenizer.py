@@ -84,14 +84,12 @@ def _byte_level(fast: _Json, name: str) -> tuple[_Tokens, _Json]:
             splits.append(step.get("pattern", {}).get("Regex", step["type"]))
     pre = _PRE_TOKENIZERS.get((tuple(splits), bool(fast["model"].get("ignore_merges"))))
     normalisers = {step["type"] for step in _steps(fast.get("normalizer"))}
-    if pre is None or normalisers - {"NFC"}:
+    if pre is None or normalisers - {"NFC"}:  # llama.cpp skips NFC, which most text is in already
         raise ModelFileError(
             f"Cannot convert {name}: its tokenizer splits text in a way that is not supported. "
             "Use a published GGUF file of it."
         )
     keys: _Json = {"model": "gpt2", "pre": pre, "merges": [" ".join(pair) for pair in _merges(fast)]}
-    if normalisers:
-        keys["normalizer.nfc"] = True
     return {index: (text, 0.0, _NORMAL) for text, index in fast["model"]["vocab"].items()}, keys
 
 
