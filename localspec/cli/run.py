@@ -41,6 +41,8 @@ def run(
     raw = settings.request.raw
     if raw and "system" in flags.values:
         raise ConfigError("--system needs the chat template, so it cannot be used with --raw.")
+    if flags.values.get("raw"):  # the flag beats the file's system message
+        settings = settings.model_copy(update={"request": settings.request.merged(system=None)})
     if words == ["-"]:
         words, use_stdin = None, True
     typed = _argument_text(" ".join(words or ()))

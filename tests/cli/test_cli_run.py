@@ -49,6 +49,17 @@ def test_raw_and_system_change_the_prompt(run):
     assert raw < chat < system
 
 
+def test_raw_beats_the_files_system_message(run, tmp_path):
+    (tmp_path / "c.yaml").write_text("generation: {system: Be brief}")
+    with_file = json_of(*run, "hi", "--raw", "-c", tmp_path / "c.yaml")
+    assert with_file["logits_digest"] == json_of(*run, "hi", "--raw")["logits_digest"]
+
+
+def test_an_argument_in_another_encoding(run, joined):
+    prompt = os.fsdecode("Translate\n\ncafé\nau lait".encode("cp1252"))
+    assert json_of(*run, prompt)["logits_digest"] == joined
+
+
 def test_top_logprobs_implies_json(run):
     result = json.loads(localspec(*run, "hi", "--top-logprobs", "2").stdout)
     assert len(result["logprobs"]) == len(result["token_ids"]) == 8
