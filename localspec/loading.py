@@ -2,14 +2,15 @@
 
 import logging
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from localspec.config.request import RequestOptions
 from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.decode.loop import Decoder
 from localspec.decode.planner import Planner
+from localspec.decode.request import Request
 from localspec.drafters.base import Drafter
 from localspec.drafters.draft_model import DraftModel
 from localspec.engine import params, selftest
@@ -20,33 +21,75 @@ from localspec.errors import IncompatibleError, LocalSpecError
 from localspec.models.fetch import fetch
 from localspec.models.gate import judge, require_runnable
 from localspec.models.progress import Progress
+from localspec.text.prompt import Messages, PromptEncoder
 
 log = logging.getLogger("localspec")
 
 
-@dataclass
 class Loaded:
-    settings: RunnerSettings
-    target: LlamaModel
-    draft: LlamaModel | None
-    draft_name: str | None
-    decoder: Decoder
-    exact: bool
-    seconds: float  # without downloads
+    """The models of one runner. Make it on the engine's thread."""
+
+    def __init__(
+        self, settings: RunnerSettings, speculate: bool, path: Path, draft: tuple[ModelSettings, Path] | None
+    ) -> None:
+        started = time.perf_counter()
+        self.settings = settings
+        self.draft_name = draft[0].ref.name if draft else None
+        rows = settings.speculative.num_speculative_tokens + 1 if speculate else 1
+        self.target = LlamaModel(path, settings.target.knobs, max(rows, selftest.ROWS))
+        self.draft: LlamaModel | None = None
+        try:
+            self.exact = _check_exact(settings, self.target)
+            if draft:
+                self.draft = _open_draft(settings, *draft, self.target)
+            self.methods = ("draft_model",) if draft else ()
+            self._pass_seconds = _one_row_seconds(self.target) if self.methods else 0.0
+            self._step_seconds = _one_row_seconds(self.draft) if self.draft else 0.0
+        except BaseException:
+            self.close()
+            raise
+        self._prompts = PromptEncoder(self.target.vocabulary, self.target.context_length)
+        self.seconds = time.perf_counter() - started
+
+    def request(self, prompt: str | Messages, options: RequestOptions) -> Request:
+        tokens, target = self._prompts.encode(prompt, options), self.target
+        request = Request(tokens, options, target.vocabulary, target.context_length, exact=self.exact)
+        request.stats.load_seconds = self.seconds
+        return request
+
+    def decoder(self, methods: Sequence[str] | None = None) -> Decoder:
+        """A decoder with fresh drafters for these methods, by default all that the settings call for."""
+        speculative = self.settings.speculative
+        drafters = [self._drafter(method) for method in (self.methods if methods is None else methods)]
+        planner = Planner(
+            drafters,
+            self._pass_seconds,
+            speculative.num_speculative_tokens,
+            adaptive=speculative.adaptive,
+            max_length=speculative.max_model_len,
+        )
+        return Decoder(self.target, planner if drafters else None, reuse_prompts=self.settings.prompt_cache)
+
+    def _drafter(self, method: str) -> Drafter:
+        assert self.draft
+        return DraftModel(self.draft, self.target.n_vocab, self._step_seconds, self.settings.prompt_cache)
+
+    def models(self) -> list[LlamaModel]:
+        return [self.target, self.draft] if self.draft else [self.target]
 
     def interrupt(self, on: bool) -> None:
-        for model in filter(None, (self.target, self.draft)):
+        for model in self.models():
             model.interrupt(on)
 
     def close(self) -> None:
-        for model in filter(None, (self.draft, self.target)):
+        for model in self.models():
             model.close()
 
     def describe(self) -> dict[str, Any]:
-        speculative, planner = self.settings.speculative, self.decoder.planner
+        speculative = self.settings.speculative
         return {
-            "method": speculative.method if planner else "none",
-            "drafters": [drafter.name for drafter in planner.drafters] if planner else [],
+            "method": speculative.method if self.methods else "none",
+            "drafters": list(self.methods),
             "exact": self.exact,
             "n_draft": speculative.num_speculative_tokens,
             "adaptive": speculative.adaptive,
@@ -77,7 +120,8 @@ def load(settings: RunnerSettings, progress: Progress | None) -> Loaded:
     draft, draft_path = _fetch_draft(settings, draft, progress)
     if speculate:
         speculate, draft = _admit(settings, draft)
-    return on_engine_thread(lambda: _open(settings, speculate, target_path, draft, draft_path))
+    drafting = (draft, draft_path) if draft and draft_path else None
+    return on_engine_thread(lambda: Loaded(settings, speculate, target_path, drafting))
 
 
 def _admit(settings: RunnerSettings, draft: ModelSettings | None) -> tuple[bool, ModelSettings | None]:
@@ -106,42 +150,6 @@ def _fetch_draft(
             raise
         log.warning("The recommended draft model is not used. %s", error)
         return None, None
-
-
-def _open(
-    settings: RunnerSettings,
-    speculate: bool,
-    target_path: Path,
-    draft: ModelSettings | None,
-    draft_path: Path | None,
-) -> Loaded:
-    started, speculative = time.perf_counter(), settings.speculative
-    with ExitStack() as undo:
-        rows = max(speculative.num_speculative_tokens + 1 if speculate else 1, selftest.ROWS)
-        target = LlamaModel(target_path, settings.target.knobs, rows)
-        undo.callback(target.close)
-        exact = _check_exact(settings, target)
-
-        drafters: list[Drafter] = []
-        draft_model = None
-        if draft and draft_path:
-            draft_model = _open_draft(settings, draft, draft_path, target)
-            undo.callback(draft_model.close)
-            step = _one_row_seconds(draft_model)
-            drafters.append(DraftModel(draft_model, target.n_vocab, step, settings.prompt_cache))
-        planner = None
-        if drafters:
-            planner = Planner(
-                drafters,
-                _one_row_seconds(target),
-                speculative.num_speculative_tokens,
-                adaptive=speculative.adaptive,
-                max_length=speculative.max_model_len,
-            )
-        decoder = Decoder(target, planner, reuse_prompts=settings.prompt_cache)
-        undo.pop_all()
-    name = draft.ref.name if draft else None
-    return Loaded(settings, target, draft_model, name, decoder, exact, time.perf_counter() - started)
 
 
 def _check_exact(settings: RunnerSettings, target: LlamaModel) -> bool:

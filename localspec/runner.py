@@ -3,13 +3,13 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from typing_extensions import Self, Unpack
 
 from localspec.config import build
-from localspec.config.request import KnobKwargs, RequestKwargs, RequestOptions
+from localspec.config.request import KnobKwargs, RequestKwargs
 from localspec.config.settings import RunnerSettings
 from localspec.decode.queue import RequestQueue, Ticket
 from localspec.decode.request import Request
@@ -17,13 +17,9 @@ from localspec.decode.result import Chunk, Result
 from localspec.errors import LocalSpecError, PromptError
 from localspec.loading import Loaded, load
 from localspec.models.progress import Progress
-from localspec.text.messages import check_text, normalise
-from localspec.text.template import ChatTemplate
+from localspec.text.prompt import Messages
 
-Messages = Sequence[Mapping[str, Any]]
 StrPath = str | os.PathLike[str]
-
-_LONGEST_TOKEN = 256  # characters; a prompt that cannot fit even so is refused without tokenising it
 
 
 class Stream(Iterator[Chunk]):
@@ -78,9 +74,7 @@ class Runner:
 
     def _start(self, settings: RunnerSettings, progress: Progress | None) -> None:
         self._loaded = loaded = load(settings, progress)
-        vocabulary = loaded.target.vocabulary
-        self._template = ChatTemplate(vocabulary.chat_template, vocabulary.bos_text, vocabulary.eos_text)
-        self._queue = RequestQueue(loaded.decoder, loaded.interrupt)
+        self._queue = RequestQueue(loaded.decoder(), loaded.interrupt)
         self._tokenizing = threading.RLock()
         self._release = weakref.finalize(self, _release, self._queue, loaded)
 
@@ -100,7 +94,11 @@ class Runner:
 
     def stream(self, prompt: str | Messages, **options: Unpack[RequestKwargs]) -> Stream:
         """Like `generate` for a string and `chat` for messages, a token at a time."""
-        return Stream(self, self._request(prompt, self._loaded.settings.request.merged(**options)))
+        merged = self._loaded.settings.request.merged(**options)
+        with self._tokenizing:
+            if not self._release.alive:
+                raise LocalSpecError("This runner is closed. Make a new one.")
+            return Stream(self, self._loaded.request(prompt, merged))
 
     def describe(self) -> dict[str, Any]:
         """The models, the settings in force and the kernels in use, as `localspec show` prints them."""
@@ -116,46 +114,6 @@ class Runner:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _request(self, prompt: str | Messages, options: RequestOptions, speculate: bool = True) -> Request:
-        target = self._loaded.target
-        with self._tokenizing:
-            if not self._release.alive:
-                raise LocalSpecError("This runner is closed. Make a new one.")
-            segments = self._segments(prompt, options)
-            if (
-                characters := sum(len(text) for text, _ in segments)
-            ) > _LONGEST_TOKEN * target.context_length:
-                raise PromptError(
-                    f"The prompt has {characters} characters, too many for a context of {target.context_length} "
-                    "tokens. Shorten it, or raise context_length."
-                )
-            tokens = target.vocabulary.encode(segments)
-        request = Request(
-            tokens,
-            options,
-            target.vocabulary,
-            target.context_length,
-            exact=self._loaded.exact,
-            speculate=speculate,
-        )
-        request.stats.load_seconds = self._loaded.seconds
-        return request
-
-    def _segments(self, prompt: str | Messages, options: RequestOptions) -> Sequence[tuple[str, bool]]:
-        if isinstance(prompt, str):
-            if options.system is not None:
-                raise PromptError(
-                    "system needs the chat template, which a raw prompt skips. Leave one of them out."
-                )
-            check_text(prompt, "The prompt")
-            return [(prompt, True)]
-        if options.raw:
-            raise PromptError("raw skips the chat template, so it takes a string and not messages.")
-        messages = normalise(prompt)
-        if options.system is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": options.system})
-        return self._template.render(messages, self._loaded.target.vocabulary.control_pattern)
 
 
 def _release(queue: RequestQueue, loaded: Loaded) -> None:

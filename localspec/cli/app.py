@@ -9,19 +9,23 @@ from typing import Any
 import typer
 
 from localspec.cli import terminal
+from localspec.cli.bench import bench
 from localspec.cli.check import check
 from localspec.cli.run import run
 from localspec.cli.show import show
 from localspec.cli.store import list_, pull, rm
+from localspec.cli.verify import verify
 from localspec.errors import InputError, LocalSpecError
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,
     "check": check,
+    "verify": verify,
     "pull": pull,
     "list": list_,
     "show": show,
     "rm": rm,
+    "bench": bench,
 }
 
 

@@ -1,4 +1,4 @@
-"""Decides when a costly drafter is worth asking. All values are in tokens: seconds times the current speed."""
+"""Decides when a costly drafter is worth asking. Values are in tokens: seconds times the current speed."""
 
 import time
 from collections import deque

@@ -8,7 +8,7 @@ from localspec.drafters.base import Guess
 
 Features = dict[tuple[str, str], float]
 
-# Starting weights for a drafter that backs a token ("for") or another one ("against"), and for its confidence.
+# First weights for a drafter that backs a token ("for") or another one ("against"), and for its confidence.
 _PRIOR = {"for": 0.0, "for_by": 0.8, "against": -0.7, "against_by": -0.3}
 _PRIOR_VARIANCE = {"for": 1.0, "for_by": 0.15, "against": 0.5, "against_by": 0.1}
 _LEAST_VARIANCE = 0.01  # of the prior's: weights keep following a change of subject

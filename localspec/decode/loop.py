@@ -24,7 +24,7 @@ class Decoder:
 
     def advance(self, request: Request) -> None:
         """Emit at least one more token."""
-        planner = self.planner if request.speculate else None
+        planner = self.planner
         first = not request.stats.completion_tokens
         started = self._clock()
         if first:

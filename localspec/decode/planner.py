@@ -29,7 +29,7 @@ class Draft:
 
 
 class Planner:
-    """pass_seconds: a first estimate of a one-row pass. adaptive: if False, always draft `max_draft` tokens."""
+    """pass_seconds: a first estimate of a one-row pass. Unless `adaptive`, drafts are `max_draft` long."""
 
     def __init__(
         self,

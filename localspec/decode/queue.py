@@ -50,11 +50,11 @@ class RequestQueue:
                     continue
                 oldest = self._running = self._waiting[0]
                 self._interrupt(False)
-            self._advance(oldest)
+            self._advance(oldest, ticket)
 
-    def _advance(self, ticket: Ticket) -> None:
+    def _advance(self, ticket: Ticket, reader: Ticket) -> None:
         try:
-            on_engine_thread(lambda: self._decoder.advance(ticket.request), lambda: self.cancel(ticket))
+            on_engine_thread(lambda: self._decoder.advance(ticket.request), lambda: self.cancel(reader))
         except Exception as error:
             ticket.error = ticket.error or error
         finally:

@@ -29,17 +29,16 @@ class Request:
         context_length: int,
         *,
         exact: bool = True,
-        speculate: bool = True,
     ) -> None:
         if not prompt:
             raise PromptError("The prompt is empty. Give some text to continue.")
         if len(prompt) >= context_length:
             raise PromptError(
-                f"The prompt has {len(prompt)} tokens, which leaves no room in a context of {context_length}. "
+                f"The prompt has {len(prompt)} tokens, leaving no room in a context of {context_length}. "
                 "Shorten it, or raise context_length."
             )
         self.tokens = list(prompt)  # and then the reply
-        self.options, self.vocabulary, self.speculate = options, vocabulary, speculate
+        self.options, self.vocabulary = options, vocabulary
         self.sampler = Sampler(options, prompt)
         self.stats = Stats(prompt_tokens=len(prompt))
         self.chunks: deque[Chunk] = deque()  # emitted and not yet read

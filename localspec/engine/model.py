@@ -120,7 +120,7 @@ class LlamaModel:
         return np.concatenate(parts)
 
     def decode(self, tokens: Sequence[int], position: int, rows: int, sequence: int = 0) -> Logits:
-        """One call of llama.cpp, with at most `n_batch` tokens. Unlike `score`, it keeps no record of them."""
+        """One call of llama.cpp, with at most `n_batch` tokens. Unlike `score`, it keeps no record."""
         if not self._context:
             raise EngineError("The model is closed.")
         with captured_errors() as errors:
@@ -135,7 +135,7 @@ class LlamaModel:
             return np.empty((0, self.n_vocab), np.float32)
         floats = ctypes.c_float * (rows * self.n_vocab)
         data = floats.from_address(ctypes.addressof(lib.llama_get_logits(self._context).contents))
-        logits = np.frombuffer(data, np.float32).reshape(rows, self.n_vocab)
+        logits: Logits = np.frombuffer(memoryview(data), np.float32).reshape(rows, self.n_vocab)
         if self.vocabulary.suppressed:
             logits[:, self.vocabulary.suppressed] = -np.inf
         return logits
@@ -159,6 +159,21 @@ class LlamaModel:
     def set_threads(self, n_threads: int) -> None:
         lib.llama_set_n_threads(self._context, n_threads, n_threads)
         self.knobs = self.knobs.model_copy(update={"n_threads": n_threads})
+
+    def bytes_read(self, cached: int) -> int:
+        """What one row reads: the weights that it uses, and `cached` cells like those held now."""
+        sizes = {tensor.name: tensor.n_bytes for tensor in self.header.tensors}
+        prefix = self.header.metadata.get("general.architecture")
+        used, experts = (
+            self.header.metadata.get(f"{prefix}.expert_{key}count") or 1 for key in ("used_", "")
+        )
+        lookups = ["per_layer_token_embd.weight"] + ["token_embd.weight"] * ("output.weight" in sizes)
+        weights = sum(
+            n * used // experts if "_exps." in name else n for name, n in sizes.items() if name not in lookups
+        )
+        return int(
+            weights + lib.llama_state_seq_get_size(self._context, 0) * cached // max(len(self.tokens), 1)
+        )
 
     def kernel_paths(self) -> dict[str, Any]:
         """Which code multiplies each type of matrix in the file, and which attends."""
@@ -193,7 +208,7 @@ class _Batch:
         self._sequence = ctypes.c_int32()
         self._sequences = np.full(size, ctypes.addressof(self._sequence), np.uintp)
         self._batch = lib.llama_batch()
-        arrays = {
+        arrays: dict[str, Any] = {
             "token": self._tokens,
             "pos": self._positions,
             "n_seq_id": self._ones,

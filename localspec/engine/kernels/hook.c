@@ -104,3 +104,13 @@ void ls_compute(ls_tensor *node, int index, int threads, void *user) {
 
 /* ggml's abort callback. It is polled after every node, too often for a Python function. */
 bool ls_flag_is_set(void *flag) { return ls_load(flag) != 0; }
+
+/* Pulls memory through the cache and does nothing else, to measure the limit that a pass is compared with. */
+uint64_t ls_read_memory(const uint8_t *start, size_t bytes, size_t ahead) {
+    uint64_t sum = 0;
+    for (size_t at = 0; at < bytes; at += 64) {
+        if (ahead) LS_PREFETCH((uintptr_t)start + at + ahead);
+        sum += start[at];
+    }
+    return sum;
+}

@@ -110,3 +110,4 @@ LS_API int ls_hook_take_failures(ls_hook *hook);
 LS_API bool ls_offer(ls_tensor *node, bool ask, void *hook);
 LS_API void ls_compute(ls_tensor *node, int index, int threads, void *hook);
 LS_API bool ls_flag_is_set(void *flag);
+LS_API uint64_t ls_read_memory(const uint8_t *start, size_t bytes, size_t ahead);

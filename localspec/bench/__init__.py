@@ -1,0 +1,1 @@
+"""Measuring: speed beside the stock engine, the cost of a pass, and exactness."""

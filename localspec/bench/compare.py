@@ -1,0 +1,90 @@
+"""Runs every mode on every prompt, interleaved so that a change in the machine's speed hits all alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from localspec.bench.modes import Mode, Ours, Sample, Stock
+from localspec.bench.prompts import Prompt
+from localspec.config.request import RequestOptions
+from localspec.config.validation import did_you_mean
+from localspec.errors import ConfigError
+from localspec.loading import Loaded
+from localspec.text.prompt import Messages
+
+
+@dataclass(frozen=True)
+class Record:
+    mode: str
+    workload: str
+    prompt: int
+    turn: int
+    repeat: int
+    cold: bool  # the prompt was read without help from an earlier repeat
+    sample: Sample
+
+
+def open_mode(name: str, loaded: Loaded) -> Mode:
+    ours = {"plain": (), **{method: (method,) for method in loaded.methods}}
+    if loaded.methods:
+        ours[loaded.settings.speculative.method] = loaded.methods
+    if name in ours:
+        return Ours(name, loaded, ours[name])
+    if name in ("stock", "stock-lookup"):
+        return Stock(loaded, lookup=name != "stock")
+    known = ["stock", "stock-lookup", *ours]
+    raise ConfigError(
+        f"With these settings the modes are {', '.join(known)}, not {name!r}.{did_you_mean(name, known)}"
+    )
+
+
+def default_modes(loaded: Loaded) -> list[str]:
+    return ["stock", "plain"] + [loaded.settings.speculative.method] * bool(loaded.methods)
+
+
+def compare(
+    loaded: Loaded,
+    modes: Sequence[Mode],
+    prompts: Sequence[Prompt],
+    options: RequestOptions,
+    repeats: int,
+    advance: Callable[[int, int], None],
+) -> list[Record]:
+    """For each prompt, each repeat runs all the modes, in an order that rotates.
+
+    Only the first repeat reads a one-turn prompt afresh, so later repeats cost only their decoding. Each
+    repeat has drafters of its own, which never see a prompt twice. `advance(done, total)` reports progress.
+    """
+    for prompt in prompts:  # refuse a bad prompt now, not an hour in
+        loaded.request(_messages(prompt.turns[:1], [], options), options)
+    records = []
+    total = len(prompts) * repeats * len(modes)
+    for index, prompt in enumerate(prompts):
+        for repeat in range(repeats):
+            cold = repeat == 0 or len(prompt.turns) > 1
+            seeded = options if options.seed is not None else options.merged(seed=index * repeats + repeat)
+            for step in range(len(modes)):
+                advance((index * repeats + repeat) * len(modes) + step, total)
+                mode = modes[(index + repeat + step) % len(modes)]
+                mode.prepare(repeat, cold)
+                for turn, sample in enumerate(_converse(loaded, mode, prompt, seeded)):
+                    records.append(Record(mode.name, prompt.workload, index, turn, repeat, cold, sample))
+    advance(total, total)
+    return records
+
+
+def _converse(loaded: Loaded, mode: Mode, prompt: Prompt, options: RequestOptions) -> list[Sample]:
+    samples: list[Sample] = []
+    for turn in range(len(prompt.turns)):
+        pieces = (b"".join(map(loaded.target.vocabulary.piece, sample.tokens)) for sample in samples)
+        replies = [piece.decode(errors="replace") for piece in pieces]
+        samples.append(
+            mode.run(loaded.request(_messages(prompt.turns[: turn + 1], replies, options), options))
+        )
+    return samples
+
+
+def _messages(turns: Sequence[str], replies: Sequence[str], options: RequestOptions) -> str | Messages:
+    texts = [text for pair in zip(turns, [*replies, ""], strict=True) for text in pair][:-1]
+    if options.raw:
+        return "".join(texts)
+    return [{"role": "assistant" if i % 2 else "user", "content": text} for i, text in enumerate(texts)]

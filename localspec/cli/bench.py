@@ -1,0 +1,162 @@
+"""`localspec bench`: speed beside the stock engine."""
+
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from localspec.cli import tables, terminal
+from localspec.cli.flags import MODEL_FLAGS, REQUEST_FLAGS, Flags, JsonOption, with_flags
+from localspec.cli.measuring import (
+    PromptsOption,
+    RepeatsOption,
+    machine_facts,
+    measured_options,
+    numbers,
+    steps,
+)
+from localspec.cli.progress import Progress
+from localspec.errors import ConfigError
+
+if TYPE_CHECKING:
+    from localspec.bench.summary import Row
+
+
+def _option(name: str, metavar: str, help: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=help, show_default=False)
+
+
+@with_flags(MODEL_FLAGS, REQUEST_FLAGS)
+def bench(
+    flags: Flags,
+    prompts: PromptsOption = None,
+    repeats: RepeatsOption = None,
+    modes: Annotated[
+        str | None, _option("--modes", "A,B", "What to compare, baseline first. Default: stock,plain,auto.")
+    ] = None,
+    passes: Annotated[
+        bool, typer.Option("--passes", help="Time single passes of 1 to 32 rows instead.")
+    ] = False,
+    cached: Annotated[
+        str | None, _option("--cached", "N,N", "With --passes: cached tokens. Default: 256.")
+    ] = None,
+    rows: Annotated[str | None, _option("--rows", "N,N", "With --passes: the row counts.")] = None,
+    csv: Annotated[Path | None, _option("--csv", "FILE", "Also write the table to a CSV file.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure speed beside stock llama-cpp-python.
+
+    Unless told otherwise it decodes greedily, up to 128 tokens for each prompt.
+    """
+    given = {"--prompts": prompts, "--modes": modes} if passes else {"--cached": cached, "--rows": rows}
+    if passes:
+        given |= {flag.names[0].split("/")[0]: flags.values.get(flag.key) for flag in REQUEST_FLAGS}
+    for name in (name for name, value in given.items() if value is not None):
+        raise ConfigError(f"{name} {'cannot be used with' if passes else 'needs'} --passes.")
+    tables.check_writable(csv)
+    if passes:
+        report, table, notes = _passes(flags, cached, rows, repeats or 5)
+    else:
+        report, table, notes = _compare(flags, prompts, modes, repeats or 2)
+    if as_json:
+        terminal.write_json(report)
+    else:
+        terminal.write_table(table)
+        terminal.write("".join(f"{note}\n" for note in ["", *notes]))
+    if csv:
+        tables.write_csv(csv, report["rows"])
+
+
+Outcome = tuple[dict[str, Any], list[list[str]], list[str]]  # for --json, the table, and lines under it
+
+
+def _compare(flags: Flags, path: Path | None, names: str | None, repeats: int) -> Outcome:
+    from localspec.bench.compare import compare, default_modes, open_mode
+    from localspec.bench.prompts import read_prompts
+    from localspec.bench.summary import summarise
+    from localspec.loading import load
+
+    settings, prompts = flags.settings(), read_prompts(path)
+    options = measured_options(flags, settings)
+    with ExitStack() as stack:
+        loaded = stack.enter_context(closing(load(settings, Progress())))
+        chosen = (
+            dict.fromkeys(name.strip().lower() for name in names.split(","))
+            if names
+            else default_modes(loaded)
+        )
+        modes = [stack.enter_context(closing(open_mode(name, loaded))) for name in chosen]
+        with steps("Benchmark") as advance:
+            records = compare(loaded, modes, prompts, options, repeats, advance)
+        report = {**machine_facts(), **loaded.describe(), "options": options.model_dump(), "repeats": repeats}
+    rows = summarise(records, {mode.name: mode.plain for mode in modes})
+    report |= {"rows": list(map(asdict, rows)), "records": list(map(asdict, records))}
+    head = [
+        "workload",
+        "mode",
+        "tokens/s",
+        f"x {modes[0].name}",
+        "repeats",
+        "first token",
+        "accepted",
+        "tokens/pass",
+        "identical",
+    ]
+    threads = report["target"]["settings"]["n_threads"]
+    return (
+        report,
+        [head, *map(_cells, rows)],
+        [f"{report['cpu']}, {threads} threads, {len(prompts)} prompts."],
+    )
+
+
+def _cells(row: "Row") -> list[str]:
+    spread = (
+        f"{row.speedup_low:.2f} to {row.speedup_high:.2f}" if row.speedup_low != row.speedup_high else "-"
+    )
+    return [
+        row.workload,
+        row.mode,
+        tables.cell(row.tokens_per_second, ".1f"),
+        tables.cell(row.speedup, ".2f"),
+        spread,
+        f"{row.first_token_seconds:.2f} s",
+        tables.cell(row.accept_rate, ".0%"),
+        tables.cell(row.tokens_per_pass, ".2f"),
+        "-" if row.identical is None else f"{row.identical} of {row.replies}",
+    ]
+
+
+def _passes(flags: Flags, cached: str | None, rows: str | None, repeats: int) -> Outcome:
+    from localspec.bench.passes import PROMPT_TOKENS, ROWS, measure_passes
+    from localspec.models.fetch import fetch
+    from localspec.models.gate import require_runnable
+
+    target = flags.settings().target
+    lengths, counts = numbers("--cached", cached, [256], least=0), numbers("--rows", rows, ROWS)
+    path = fetch(target.ref, Progress())
+    require_runnable(path)
+    with steps("Passes") as advance:
+        found = measure_passes(path, target.knobs, lengths, counts, repeats, advance)
+    table = [["cached", "rows", "ours ms", "stock ms", "x stock", "spread", "of read limit"]]
+    for one in found.passes:
+        times = [f"{one.ours * 1000:.1f}", f"{one.stock * 1000:.1f}", f"{one.stock / one.ours:.2f}"]
+        table.append(
+            [str(one.cached), str(one.rows), *times, f"{one.spread:.0%}", f"{found.share_of_limit(one):.0%}"]
+        )
+    report = {**machine_facts(), "model": target.ref.name, **asdict(found)}
+    report["rows"] = [
+        row | {"share_of_limit": found.share_of_limit(one)}
+        for row, one in zip(report.pop("passes"), found.passes, strict=True)
+    ]
+    notes = [
+        f"{report['cpu']}, {found.isa}, {found.threads} threads. Limit {found.read_limit / 1e9:.1f} GB/s."
+    ]
+    if found.prompt:
+        ours, stock = (PROMPT_TOKENS / seconds for seconds in (found.prompt.ours, found.prompt.stock))
+        notes.append(
+            f"A {PROMPT_TOKENS}-token prompt: {ours:.1f} tokens/s, stock {stock:.1f}, {ours / stock:.2f}x."
+        )
+    return report, table, notes

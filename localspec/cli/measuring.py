@@ -1,0 +1,78 @@
+"""What the commands that measure have in common."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from localspec.cli import terminal
+from localspec.cli.flags import Flags
+from localspec.errors import ConfigError
+
+if TYPE_CHECKING:
+    from localspec.config.request import RequestOptions
+    from localspec.config.settings import RunnerSettings
+
+PromptsOption = Annotated[
+    Path | None,
+    typer.Option("--prompts", metavar="FILE", help="JSON lines of prompts. Default: the built-in ones."),
+]
+RepeatsOption = Annotated[
+    int | None,
+    typer.Option(
+        "--repeats", metavar="N", min=1, help="How often to repeat each measurement.", show_default=False
+    ),
+]
+
+_DEFAULTS = {"temperature": 0.0, "max_tokens": 128}
+_BAR = 24  # characters
+
+
+def measured_options(flags: Flags, settings: "RunnerSettings") -> "RequestOptions":
+    """The request options of a measurement: greedy and 128 tokens, unless a flag says otherwise."""
+    if settings.request.stop:
+        raise ConfigError("A measurement takes no stop strings, because the other engines would ignore them.")
+    return settings.request.merged(**{key: flags.values.get(key, value) for key, value in _DEFAULTS.items()})
+
+
+def numbers(flag: str, text: str | None, default: Sequence[int], least: int = 1) -> list[int]:
+    """A flag's comma-separated whole numbers, each once."""
+    try:
+        values = list(default) if text is None else [int(part) for part in text.split(",") if part.strip()]
+    except ValueError:
+        values = []
+    if not values or min(values) < least or max(values) > 2**24:
+        raise ConfigError(f"{flag} takes whole numbers from {least} up, with commas between, not {text!r}.")
+    return list(dict.fromkeys(values))
+
+
+def machine_facts() -> dict[str, str]:
+    from localspec.engine.machine import cpu_name
+
+    return {"cpu": cpu_name()}
+
+
+@contextmanager
+def steps(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields `advance(done, total)`: a bar on a terminal, and a line for each tenth in a log.
+
+    It is drawn only between measurements, so it takes no time from them.
+    """
+    tenths = -1
+
+    def advance(done: int, total: int) -> None:
+        nonlocal tenths
+        share = done / max(total, 1)
+        if sys.stderr.isatty():
+            terminal.status(f"{title} [{'#' * int(share * _BAR):<{_BAR}}] {share:.0%}")
+        elif int(share * 10) > tenths:
+            tenths = int(share * 10)
+            terminal.note(f"{title}: {share:.0%}")
+
+    try:
+        yield advance
+    finally:
+        terminal.end_lines()
