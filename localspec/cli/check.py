@@ -19,8 +19,9 @@ def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False
     verdict = judge(target, draft.ref if draft else None)
     if as_json:
         names = {"target": target.name, "draft": draft.ref.name if draft else None}
-        terminal.write_json({"ok": verdict.ok, "reason": verdict.reason, **names})
+        terminal.write_json({"ok": verdict.ok, "known": verdict.known, "reason": verdict.reason, **names})
     else:
-        terminal.write(f"{'ok' if verdict.ok else 'refused'}: {verdict.reason}\n")
+        word = "refused" if not verdict.ok else "ok" if verdict.known else "unknown"
+        terminal.write(f"{word}: {verdict.reason}\n")
     if not verdict.ok:
         raise typer.Exit(2)

@@ -22,22 +22,34 @@ LS_INLINE f8 f8_tanh(f8 x) {
     return f8_if_at_most(x, zero, f8_sub(zero, size), size);
 }
 
-LS_INLINE f8 load_part(const uint8_t *row, int i, bool halves) {
-    return halves ? f8_from_halves(row + 2 * i) : f8_load((const float *)(const void *)row + i);
+/* LS_CELLS cached rows of one head: converted to floats, or when only one query needs them, left as halves.
+ * `size` and `in_place` are constants wherever these functions are inlined. */
+typedef struct {
+    size_t size; /* padded */
+    bool in_place;
+    const float *floats;
+    const uint8_t *head; /* the head's row in cell 0 */
+    const size_t *offsets; /* of these cells, and then of the next block's */
+} row_block;
+
+LS_INLINE f8 part_of(row_block b, size_t row, size_t i) {
+    if (!b.in_place) return f8_load(b.floats + row * b.size + i);
+    if (i % 32 == 0) LS_PREFETCH(b.head + b.offsets[row + LS_CELLS] + 2 * i);
+    return f8_from_halves(b.head + b.offsets[row] + 2 * i);
 }
 
-static void read_row(const ls_cache *c, const uint8_t *row, float *to) {
-    if (c->type == T_F16 && c->size % 8 == 0) {
-        for (int i = 0; i < c->size; i += 8) f8_store(to + i, f8_from_halves(row + 2 * i));
-    } else if (c->type == T_BF16 && c->size % 8 == 0) {
-        for (int i = 0; i < c->size; i += 8) f8_store(to + i, f8_from_bf16(row + 2 * i));
+LS_INLINE void read_row(const ls_cache *c, size_t size, const uint8_t *row, float *to) {
+    if (c->type == T_F16 && (size_t)c->size == size) {
+        LS_UNROLL_BY(8) for (size_t i = 0; i < size; i += 8) f8_store(to + i, f8_from_halves(row + 2 * i));
+    } else if (c->type == T_BF16 && (size_t)c->size == size) {
+        for (size_t i = 0; i < size; i += 8) f8_store(to + i, f8_from_bf16(row + 2 * i));
     } else if (c->type == T_Q8_0) {
-        for (int i = 0; i < c->size; i += 32, row += 34) {
+        for (size_t i = 0; i < size; i += 32, row += 34) {
             const f8 scale = f8_splat_half(row);
-            LS_UNROLL for (int j = 0; j < 32; j += 8) f8_store(to + i + j, f8_mul(scale, f8_from_i8(row + 2 + j)));
+            LS_UNROLL for (size_t j = 0; j < 32; j += 8) f8_store(to + i + j, f8_mul(scale, f8_from_i8(row + 2 + j)));
         }
     } else if (c->type == T_Q4_0) {
-        for (int i = 0; i < c->size; i += 32, row += 18) {
+        for (size_t i = 0; i < size; i += 32, row += 18) {
             const f8 scale = f8_splat_half(row);
             LS_UNROLL for (int j = 0; j < 32; j += 8)
                 f8_store(to + i + j, f8_mul(scale, f8_sub(f8_from_nibbles(row + 2 + j % 16, j / 16 * 4), f8_splat(8))));
@@ -47,119 +59,111 @@ static void read_row(const ls_cache *c, const uint8_t *row, float *to) {
     }
 }
 
-LS_INLINE void score_block(const ls_attention *a, int head, int token, int first, const uint8_t *const *rows, bool halves) {
-    const int size = LS_ROUND_UP(a->keys.size, 8), index = head * a->tokens + token;
-    const float *query = a->queries + index * size;
+/* `index` is head * tokens + token, and `mask` is the token's for this block. */
+LS_INLINE void score_block(const ls_attention *a, row_block keys, size_t index, float slope, const float *mask, float *scores) {
+    const float *query = a->queries + index * keys.size;
     const f8 masked = f8_splat(-INFINITY);
-    for (int j = 0; j < LS_CELLS; j += 8) {
+    f8 top = f8_load(a->totals + 8 * index);
+    for (size_t j = 0; j < LS_CELLS; j += 8) {
         f8 sums[8];
-        LS_UNROLL for (int c = 0; c < 8; c++) sums[c] = f8_splat(0);
-        for (int i = 0; i < size; i += 8) {
+        LS_UNROLL for (size_t c = 0; c < 8; c++) sums[c] = f8_splat(0);
+        LS_UNROLL_BY(8) for (size_t i = 0; i < keys.size; i += 8) {
             const f8 part = f8_load(query + i);
-            LS_UNROLL for (int c = 0; c < 8; c++) sums[c] = f8_fma(part, load_part(rows[j + c], i, halves), sums[c]);
+            LS_UNROLL for (size_t c = 0; c < 8; c++) sums[c] = f8_fma(part, part_of(keys, j + c, i), sums[c]);
         }
         f8 score = f8_mul(f8_sum_each(sums), f8_splat(a->scale));
         if (a->softcap != 0) score = f8_mul(f8_tanh(score), f8_splat(a->softcap));
-        const f8 mask = f8_load(a->mask + token * a->cells + first + j);
-        score = f8_if_at_most(mask, masked, masked, f8_fma(mask, f8_splat(a->slopes[head]), score));
-        f8_store(a->scores + (size_t)index * (size_t)a->cells + first + j, score);
-        f8_store(a->totals + 8 * index, f8_max(f8_load(a->totals + 8 * index), score));
+        const f8 bias = f8_load(mask + j);
+        score = f8_if_at_most(bias, masked, masked, f8_fma(bias, f8_splat(slope), score));
+        f8_store(scores + j, score);
+        top = f8_max(top, score);
     }
+    f8_store(a->totals + 8 * index, top);
 }
 
 /* Turn a row of scores into weights. `totals` comes with the running maxima and leaves as {0, the sink's weight}. */
 static void weigh(const ls_attention *a, int head, int token) {
-    const int index = head * a->tokens + token;
-    float *scores = a->scores + (size_t)index * (size_t)a->cells, *totals = a->totals + 8 * index;
+    const size_t index = (size_t)(head * a->tokens + token), blocks = (size_t)a->cells / LS_CELLS;
+    float *scores = a->scores + index * LS_CELLS, *totals = a->totals + 8 * index;
     float top = a->sinks ? a->sinks[head] : -0x1.fffffep127f; /* finite, so that masked - top is -inf */
     for (int i = 0; i < 8; i++) top = LS_MAX(top, totals[i]);
-    for (int j = 0; j < a->cells; j += 8)
-        if (a->sees[(token * a->cells + j) / LS_CELLS]) f8_store(scores + j, f8_exp(f8_sub(f8_load(scores + j), f8_splat(top))));
+    for (size_t block = 0; block < blocks; block++, scores += (size_t)(a->heads * a->tokens) * LS_CELLS) {
+        if (!a->sees[(size_t)token * blocks + block]) continue;
+        LS_UNROLL for (int j = 0; j < LS_CELLS; j += 8) f8_store(scores + j, f8_exp(f8_sub(f8_load(scores + j), f8_splat(top))));
+    }
     f8_store(totals, a->sinks ? f8_exp(f8_splat(a->sinks[head] - top)) : f8_splat(0));
     totals[0] = 0;
 }
 
-LS_INLINE float mix_columns(const float *weights, const uint8_t *const *rows, int i, int vectors, bool halves,
-                            float *out, float total) {
+/* `mask` is NULL if the token sees every cell. A masked one may hold anything, even infinities. */
+LS_INLINE float mix_columns(row_block values, const float *weights, const float *mask, size_t i, size_t vectors, float *out, float total) {
     f8 sums[8];
-    LS_UNROLL for (int v = 0; v < vectors; v++) sums[v] = f8_load(out + i + 8 * v);
-    for (int j = 0; j < LS_CELLS; j++) {
-        if (!ls_u32(weights + j)) continue; /* a masked cell may hold anything, even infinities */
+    LS_UNROLL for (size_t v = 0; v < vectors; v++) sums[v] = f8_load(out + i + 8 * v);
+    LS_UNROLL_BY(2) for (size_t j = 0; j < LS_CELLS; j++) {
+        if (mask && mask[j] == -INFINITY) continue;
         const f8 weight = f8_splat(weights[j]);
-        LS_UNROLL for (int v = 0; v < vectors; v++) sums[v] = f8_fma(weight, load_part(rows[j], i + 8 * v, halves), sums[v]);
+        LS_UNROLL for (size_t v = 0; v < vectors; v++) sums[v] = f8_fma(weight, part_of(values, j, i + 8 * v), sums[v]);
         total += weights[j];
     }
-    LS_UNROLL for (int v = 0; v < vectors; v++) f8_store(out + i + 8 * v, sums[v]);
+    LS_UNROLL for (size_t v = 0; v < vectors; v++) f8_store(out + i + 8 * v, sums[v]);
     return total;
 }
 
-LS_INLINE void mix_block(const ls_attention *a, int head, int token, int first, const uint8_t *const *rows, bool halves) {
-    const int size = LS_ROUND_UP(a->values.size, 8), index = head * a->tokens + token;
-    const float *weights = a->scores + (size_t)index * (size_t)a->cells + first, before = a->totals[8 * index];
-    float *out = a->out + index * size, total = before;
-    int i = 0;
-    for (; i + 64 <= size; i += 64) total = mix_columns(weights, rows, i, 8, halves, out, before);
-    for (; i + 32 <= size; i += 32) total = mix_columns(weights, rows, i, 4, halves, out, before);
-    for (; i < size; i += 8) total = mix_columns(weights, rows, i, 1, halves, out, before);
+LS_INLINE void mix_block(const ls_attention *a, row_block values, size_t index, const float *mask, const float *weights) {
+    const float before = a->totals[8 * index];
+    float *out = a->out + index * values.size, total = before;
+    size_t i = 0;
+    for (; i + 64 <= values.size; i += 64) total = mix_columns(values, weights, mask, i, 8, out, before);
+    for (; i + 32 <= values.size; i += 32) total = mix_columns(values, weights, mask, i, 4, out, before);
+    for (; i < values.size; i += 8) total = mix_columns(values, weights, mask, i, 1, out, before);
     a->totals[8 * index] = total;
 }
 
-/* Where prefetching has got to. It goes through the next block cell by cell, which is the order of memory. */
-typedef struct {
-    const ls_cache *cache;
-    const int32_t *cell, *end;
-    size_t offset, first, last; /* bytes within a cell */
-} lookahead;
-
-LS_INLINE void prefetch_lines(lookahead *ahead, int lines) {
-    for (; lines > 0 && ahead->cell < ahead->end; lines--) {
-        LS_PREFETCH(ahead->cache->data + (size_t)*ahead->cell * ahead->cache->cell_stride + ahead->offset);
-        ahead->offset += 64;
-        if (ahead->offset >= ahead->last) ahead->offset = ahead->first, ahead->cell++;
-    }
-}
-
-/* Take every block of the keys (to score it) or of the values (to mix it) past all tokens and heads. */
-LS_INLINE void sweep(const ls_attention *a, const ls_cache *c, bool scoring) {
-    const int size = LS_ROUND_UP(c->size, 8), last_head = a->first_head + a->heads - 1;
-    const bool used_once = a->tokens * c->sharing == 1 && c->type == T_F16 && c->size == size;
-    lookahead ahead = {c, a->cell, a->cell + a->cells, 0, (size_t)(a->first_head / c->sharing) * c->head_stride,
-                       (size_t)(last_head / c->sharing + 1) * c->head_stride};
-    ahead.offset = ahead.first;
-    const int lines_per_block = LS_CELLS * (int)LS_CEIL(ahead.last - ahead.first, 64);
-    const int lines_per_step = LS_CEIL(lines_per_block, a->heads * a->tokens);
-    prefetch_lines(&ahead, lines_per_block);
-    for (int first = 0; first < a->cells; first += LS_CELLS) {
-        const uint8_t *rows[LS_CELLS];
-        ahead.end = a->cell + LS_MIN(first + 2 * LS_CELLS, a->cells);
-        for (int head = 0; head < a->heads; head++) {
-            if (head == 0 || (a->first_head + head) % c->sharing == 0) {
-                const uint8_t *start = ls_cache_row(c, 0, a->first_head + head);
-                for (int j = 0; j < LS_CELLS; j++) {
-                    rows[j] = start + (size_t)a->cell[first + j] * c->cell_stride;
-                    if (used_once) continue;
-                    read_row(c, rows[j], a->rows + j * size);
-                    rows[j] = (const uint8_t *)(a->rows + j * size);
-                }
+/* Take every block of the keys (to score it) or of the values (to mix it) past all heads and tokens.
+ * Scores are kept as [block][head][token][LS_CELLS], the order in which both sweeps meet them. */
+LS_INLINE void sweep(const ls_attention *a, bool scoring, size_t size, bool in_place) {
+    const ls_cache *c = scoring ? &a->keys : &a->values;
+    const size_t cells = (size_t)a->cells, tokens = (size_t)a->tokens;
+    size_t offsets[2 * LS_CELLS];
+    float *scores = a->scores;
+    for (size_t first = 0; first < cells; first += LS_CELLS) {
+        for (size_t j = 0; j < 2 * LS_CELLS; j++) offsets[j] = (size_t)a->cell[LS_MIN(first + j, cells - 1)] * c->cell_stride;
+        row_block rows = {size, in_place, a->rows, ls_cache_row(c, 0, a->first_head), offsets};
+        for (int head = 0, shared = a->first_head % c->sharing; head < a->heads; head++, shared++) {
+            if (shared == c->sharing) shared = 0, rows.head += c->head_stride;
+            for (size_t j = 0; j < LS_CELLS && !in_place && (!head || !shared); j++) {
+                for (size_t at = 0; at < c->head_stride; at += 64) LS_PREFETCH(rows.head + offsets[j + LS_CELLS] + at);
+                read_row(c, size, rows.head + offsets[j], a->rows + j * size);
             }
-            for (int token = 0; token < a->tokens; token++) {
-                prefetch_lines(&ahead, lines_per_step);
-                if (!a->sees[(token * a->cells + first) / LS_CELLS]) continue;
-                if (scoring && used_once) score_block(a, head, token, first, rows, true);
-                else if (scoring) score_block(a, head, token, first, rows, false);
-                else if (used_once) mix_block(a, head, token, first, rows, true);
-                else mix_block(a, head, token, first, rows, false);
+            for (size_t token = 0; token < tokens; token++, scores += LS_CELLS) {
+                const size_t index = (size_t)head * tokens + token, seen = a->sees[(token * cells + first) / LS_CELLS];
+                const float *mask = a->mask + token * cells + first;
+                if (!seen) continue;
+                if (scoring) score_block(a, rows, index, a->slopes[head], mask, scores);
+                else if (seen == LS_CELLS) mix_block(a, rows, index, NULL, scores);
+                else mix_block(a, rows, index, mask, scores);
             }
         }
     }
+}
+
+LS_INLINE void sweep_any(const ls_attention *a, bool scoring) {
+    const ls_cache *c = scoring ? &a->keys : &a->values;
+    const size_t size = (size_t)LS_ROUND_UP(c->size, 8);
+    const bool in_place = a->tokens * c->sharing == 1 && c->type == T_F16 && c->size % 8 == 0;
+    if (size == 64 && in_place) sweep(a, scoring, 64, true);
+    else if (size == 64) sweep(a, scoring, 64, false);
+    else if (size == 128 && !in_place) sweep(a, scoring, 128, false);
+    else if (in_place) sweep(a, scoring, size, true);
+    else sweep(a, scoring, size, false);
 }
 
 static void attend(const ls_attention *a) {
     const int size = LS_ROUND_UP(a->values.size, 8), count = a->heads * a->tokens;
     for (int i = 0; i < count; i++) f8_store(a->totals + 8 * i, f8_splat(-INFINITY));
-    sweep(a, &a->keys, true);
+    sweep_any(a, true);
     for (int i = 0; i < count; i++) weigh(a, i / a->tokens, i % a->tokens);
-    sweep(a, &a->values, false);
+    sweep_any(a, false);
     for (int i = 0; i < count; i++) {
         const float total = a->totals[8 * i] + a->totals[8 * i + 1];
         float *out = a->out + i * size;

@@ -68,7 +68,7 @@ static bool view_cells(const ls_job *job, int64_t slice, int64_t first_token, ls
             for (int j = 0; j < cells; j++) {
                 const uint16_t half = j < count ? ls_u16(mask_rows + 2 * (size_t)seen[j].column) : HALF_MINUS_INFINITY;
                 masks[t * cells + j] = half ? ls_from_half(half) : 0;
-                sees[(t * cells + j) / LS_CELLS] |= half != HALF_MINUS_INFINITY;
+                sees[(t * cells + j) / LS_CELLS] += half != HALF_MINUS_INFINITY;
             }
         self->viewed.graph = job->hook->graph;
         self->viewed.source = mask;

@@ -30,13 +30,13 @@ typedef struct {
     int cells;            /* a multiple of LS_CELLS */
     const int32_t *cell;  /* [cells], oldest first */
     const float *mask;    /* [tokens][cells]: -inf, or what to add to the score after the head's slope */
-    const uint8_t *sees;  /* [tokens][cells / LS_CELLS]: whether any of these cells is unmasked */
+    const uint8_t *sees;  /* [tokens][cells / LS_CELLS]: how many of these cells are unmasked */
     float scale, softcap; /* softcap 0: none */
     const float *slopes;  /* [heads] */
     const float *sinks;   /* [heads], or NULL */
     const float *queries; /* [heads][tokens][key size, padded to 8 with zeros] */
     float *out;           /* [heads][tokens][value size, padded to 8], zeroed */
-    float *scores;        /* scratch, [heads][tokens][cells] */
+    float *scores;        /* scratch, heads * tokens * cells */
     float *totals;        /* scratch, [heads][tokens][8] */
     float *rows;          /* scratch, [LS_CELLS][the larger padded size] */
 } ls_attention;

@@ -63,7 +63,7 @@ LS_INLINE vf vf_from_halves(const uint8_t *at) { return widen_halves(vreinterpre
 #define SDOT(sum, weights, x, quad) \
     __asm__(ALLOW_SDOT "sdot %0.4s, %1.16b, %2.4b[" #quad "]" : "+w"(sum) : "w"(weights), "w"(x))
 
-LS_INLINE vi as_multiplier(vi scale) { return scale; }
+LS_INLINE vi load_multipliers(const uint8_t *at, bool is_signed) { return is_signed ? vi_from_i8(at) : vi_from_u8(at); }
 
 LS_INLINE vi dot_narrow(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
     vi sum = vi_splat(start ? (uint32_t)*start : 0);

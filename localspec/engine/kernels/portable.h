@@ -24,6 +24,7 @@
 #include <intrin.h>
 #define LS_INLINE static __forceinline
 #define LS_UNROLL
+#define LS_UNROLL_BY(n)
 #define LS_TARGET_BEGIN(features)
 #define LS_TARGET_END
 #define LS_PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
@@ -39,11 +40,13 @@ LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
 #define LS_PREFETCH(address) __builtin_prefetch((const void *)(address))
 #ifdef __clang__
 #define LS_UNROLL LS_PRAGMA(unroll)
+#define LS_UNROLL_BY(n) LS_PRAGMA(unroll n)
 #define LS_TARGET_BEGIN(features) \
     LS_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define LS_TARGET_END LS_PRAGMA(clang attribute pop)
 #else
 #define LS_UNROLL LS_PRAGMA(GCC unroll 16)
+#define LS_UNROLL_BY(n) LS_PRAGMA(GCC unroll n)
 #define LS_TARGET_BEGIN(features) LS_PRAGMA(GCC push_options) LS_PRAGMA(GCC target(features))
 #define LS_TARGET_END LS_PRAGMA(GCC pop_options)
 #endif
@@ -77,4 +80,5 @@ void *ls_pages_new(size_t bytes); /* zeroed, and on huge pages where the system 
 void ls_pages_free(void *pages, size_t bytes);
 bool ls_pages_lock(void *start, size_t bytes);
 void ls_pages_evict(const void *start, size_t bytes); /* of a file mapping: a later read brings them back */
+void ls_pages_renew(void *start, size_t bytes); /* of zeros: have them come back as huge pages, where possible */
 void ls_yield(void);

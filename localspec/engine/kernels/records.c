@@ -90,9 +90,13 @@ void ls_note_cache_write(ls_hook *hook, const ls_tensor *set_rows) {
     if (!cache->buffer || cache->buffer == cells->buffer) return; /* a graph's own tensor, not a cache */
     ls_record *record = ls_record_of(hook, cache, true);
     if (!record) return;
-    if (!record->written && !(record->written = calloc((size_t)cache->ne[1], sizeof *record->written))) {
-        ls_fail(hook, LS_FAILED_MEMORY);
-        return;
+    if (!record->written) {
+        if (!(record->written = calloc((size_t)cache->ne[1], sizeof *record->written))) {
+            ls_fail(hook, LS_FAILED_MEMORY);
+            return;
+        }
+        /* Nothing is cached yet. A cell can fill a small page, so with those every cell would miss the TLB. */
+        ls_pages_renew(cache->data, cache->nb[3]);
     }
     for (int64_t i = 0; i < cells->ne[0]; i++) {
         const int64_t cell = ((const int64_t *)cells->data)[i];

@@ -131,8 +131,8 @@ static void attend_one(const ls_attention *a, int head, int token) {
         top = fmaxf(top, a->scores[j]);
     }
     for (int j = 0; j < a->cells; j++) {
-        const float weight = mask[j] == -INFINITY ? 0 : exp_of(a->scores[j] - top);
-        if (weight == 0) continue;
+        if (mask[j] == -INFINITY) continue;
+        const float weight = exp_of(a->scores[j] - top);
         ls_read_row(&a->values, ls_cache_row(&a->values, a->cell[j], a->first_head + head), a->rows);
         for (int i = 0; i < value_size; i++) out[i] = fmaf(weight, a->rows[i], out[i]);
         total += weight;

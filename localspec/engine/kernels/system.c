@@ -25,6 +25,8 @@ void ls_pages_evict(const void *start, size_t bytes) {
     if (VirtualUnlock((void *)start, bytes)) VirtualUnlock((void *)start, bytes);
 }
 
+void ls_pages_renew(void *start, size_t bytes) { (void)start, (void)bytes; }
+
 void ls_yield(void) { SwitchToThread(); }
 
 #else
@@ -45,12 +47,27 @@ void ls_pages_free(void *pages, size_t bytes) { munmap(pages, bytes); }
 
 bool ls_pages_lock(void *start, size_t bytes) { return mlock(start, bytes) == 0; }
 
+/* Narrow a range to the pages that lie wholly in it. */
+static void *whole_pages(const void *start, size_t *bytes) {
+    const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    const uintptr_t first = LS_ROUND_UP((uintptr_t)start, page), last = ((uintptr_t)start + *bytes) / page * page;
+    *bytes = last > first ? last - first : 0;
+    return (void *)first;
+}
+
 void ls_pages_evict(const void *start, size_t bytes) {
-    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
-    uintptr_t first = LS_ROUND_UP((uintptr_t)start, page), last = ((uintptr_t)start + bytes) / page * page;
-    if (last <= first) return;
-    munlock((void *)first, last - first);
-    madvise((void *)first, last - first, MADV_DONTNEED);
+    void *pages = whole_pages(start, &bytes);
+    munlock(pages, bytes);
+    madvise(pages, bytes, MADV_DONTNEED);
+}
+
+void ls_pages_renew(void *start, size_t bytes) {
+    void *pages = whole_pages(start, &bytes);
+#ifdef MADV_HUGEPAGE
+    if (madvise(pages, bytes, MADV_HUGEPAGE) == 0) madvise(pages, bytes, MADV_DONTNEED);
+#else
+    (void)pages;
+#endif
 }
 
 void ls_yield(void) { sched_yield(); }

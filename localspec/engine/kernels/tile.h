@@ -56,8 +56,9 @@ LS_INLINE vf block_scale(ls_format f, const uint8_t *block, int lane) {
 }
 
 LS_INLINE vi group_scale(ls_format f, const uint8_t *block, int group, int lane) {
-    const vi bytes = vi_from_i8(block + ls_group_scales_at(f) + group * LS_PANEL + lane);
-    return as_multiplier(f.floor == FLOOR_NIBBLES ? vi_and(bytes, vi_splat(15)) : bytes);
+    const uint8_t *at = block + ls_group_scales_at(f) + group * LS_PANEL + lane;
+    const vi scales = load_multipliers(at, !f.floor); /* only types without floors have negative scales */
+    return f.floor == FLOOR_NIBBLES ? vi_and(scales, vi_splat(0x000f000f)) : scales;
 }
 
 /* The floors of groups 2 * pair and 2 * pair + 1, in the two halves of each lane. */

@@ -14,6 +14,7 @@ typedef __m512 vf;
 #define LOAD_LANES_16(at) _mm256_loadu_si256((const __m256i *)(at))
 #define vf_from_bits _mm512_castsi512_ps
 #define vi_table(at) _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)(at)))
+#define REPEAT_LANES_8 vi_table
 #define SIGNED_AS(x, w) _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x)
 #else
 typedef __m256i vi;
@@ -24,6 +25,7 @@ typedef __m256 vf;
 #define LOAD_LANES_16(at) _mm_loadu_si128((const __m128i *)(at))
 #define vf_from_bits _mm256_castsi256_ps
 #define vi_table(at) _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)(at)))
+#define REPEAT_LANES_8(at) _mm256_broadcastq_epi64(LOAD_LANES_8(at))
 #define SIGNED_AS _mm256_sign_epi8
 #endif
 
@@ -52,7 +54,7 @@ LS_INLINE vi vi_shift_right(vi v, int bits) { return OP(srli_epi32)(v, bits); }
 #ifdef DOT_BYTES
 #define SUMS_IN_PAIRS 0
 
-LS_INLINE vi as_multiplier(vi scale) { return scale; }
+LS_INLINE vi load_multipliers(const uint8_t *at, bool is_signed) { return is_signed ? vi_from_i8(at) : vi_from_u8(at); }
 
 /* Two chains, because the instruction's latency is several times its cost. */
 LS_INLINE vi dot_narrow(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
@@ -71,7 +73,15 @@ LS_INLINE vi dot_wide(const vi *quads, const int8_t *x, const int32_t *start, co
 /* Each lane holds two 16-bit sums. They may wrap on the way, since the final ones are known to fit. */
 #define SUMS_IN_PAIRS 1
 
-LS_INLINE vi as_multiplier(vi scale) { return vi_or(vi_shift_left(scale, 16), vi_and(scale, vi_splat(0xffff))); }
+/* A byte for each lane, in both of the lane's halves. */
+LS_INLINE vi load_multipliers(const uint8_t *at, bool is_signed) {
+#define LANE(i) i, 0x80, i, 0x80
+    static const uint8_t spread[65] = {0x80, LANE(0), LANE(1), LANE(2), LANE(3), LANE(4), LANE(5), LANE(6), LANE(7), LANE(8),
+                                       LANE(9), LANE(10), LANE(11), LANE(12), LANE(13), LANE(14), LANE(15)};
+#undef LANE
+    const vi bytes = REPEAT_LANES_8(at);
+    return is_signed ? OP(srai_epi16)(vi_lookup(bytes, vi_load(spread)), 8) : vi_lookup(bytes, vi_load(spread + 1));
+}
 
 LS_INLINE vi dot_narrow(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
     vi sum = vi_splat(start ? *start : 0);

@@ -1,0 +1,152 @@
+/* Runs the kernels without llama.cpp, through the hook, on seeded and on extreme inputs.
+ * Prints "instruction-set case digest" for every instruction set of the CPU. Equal cases must have equal digests. */
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "hook.h"
+
+enum { OP_MUL_MAT = 1, OP_MUL_MAT_ID, OP_ATTEND, OP_SET_ROWS, OP_CUSTOM, THREADS = 3 };
+
+static ls_engine engine = {.op_mul_mat = OP_MUL_MAT, .op_mul_mat_id = OP_MUL_MAT_ID, .op_flash_attn = OP_ATTEND, .op_set_rows = OP_SET_ROWS};
+static ls_hook *hook;
+static uint64_t state, digest;
+static void *owned[64];
+static int owned_count;
+
+static uint32_t next(void) { return (uint32_t)((state = state * 6364136223846793005ull + 1442695040888963407ull) >> 33); }
+static float uniform(void) { return (float)(next() % 4001) / 1000 - 2; }
+static uint16_t small_half(void) { return (uint16_t)((next() & 0x83ff) | (11 + next() % 5) << 10); }
+
+static int usage(void *buffer) { return buffer == &engine ? LS_USAGE_WEIGHTS : 0; }
+static const char *name(void *buffer) { return buffer ? "CPU" : ""; }
+static void no_to_float(const void *from, float *to, int64_t n) { (void)from, (void)to, (void)n, abort(); }
+static void no_from_float(const float *from, void *to, int64_t n) { (void)from, (void)to, (void)n, abort(); }
+static void no_dot(int n, float *o, size_t a, const void *w, size_t b, const void *x, size_t c, int r) {
+    (void)n, (void)o, (void)a, (void)w, (void)b, (void)x, (void)c, (void)r, abort();
+}
+
+/* Exactly as large as its shape, so that a sanitizer sees any access past it. */
+static ls_tensor *tensor(int type, int64_t ne0, int64_t ne1, int64_t ne2) {
+    ls_tensor *t = owned[owned_count++] = calloc(1, sizeof *t);
+    const ls_type *traits = &engine.types[type];
+    const size_t row = (size_t)(ne0 / traits->block) * traits->block_bytes;
+    *t = (ls_tensor){.type = type, .ne = {ne0, ne1, ne2, 1}, .nb = {traits->block_bytes, row, row * (size_t)ne1, row * (size_t)(ne1 * ne2)}};
+    t->data = owned[owned_count++] = calloc(1, t->nb[3]);
+    return t;
+}
+
+/* Random bytes, or `pattern` everywhere, with finite scales wherever the type keeps them. */
+static ls_tensor *filled(ls_tensor *t, int pattern) {
+    for (uint8_t *block = t->data; block < (uint8_t *)t->data + t->nb[3]; block += t->nb[0]) {
+        for (size_t i = 0; i < t->nb[0]; i++) block[i] = (uint8_t)(pattern < 0 ? next() : (uint32_t)pattern);
+        const float value = uniform();
+        const uint16_t halves[2] = {small_half(), small_half()};
+        const size_t at = t->type == T_Q2_K ? 80 : t->type == T_Q3_K ? 108 : t->type == T_Q6_K ? 208 : 0;
+        if (t->type == T_F32) memcpy(block, &value, 4);
+        else if (t->type == T_BF16) memcpy(block, (const uint8_t *)&value + 2, 2);
+        else if (t->type == T_MXFP4) block[0] = (uint8_t)(120 + next() % 10);
+        else memcpy(block + at, halves, ls_format_of(t->type)->floor ? 4 : 2);
+    }
+    return t;
+}
+
+static ls_tensor *current;
+static void *work(void *index) { return ls_compute(current, (int)(intptr_t)index, THREADS, hook), NULL; }
+
+static void run(ls_tensor *node) {
+    pthread_t threads[THREADS];
+    ls_offer(current = node, true, hook);
+    if (node->op != OP_CUSTOM) abort();
+    for (intptr_t i = 0; i < THREADS; i++) pthread_create(threads + i, NULL, work, (void *)i);
+    for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+    for (size_t i = 0; i < node->nb[3]; i += 4) {
+        const uint32_t bits = ls_u32((uint8_t *)node->data + i);
+        if ((bits & 0x7f800000) == 0x7f800000) abort(); /* no input here may give an infinity or a NaN */
+        digest = (digest ^ bits) * 0x100000001b3ull;
+    }
+}
+
+static void begin(int isa) {
+    hook = ls_hook_new(&engine, isa, LS_REPACK);
+    ls_hook_adopt(hook, &(ls_tensor){.op = OP_CUSTOM});
+    state = digest = 1;
+}
+
+static void end(int isa, const char *kind, int a, int b, int c) {
+    printf("%s %s-%d-%d-%d %016llx\n", ls_isa_name(isa), kind, a, b, c, (unsigned long long)digest);
+    if (ls_hook_take_failures(hook)) abort();
+    ls_hook_free(hook);
+    while (owned_count) free(owned[--owned_count]);
+}
+
+/* With a pattern, weights and activations are all at their limits, which would overflow a sum that is too narrow. */
+static void product(int isa, int type, int tokens, int experts, int pattern) {
+    begin(isa);
+    const int rows = 19, k = 512, used = 2;
+    ls_tensor *w = filled(tensor(type, k, rows, experts), pattern), *x = filled(experts > 1 ? tensor(T_F32, k, 1, tokens) : tensor(T_F32, k, tokens, 1), -1);
+    ls_tensor *node = experts > 1 ? tensor(T_F32, rows, used, tokens) : tensor(T_F32, rows, tokens, 1), *ids = tensor(T_I32, used, tokens, 1);
+    for (int i = 0; i < used * tokens; i++) ((int32_t *)ids->data)[i] = (int32_t)(next() % (uint32_t)experts);
+    for (int i = 0; i < k * tokens && pattern >= 0; i++) ((float *)x->data)[i] = i / k % 3 == 2 ? 0 : i / k % 3 ? -3.0f : 3.0f;
+    w->buffer = &engine;
+    node->op = experts > 1 ? OP_MUL_MAT_ID : OP_MUL_MAT;
+    node->src[0] = w, node->src[1] = x, node->src[2] = ids;
+    run(node);
+    run(node); /* as in a reused graph */
+    end(isa, experts > 1 ? "experts" : "product", type, tokens, pattern);
+}
+
+static ls_tensor *by_cell(ls_tensor *t) { /* [cell][head] in memory, as in llama.cpp's cache */
+    t->nb[2] = t->nb[1];
+    t->nb[1] *= (size_t)t->ne[2];
+    return t;
+}
+
+static void attention(int isa, int type, int size, int tokens, int sharing) {
+    begin(isa);
+    const int heads = 4, cells = 45, extras = size / 32 % 2;
+    ls_tensor *node = tensor(T_F32, size, heads, tokens), *mask = tensor(T_F16, cells, tokens, 1);
+    for (int t = 0; t < tokens; t++)
+        for (int j = 0; j < cells; j++) { /* causal, in a window, and the first token sees nothing */
+            const int age = cells - 2 - tokens + t - j;
+            ((uint16_t *)mask->data)[t * cells + j] = age < 0 || age > 25 || (tokens > 1 && !t) ? 0xfc00 : extras ? small_half() : 0;
+        }
+    node->op = OP_ATTEND;
+    memcpy(node->op_params, (float[]){size == 80 ? 9.0f : 0.125f, extras ? 8.0f : 0, extras ? 5.0f : 0}, 12);
+    node->src[0] = filled(tensor(T_F32, size, tokens, heads), -1);
+    for (int i = 1; i <= 2; i++) {
+        ls_tensor *cache = node->src[i] = by_cell(filled(tensor(type, size, cells, heads / sharing), -1));
+        memset((uint8_t *)cache->data + (size_t)(cells - 1) * cache->nb[1], 0xff, cache->nb[1]); /* NaNs that nobody sees */
+    }
+    node->src[3] = mask;
+    node->src[4] = extras ? filled(tensor(T_F32, heads, 1, 1), -1) : NULL;
+    run(node);
+    end(isa, type == T_F16 ? "attend" : "attend-other", type * 1000 + size, tokens, sharing);
+}
+
+int main(void) {
+    engine.buffer_usage = usage, engine.buffer_name = name;
+    engine.types[T_I32] = (ls_type){.block = 1, .block_bytes = 4};
+    for (int type = 0; type < LS_TYPE_LIMIT; type++)
+        if (ls_repacks(type))
+            engine.types[type] = (ls_type){ls_format_of(type)->block, (size_t)ls_format_of(type)->bytes, no_to_float, no_from_float, no_dot, T_F32};
+    for (int isa = 0; ls_isa_name(isa); isa++) {
+        for (int type = 0; type < LS_TYPE_LIMIT; type++) {
+            if (!ls_repacks(type)) continue;
+            for (const int *tokens = (int[]){1, 2, 3, 4, 5, 6, 32, 35, 0}; *tokens; tokens++) product(isa, type, *tokens, 1, -1);
+            for (const int *pattern = (int[]){0x00, 0x7f, 0x80, 0xff, -1}; *pattern >= 0; pattern++) {
+                product(isa, type, 1, 1, *pattern);
+                product(isa, type, 9, 1, *pattern);
+            }
+            product(isa, type, 7, 3, -1);
+        }
+        for (const int *size = (int[]){64, 80, 96, 100, 128, 256, 512, 0}; *size; size++)
+            for (const int *type = (int[]){T_F16, T_Q8_0, T_Q4_0, T_BF16, -1}; *type >= 0; type++) {
+                if (*size % engine.types[*type].block) continue;
+                attention(isa, *type, *size, 1, 1);
+                attention(isa, *type, *size, 1, 4);
+                attention(isa, *type, *size, *size == 64 ? 35 : 5, 2);
+            }
+    }
+    return 0;
+}

@@ -1,0 +1,58 @@
+/* Stands in for the compiler's header, so that SIMDe runs the instruction sets that this CPU lacks. */
+#pragma once
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_NATIVE
+#include <math.h>
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#include <simde/x86/fma.h>
+
+#include "portable.h"
+
+#undef LS_TARGET_BEGIN
+#undef LS_TARGET_END
+#undef LS_INLINE
+#undef LS_UNROLL
+#undef LS_UNROLL_BY
+#define LS_TARGET_BEGIN(features)
+#define LS_TARGET_END
+#define LS_INLINE static __attribute__((unused)) /* inlining emulated code takes minutes to compile */
+#define LS_UNROLL
+#define LS_UNROLL_BY(n)
+
+/* What SIMDe 0.7 lacks. Its fused multiply-add also rounds twice, which real hardware does not. */
+#define LANEWISE(function, Out, OutLane, In, InLane, value)          \
+    static __attribute__((unused)) Out function(In packed) {         \
+        InLane in[sizeof(In) / sizeof(InLane)];                      \
+        OutLane out[sizeof(Out) / sizeof(OutLane)];                  \
+        Out result;                                                  \
+        memcpy(in, &packed, sizeof in);                              \
+        for (size_t i = 0; i < sizeof out / sizeof *out; i++) out[i] = value; \
+        memcpy(&result, out, sizeof out);                            \
+        return result;                                               \
+    }
+#define FUSED(function, Vector)                                                        \
+    static __attribute__((unused)) Vector function(Vector a, Vector b, Vector c) {     \
+        for (size_t i = 0; i < sizeof a / sizeof(float); i++) c[i] = fmaf(a[i], b[i], c[i]); \
+        return c;                                                                      \
+    }
+
+#undef _mm512_cvtepu8_epi32
+#undef _mm512_cvtepi8_epi32
+#undef _mm512_cvtepu16_epi32
+#undef _mm512_cvtepi32_ps
+#undef _mm512_cvtph_ps
+#undef _mm256_cvtph_ps
+#undef _mm256_fmadd_ps
+#undef _mm512_fmadd_ps
+#undef _mm256_dpbusd_avx_epi32
+LANEWISE(_mm512_cvtepu8_epi32, __m512i, int32_t, __m128i, uint8_t, in[i])
+LANEWISE(_mm512_cvtepi8_epi32, __m512i, int32_t, __m128i, int8_t, in[i])
+LANEWISE(_mm512_cvtepu16_epi32, __m512i, int32_t, __m256i, uint16_t, in[i])
+LANEWISE(_mm512_cvtepi32_ps, __m512, float, __m512i, int32_t, (float)in[i])
+LANEWISE(_mm512_cvtph_ps, __m512, float, __m256i, uint16_t, ls_from_half(in[i]))
+LANEWISE(_mm256_cvtph_ps, __m256, float, __m128i, uint16_t, ls_from_half(in[i]))
+FUSED(_mm256_fmadd_ps, __m256)
+FUSED(_mm512_fmadd_ps, __m512)
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
