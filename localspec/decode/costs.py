@@ -1,7 +1,11 @@
 """Learns how long a model takes to score some rows at some context length."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
+
+Timing = tuple[int, int, float]  # rows, cached tokens, seconds
 
 # In units of a one-row pass: the base, each extra row, what the second row and the second to fourth save by
 # overlapping with the wait for memory, and attention for each 1,000 cached tokens: once, and for each row.
@@ -19,10 +23,12 @@ def _features(rows: int, cached: int) -> tuple[float, ...]:
 class Costs:
     """A Kalman filter over a few coefficients, so that every timing informs every row count."""
 
-    def __init__(self, one_row_seconds: float) -> None:
+    def __init__(self, one_row_seconds: float, timings: Iterable[Timing] = ()) -> None:
         self._mean: NDArray[np.float64] = _PRIOR * one_row_seconds
         self._covariance = np.diag((_PRIOR_SPREAD * one_row_seconds) ** 2)
         self._weights: list[float] = self._mean.tolist()
+        for timing in timings:
+            self.observe(*timing)
 
     def seconds(self, rows: int, cached: int) -> float:
         estimate = sum(w * x for w, x in zip(self._weights, _features(rows, cached), strict=True))

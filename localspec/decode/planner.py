@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from localspec.decode.budget import Budget
 from localspec.decode.calibration import Calibration, Candidate
-from localspec.decode.costs import Costs
+from localspec.decode.costs import Costs, Timing
 from localspec.decode.request import Request
 from localspec.drafters.base import CostlyDrafter, Drafter
 from localspec.engine.protocol import Logits
@@ -39,10 +39,11 @@ class Planner:
         *,
         adaptive: bool = True,
         max_length: int | None = None,
+        timings: Sequence[Timing] = (),
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.drafters, self.max_draft, self.adaptive = list(drafters), max_draft, adaptive
-        self.costs = Costs(pass_seconds)
+        self.costs = Costs(pass_seconds, timings)
         self._max_length, self._clock = max_length, clock
         self._free = [drafter for drafter in drafters if not isinstance(drafter, CostlyDrafter)]
         self._budget = next((Budget(d, clock) for d in drafters if isinstance(d, CostlyDrafter)), None)
