@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from localspec.bench.modes import Mode, Ours, Sample, Stock
 from localspec.bench.prompts import Prompt
+from localspec.bench.server import SETTINGS, server_modes
 from localspec.config.request import RequestOptions
 from localspec.config.validation import did_you_mean
 from localspec.errors import ConfigError
@@ -31,14 +32,17 @@ def open_mode(name: str, loaded: Loaded) -> Mode:
         return Ours(name, loaded, ours[name])
     if name in ("stock", "stock-lookup"):
         return Stock(loaded, lookup=name != "stock")
+    if name in SETTINGS:
+        raise ConfigError(f"The mode {name} needs --llama-server{' and a draft model' * ('draft' in name)}.")
     known = ["stock", "stock-lookup", *ours]
     raise ConfigError(
         f"With these settings the modes are {', '.join(known)}, not {name!r}.{did_you_mean(name, known)}"
     )
 
 
-def default_modes(loaded: Loaded) -> list[str]:
-    return ["stock", "plain"] + [loaded.settings.speculative.method] * bool(loaded.methods)
+def default_modes(loaded: Loaded, with_server: bool = False) -> list[str]:
+    others = ["stock", "stock-lookup", *(server_modes(loaded) if with_server else ())]
+    return [*others, "plain"] + [loaded.settings.speculative.method] * bool(loaded.methods)
 
 
 def compare(

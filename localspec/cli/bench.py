@@ -10,6 +10,8 @@ import typer
 from localspec.cli import tables, terminal
 from localspec.cli.flags import MODEL_FLAGS, REQUEST_FLAGS, Flags, JsonOption, with_flags
 from localspec.cli.measuring import (
+    CsvOption,
+    PlotOption,
     PromptsOption,
     RepeatsOption,
     machine_facts,
@@ -34,7 +36,10 @@ def bench(
     prompts: PromptsOption = None,
     repeats: RepeatsOption = None,
     modes: Annotated[
-        str | None, _option("--modes", "A,B", "What to compare, baseline first. Default: stock,plain,auto.")
+        str | None, _option("--modes", "A,B", "What to compare, baseline first. Default: every engine.")
+    ] = None,
+    llama_server: Annotated[
+        Path | None, _option("--llama-server", "PATH", "Also measure this llama-server program.")
     ] = None,
     passes: Annotated[
         bool, typer.Option("--passes", help="Time single passes of 1 to 32 rows instead.")
@@ -43,23 +48,29 @@ def bench(
         str | None, _option("--cached", "N,N", "With --passes: cached tokens. Default: 256.")
     ] = None,
     rows: Annotated[str | None, _option("--rows", "N,N", "With --passes: the row counts.")] = None,
-    csv: Annotated[Path | None, _option("--csv", "FILE", "Also write the table to a CSV file.")] = None,
+    csv: CsvOption = None,
+    plot: PlotOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure speed beside stock llama-cpp-python.
 
     Unless told otherwise it decodes greedily, up to 128 tokens for each prompt.
     """
-    given = {"--prompts": prompts, "--modes": modes} if passes else {"--cached": cached, "--rows": rows}
+    from localspec.bench.plots import check_plot, plot_bench
+
+    given: dict[str, object] = {"--cached": cached, "--rows": rows}
     if passes:
+        given = {"--prompts": prompts, "--modes": modes, "--llama-server": llama_server, "--plot": plot}
         given |= {flag.names[0].split("/")[0]: flags.values.get(flag.key) for flag in REQUEST_FLAGS}
     for name in (name for name, value in given.items() if value is not None):
         raise ConfigError(f"{name} {'cannot be used with' if passes else 'needs'} --passes.")
     tables.check_writable(csv)
+    tables.check_writable(plot)
+    check_plot(plot)
     if passes:
         report, table, notes = _passes(flags, cached, rows, repeats or 5)
     else:
-        report, table, notes = _compare(flags, prompts, modes, repeats or 2)
+        report, table, notes = _compare(flags, prompts, modes, repeats or 2, llama_server)
     if as_json:
         terminal.write_json(report)
     else:
@@ -67,32 +78,57 @@ def bench(
         terminal.write("".join(f"{note}\n" for note in ["", *notes]))
     if csv:
         tables.write_csv(csv, report["rows"])
+    if plot:
+        plot_bench(report["rows"], plot)
 
 
 Outcome = tuple[dict[str, Any], list[list[str]], list[str]]  # for --json, the table, and lines under it
 
 
-def _compare(flags: Flags, path: Path | None, names: str | None, repeats: int) -> Outcome:
+def _compare(
+    flags: Flags, path: Path | None, names: str | None, repeats: int, binary: Path | None
+) -> Outcome:
     from localspec.bench.compare import compare, default_modes, open_mode
     from localspec.bench.prompts import read_prompts
+    from localspec.bench.server import Server, server_modes
+    from localspec.bench.server_process import find_binary
     from localspec.bench.summary import summarise
     from localspec.loading import load
 
     settings, prompts = flags.settings(), read_prompts(path)
     options = measured_options(flags, settings)
+    binary = binary and find_binary(binary)
     with ExitStack() as stack:
         loaded = stack.enter_context(closing(load(settings, Progress())))
         chosen = (
             dict.fromkeys(name.strip().lower() for name in names.split(","))
             if names
-            else default_modes(loaded)
+            else default_modes(loaded, binary is not None)
         )
-        modes = [stack.enter_context(closing(open_mode(name, loaded))) for name in chosen]
+        served = [name for name in chosen if binary and name in server_modes(loaded)]
+        if binary and not served:
+            raise ConfigError(f"--llama-server needs one of {', '.join(server_modes(loaded))} in --modes.")
+        opened = {
+            name: stack.enter_context(closing(open_mode(name, loaded)))
+            for name in chosen
+            if name not in served
+        }
+        servers = {}
+        for name in served:  # after the others, so that a misspelt mode is refused before the search
+            assert binary
+            with steps(f"Settings for {name}") as advance:
+                servers[name] = stack.enter_context(closing(Server(name, loaded, binary, options, advance)))
+        modes = [servers.get(name) or opened[name] for name in chosen]
         with steps("Benchmark") as advance:
             records = compare(loaded, modes, prompts, options, repeats, advance)
         report = {**machine_facts(), **loaded.describe(), "options": options.model_dump(), "repeats": repeats}
     rows = summarise(records, {mode.name: mode.plain for mode in modes})
     report |= {"rows": list(map(asdict, rows)), "records": list(map(asdict, records))}
+    searched = {name: server for name, server in servers.items() if server.trials}
+    report["server_settings"] = {
+        name: {"chosen": server.settings, "tried": list(map(asdict, server.trials))}
+        for name, server in searched.items()
+    }
     head = [
         "workload",
         "mode",
@@ -108,7 +144,8 @@ def _compare(flags: Flags, path: Path | None, names: str | None, repeats: int) -
     return (
         report,
         [head, *map(_cells, rows)],
-        [f"{report['cpu']}, {threads} threads, {len(prompts)} prompts."],
+        [f"{report['cpu']}, {threads} threads, {len(prompts)} prompts."]
+        + [f"{name}, the fastest of {len(one.trials)}: {one.settings}" for name, one in searched.items()],
     )
 
 

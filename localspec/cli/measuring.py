@@ -26,6 +26,12 @@ RepeatsOption = Annotated[
         "--repeats", metavar="N", min=1, help="How often to repeat each measurement.", show_default=False
     ),
 ]
+CsvOption = Annotated[
+    Path | None, typer.Option("--csv", metavar="FILE", help="Also write the table to a CSV file.")
+]
+PlotOption = Annotated[
+    Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a chart, as .svg or .png.")
+]
 
 _DEFAULTS = {"temperature": 0.0, "max_tokens": 128}
 _BAR = 24  # characters
