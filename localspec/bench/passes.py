@@ -99,8 +99,11 @@ def measure_passes(
         prompt, lengths = None, sorted(set(cached))
         if lengths[-1] >= PROMPT_TOKENS:
             prompt = Timing.of(0, PROMPT_TOKENS, [both(0, PROMPT_TOKENS, 1) for _ in range(min(repeats, 2))])
-        for length in reversed(lengths):  # longest first: the others then only roll back
-            both(min(len(ours.tokens), length), max(length - len(ours.tokens), 0), 0)
+        filled = min(len(ours.tokens), lengths[-1])
+        _timed(ours, filled, tokens[filled : lengths[-1]], 0)
+        if ours.tokens:  # reading them again would take the stock kernels minutes
+            on_engine_thread(lambda: stock.copy_cache_from(ours))
+        for length in reversed(lengths):  # longest first: the others only roll back
             pairs: dict[int, list[list[float]]] = {count: [] for count in rows}
             for repeat in range(repeats):
                 advance(len(passes) // len(pairs) * repeats + repeat, len(lengths) * repeats)

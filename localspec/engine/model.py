@@ -58,10 +58,8 @@ class LlamaModel:
 
     def _load(self, isa: str | None) -> None:
         if isa:
-            # Where the scalar definition is all that the CPU runs, ggml's dot products are much faster.
-            tuned = len(binding.instruction_sets()) > 1
-            repack = tuned and self.weight_bytes < _REPACK_SHARE * memory_bytes()
-            self.hook = binding.Hook(isa, repack=repack, lock=self.knobs.use_mlock)
+            fits = self.weight_bytes < _REPACK_SHARE * memory_bytes()
+            self.hook = binding.Hook(isa, self._matrix_types(), fits_in_memory=fits, lock=self.knobs.use_mlock)
         with captured_errors() as errors:
             settings = params.model_params(self.knobs, stock_kernels=not isa)
             self._model = lib.llama_model_load_from_file(encode_path(self.path), settings)
@@ -175,17 +173,24 @@ class LlamaModel:
             weights + lib.llama_state_seq_get_size(self._context, 0) * cached // max(len(self.tokens), 1)
         )
 
+    def _matrix_types(self) -> list[str]:
+        return sorted({tensor.type for tensor in self.header.tensors if len(tensor.shape) > 1})
+
     def kernel_paths(self) -> dict[str, Any]:
         """Which code multiplies each type of matrix in the file, and which attends."""
-        types = sorted({tensor.type for tensor in self.header.tensors if len(tensor.shape) > 1})
         if not self.hook:
-            return {"isa": "off", "attention": "stock", "tensor_types": dict.fromkeys(types, "stock")}
-        tuned = {name for name in types if self.hook.repack and binding.repacks(name)}
-        return {
-            "isa": self.hook.isa,
-            "attention": "own" if self.knobs.flash_attn else "row by row",
-            "tensor_types": {name: "tiles" if name in tuned else "row by row" for name in types},
-        }
+            return {"isa": "off", "attention": "stock", "tensor_types": dict.fromkeys(self._matrix_types(), "stock")}
+        attention = "own" if self.knobs.flash_attn else "row by row"
+        return {"isa": self.hook.isa, "attention": attention, "tensor_types": dict(self.hook.paths)}
+
+    def copy_cache_from(self, other: "LlamaModel") -> None:
+        """Take over the cached tokens of another copy of the same model, with the same cache settings."""
+        state = (ctypes.c_uint8 * lib.llama_state_seq_get_size(other._context, 0))()
+        size = lib.llama_state_seq_get_data(other._context, state, len(state), 0)
+        self.rollback(0)
+        if not lib.llama_state_seq_set_data(self._context, state, size, 0):
+            raise EngineError(f"llama.cpp could not copy the cache of {self.path.name}.")
+        self.tokens = list(other.tokens)
 
     def close(self) -> None:
         if self._context:

@@ -13,5 +13,5 @@ LS_TARGET_BEGIN("avx2,fma,f16c")
 #include "tile.h"
 LS_TARGET_END
 
-const ls_isa ls_avx2 = {"avx2", quantise, multiply, attend};
+const ls_isa ls_avx2 = {"avx2", quantise, multiply, attend, grid_dot};
 #endif

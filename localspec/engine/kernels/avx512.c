@@ -13,5 +13,5 @@ LS_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512vl")
 #include "tile.h"
 LS_TARGET_END
 
-const ls_isa ls_avx512 = {"avx512", quantise, multiply, attend};
+const ls_isa ls_avx512 = {"avx512", quantise, multiply, attend, grid_dot};
 #endif

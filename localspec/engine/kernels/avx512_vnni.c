@@ -14,5 +14,5 @@ LS_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")
 #include "tile.h"
 LS_TARGET_END
 
-const ls_isa ls_avx512_vnni = {"avx512_vnni", quantise, multiply, attend};
+const ls_isa ls_avx512_vnni = {"avx512_vnni", quantise, multiply, attend, grid_dot};
 #endif

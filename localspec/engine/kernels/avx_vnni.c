@@ -14,5 +14,5 @@ LS_TARGET_BEGIN("avx2,fma,f16c,avxvnni")
 #include "tile.h"
 LS_TARGET_END
 
-const ls_isa ls_avx_vnni = {"avx_vnni", quantise, multiply, attend};
+const ls_isa ls_avx_vnni = {"avx_vnni", quantise, multiply, attend, grid_dot};
 #endif

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from collections.abc import Iterable
 from ctypes import c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from itertools import count, takewhile
@@ -10,19 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from localspec.engine import ggml
+from localspec.engine.kernels.grids import grid_of
 from localspec.errors import ConfigError, EngineError
 
 LIBRARY = Path(__file__).with_name("liblocalspec.dll" if sys.platform == "win32" else "liblocalspec.so")
 CHOICE_VARIABLE = "LOCALSPEC_KERNELS"
 
 _TYPE_LIMIT, _TYPE_COUNT = 64, 44  # room in ls_engine; GGML_TYPE_COUNT of the pinned release
-_REPACK, _LOCK, _SPARE_BIG = 1, 2, 4
+_REPACK, _LOCK, _SPARE_BIG, _GRIDS = 1, 2, 4, 8
 _FAILED_MEMORY, _FAILED_LOCK = 1, 2
 _F32, _F16 = 0, 1
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_isa_name": (c_char_p, c_int),
     "ls_repacks": (c_bool, c_int),
+    "ls_expands": (c_bool, c_int),
     "ls_layout_matches": (c_bool, c_void_p, c_void_p, c_void_p),
     "ls_hook_new": (c_void_p, c_void_p, c_int, c_int),
     "ls_hook_adopt": (c_bool, c_void_p, c_void_p),
@@ -38,6 +41,7 @@ class _Type(ctypes.Structure):
         ("block_bytes", c_size_t),
         *((name, c_void_p) for name in ("to_float", "from_float", "dot")),
         ("dot_type", c_int32),
+        ("grid", c_void_p),
     )
 
 
@@ -76,11 +80,10 @@ def chosen_instruction_set() -> str | None:
     return None if wanted == "off" else wanted
 
 
-def repacks(type_name: str) -> bool:
-    """Whether weights of this ggml type have a tuned path."""
+@cache
+def _type_numbers() -> dict[str, int]:
     traits = ggml.function("ggml_get_type_traits")
-    names = [(traits(number).contents.name or b"").decode().lower() for number in range(_TYPE_COUNT)]
-    return type_name.lower() in names and bool(library().ls_repacks(names.index(type_name.lower())))
+    return {(traits(number).contents.name or b"").decode().upper(): number for number in range(_TYPE_COUNT)}
 
 
 @cache
@@ -100,10 +103,22 @@ def _engine() -> _Engine:
 class Hook:
     """The kernels' state for one context: repacked weights, scratch memory and work queues."""
 
-    def __init__(self, isa: str, *, repack: bool, lock: bool) -> None:
-        self.isa, self.repack = isa, repack
+    def __init__(self, isa: str, types: Iterable[str], *, fits_in_memory: bool, lock: bool) -> None:
+        """`types` names the ggml types of the model's matrices."""
+        self.isa = isa
         self.lock_failed = False
-        options = _REPACK * repack | _LOCK * lock | _SPARE_BIG * ggml.has_accelerator()
+        # Where the scalar definition is all that the CPU runs, ggml's dot products are much faster.
+        tuned = len(instruction_sets()) > 1
+        repack = tuned and fits_in_memory
+        self.paths = dict.fromkeys(types, "row by row")
+        for name in self.paths:
+            number = _type_numbers().get(name.upper(), -1)
+            if repack and library().ls_repacks(number):
+                self.paths[name] = "repacked tiles"
+            elif tuned and library().ls_expands(number):
+                self.paths[name] = "expanded tiles"
+                _engine().types[number].grid = grid_of(name).ctypes.data
+        options = _REPACK * repack | _GRIDS * tuned | _LOCK * lock | _SPARE_BIG * ggml.has_accelerator()
         engine = ctypes.addressof(_engine())
         self.pointer: int | None = library().ls_hook_new(engine, instruction_sets().index(isa), options)
         if not self.pointer:

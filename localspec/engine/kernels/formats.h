@@ -46,6 +46,8 @@ typedef struct {
     X(Q6_K,   256,  210,  16,   4,  2,   32,  FLOOR_NONE,    TABLE_NONE) \
     X(IQ4_XS, 256,  136,  32,   4,  0,   128, FLOOR_NONE,    TABLE_IQ4)
 
+#define LS_EXPANDED(X) X(EXPANDED, 256, 0, 16, 8, 0, 128, FLOOR_NONE, TABLE_NONE)
+
 #define LS_FLOATS(X) X(F32, 1, 4, 0, 0, 0, 0, 0, 0) X(F16, 1, 2, 0, 0, 0, 0, 0, 0) X(BF16, 1, 2, 0, 0, 0, 0, 0, 0)
 
 #define LS_FORMAT(name, ...) ((ls_format){T_##name, __VA_ARGS__})

@@ -9,7 +9,8 @@ enum { LS_TYPE_LIMIT = 64, LS_CUSTOM_BYTES = 24, LS_USAGE_WEIGHTS = 1 };
 enum {
     T_F32 = 0, T_F16 = 1, T_Q4_0 = 2, T_Q4_1 = 3, T_Q5_0 = 6, T_Q5_1 = 7, T_Q8_0 = 8, T_Q2_K = 10, T_Q3_K = 11,
     T_Q4_K = 12, T_Q5_K = 13, T_Q6_K = 14, T_IQ4_NL = 20, T_IQ4_XS = 23, T_I32 = 26, T_I64 = 27, T_BF16 = 30,
-    T_MXFP4 = 39,
+    T_MXFP4 = 39, T_IQ2_XXS = 16, T_IQ2_XS = 17, T_IQ3_XXS = 18, T_IQ1_S = 19, T_IQ3_S = 21, T_IQ2_S = 22, T_IQ1_M = 29,
+    T_EXPANDED = LS_TYPE_LIMIT - 1, /* our own: see grids.h */
 };
 
 typedef struct ls_tensor {
@@ -34,6 +35,7 @@ typedef struct {
     void (*from_float)(const float *from, void *to, int64_t n);
     void (*dot)(int n, float *out, size_t, const void *weights, size_t, const void *x, size_t, int rows);
     int32_t dot_type; /* the type that `dot` wants x in */
+    const uint8_t *grid; /* of a gridded type, once a model needs it */
 } ls_type;
 
 typedef struct {

@@ -8,7 +8,9 @@ _Static_assert(LS_CUSTOM_BYTES + sizeof(ls_note) <= sizeof(((ls_tensor *)0)->op_
 
 const char *ls_isa_name(int index) { return ls_isa_at(index) ? ls_isa_at(index)->name : NULL; }
 
-bool ls_repacks(int type) { return ls_format_of(type) != NULL; }
+bool ls_repacks(int type) { return type != T_EXPANDED && ls_format_of(type); }
+
+bool ls_expands(int type) { return ls_grid_unit(type) != 0; }
 
 /* `probe` is a 2 x 3 x 5 x 7 F16 node named "probe", made by ggml from `source`, with its data at `data`. */
 bool ls_layout_matches(const ls_tensor *probe, const ls_tensor *source, const void *data) {
@@ -41,6 +43,7 @@ void ls_hook_free(ls_hook *hook) {
     for (ls_thread *t = hook->threads; t < hook->threads + LS_THREAD_LIMIT; t++) {
         free(t->rows.allocation);
         free(t->activations.allocation);
+        free(t->panel.allocation);
         free(t->view.allocation);
         free(t->attention.allocation);
     }

@@ -5,7 +5,7 @@
 
 enum { LS_THREAD_LIMIT = 256 };
 enum { LS_FAILED_MEMORY = 1, LS_FAILED_LOCK = 2 };
-enum { LS_REPACK = 1, LS_LOCK = 2, LS_SPARE_BIG = 4 }; /* options of ls_hook_new */
+enum { LS_REPACK = 1, LS_LOCK = 2, LS_SPARE_BIG = 4, LS_GRIDS = 8 }; /* options of ls_hook_new */
 
 /* What we remember of a tensor that outlives graphs: a weight's panels, or a cache's order of writing. */
 typedef struct {
@@ -33,7 +33,7 @@ typedef struct {
     uint8_t padding_before[128];
     uint64_t queue; /* ticket << 32 | items taken from this thread's share */
     uint8_t padding_after[128];
-    ls_scratch rows, activations, view, attention;
+    ls_scratch rows, activations, panel, view, attention;
     struct {
         uint64_t graph;
         const ls_tensor *source;
@@ -102,6 +102,7 @@ void ls_attend(ls_job *job);
 /* hook.c: the library's interface */
 LS_API const char *ls_isa_name(int index);
 LS_API bool ls_repacks(int type);
+LS_API bool ls_expands(int type);
 LS_API bool ls_layout_matches(const ls_tensor *probe, const ls_tensor *source, const void *data);
 LS_API ls_hook *ls_hook_new(const ls_engine *engine, int isa_index, int options);
 LS_API bool ls_hook_adopt(ls_hook *hook, const ls_tensor *custom);

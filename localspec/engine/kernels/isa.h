@@ -1,7 +1,7 @@
 /* What an instruction set provides. scalar.c defines the bits, and every other one must equal it. */
 #pragma once
 
-#include "formats.h"
+#include "grids.h"
 
 enum { LS_TILE = 32 };  /* the most tokens in one call */
 enum { LS_CELLS = 16 }; /* attention works on this many cache cells at a time */
@@ -49,6 +49,8 @@ typedef struct {
     void (*multiply)(int type, const uint8_t *panel, int64_t k, const ls_run *runs, const float *const *x,
                      int tokens, float (*out)[LS_PANEL]);
     void (*attend)(const ls_attention *a);
+    /* What `multiply` gives for one token and the expansion of one gridded row. May be NULL. */
+    float (*grid_dot)(int type, const uint8_t *grid, const uint8_t *row, int64_t k, const ls_run *runs);
 } ls_isa;
 
 extern const ls_isa ls_scalar, ls_avx2, ls_avx_vnni, ls_avx512, ls_avx512_vnni, ls_neon;

@@ -1,7 +1,7 @@
 /* Matrix products, plain and mixture-of-experts: cuts them into (tile of tokens, panel of rows) items.
  *
- * Repacked weights go to the instruction set's tile loop. Anything else goes to ggml's own dot product, one
- * row and one token at a time, which is as independent of the batch but shares no work between tokens.
+ * Repacked and gridded weights go to the instruction set's tile loop. Anything else goes to ggml's own dot
+ * product, one row and one token at a time, which is as independent of the batch but shares no work.
  */
 #include "hook.h"
 
@@ -73,7 +73,7 @@ static void *prepare(const ls_job *job, const token_tile *tile, const ls_format 
     const ls_type *dot_type = &job->hook->engine->types[job->hook->engine->types[w->type].dot_type];
     const size_t token_bytes = f ? (size_t)w->ne[0] / LS_RUN * sizeof(ls_run) : row_bytes(dot_type, w->ne[0]);
     const size_t list_bytes = (size_t)tile->tokens * sizeof *tile->x;
-    const int type = f ? w->type : -1 - w->type;
+    const int type = f ? f->type : -1 - w->type;
     ls_thread *self = job->self;
     uint8_t *data = ls_reserve(job->hook, &self->activations, (size_t)tile->tokens * token_bytes);
     if (!data) return self->prepared.source = NULL, NULL;
@@ -92,21 +92,43 @@ static void *prepare(const ls_job *job, const token_tile *tile, const ls_format 
     return data;
 }
 
-static void multiply_packed(const ls_job *job, const token_tile *tile, const ls_run *runs, const uint8_t *panel, int64_t row) {
+static const uint8_t *row_of(const ls_tensor *w, const token_tile *tile, int64_t row) {
+    return element(w, row, tile->matrix % w->ne[2], tile->matrix / w->ne[2]);
+}
+
+static void multiply_panel(const ls_job *job, const token_tile *tile, int type, const ls_run *runs, const uint8_t *panel, int64_t row) {
     const ls_tensor *w = job->node->src[0];
     _Alignas(64) float sums[LS_TILE][LS_PANEL];
-    job->hook->isa->multiply(w->type, panel, w->ne[0], runs, tile->x, tile->tokens, sums);
+    job->hook->isa->multiply(type, panel, w->ne[0], runs, tile->x, tile->tokens, sums);
     for (int t = 0; t < tile->tokens; t++) {
         if (row + LS_PANEL <= w->ne[1]) memcpy(tile->out[t] + row, sums[t], sizeof sums[t]);
         else memcpy(tile->out[t] + row, sums[t], (size_t)(w->ne[1] - row) * sizeof(float));
     }
 }
 
+static void multiply_gridded(const ls_job *job, const token_tile *tile, const ls_run *runs, size_t panel_bytes, int64_t row) {
+    const ls_tensor *w = job->node->src[0];
+    const ls_isa *isa = job->hook->isa;
+    const uint8_t *grid = job->hook->engine->types[w->type].grid, *first = row_of(w, tile, row);
+    const int rows = (int)LS_MIN(LS_PANEL, w->ne[1] - row);
+    if (tile->tokens == 1 && isa->grid_dot) {
+        for (int i = 0; i < rows; i++) tile->out[0][row + i] = isa->grid_dot(w->type, grid, first + (size_t)i * w->nb[1], w->ne[0], runs);
+    } else {
+        uint8_t *panel = ls_reserve(job->hook, &job->self->panel, panel_bytes);
+        if (!panel) return;
+        ls_expand_panel(w->type, grid, first, w->nb[1], rows, w->ne[0], panel);
+        multiply_panel(job, tile, T_EXPANDED, runs, panel, row);
+    }
+    const float unit = ls_grid_unit(w->type);
+    for (int t = 0; t < tile->tokens; t++)
+        for (int i = 0; i < rows; i++) tile->out[t][row + i] *= unit;
+}
+
 static void multiply_in_place(const ls_job *job, const token_tile *tile, const uint8_t *x, int64_t first_row) {
     const ls_tensor *w = job->node->src[0];
     const ls_type *type = &job->hook->engine->types[w->type];
     const size_t token_bytes = row_bytes(&job->hook->engine->types[type->dot_type], w->ne[0]);
-    const uint8_t *matrix = element(w, 0, tile->matrix % w->ne[2], tile->matrix / w->ne[2]);
+    const uint8_t *matrix = row_of(w, tile, 0);
     for (int t = 0; t < tile->tokens; t++, x += token_bytes)
         for (int64_t row = first_row; row < LS_MIN(first_row + LS_PANEL, w->ne[1]); row++)
             type->dot((int)w->ne[0], tile->out[t] + row, 0, matrix + (size_t)row * w->nb[1], 0, x, 0, 1);
@@ -115,7 +137,8 @@ static void multiply_in_place(const ls_job *job, const token_tile *tile, const u
 void ls_multiply(ls_job *job) {
     const ls_tensor *w = job->node->src[0];
     ls_record *record = job->note.record;
-    const ls_format *f = record ? ls_format_of(w->type) : NULL;
+    const bool gridded = job->hook->options & LS_GRIDS && job->hook->engine->types[w->type].grid;
+    const ls_format *f = record || gridded ? ls_format_of(gridded ? T_EXPANDED : w->type) : NULL;
     if (record) ls_finish_packing(job->hook, record);
 
     int64_t tile_count;
@@ -131,7 +154,8 @@ void ls_multiply(ls_job *job) {
         if (tile != current && !(f && ls_is_float(*f)) && !(x = prepare(job, tile, f))) return;
         current = tile;
         for (int64_t first = item % steps * step, panel = first; panel < LS_MIN(first + step, panels); panel++) {
-            if (f) multiply_packed(job, tile, x, record->panels + (size_t)(tile->matrix * panels + panel) * panel_bytes, panel * LS_PANEL);
+            if (gridded) multiply_gridded(job, tile, x, panel_bytes, panel * LS_PANEL);
+            else if (f) multiply_panel(job, tile, f->type, x, record->panels + (size_t)(tile->matrix * panels + panel) * panel_bytes, panel * LS_PANEL);
             else multiply_in_place(job, tile, x, panel * LS_PANEL);
         }
     }

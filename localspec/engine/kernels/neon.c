@@ -76,9 +76,26 @@ LS_INLINE vi dot_narrow(const vi *quads, int n, const int8_t *x, const int32_t *
     return scale ? BOTH(vi, vmulq_s32, sum, (*scale)) : sum;
 }
 
-LS_INLINE vi dot_wide(const vi *quads, const int8_t *x, const int32_t *start, const vi *scale) {
+LS_INLINE vi dot_wide(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
     (void)start;
-    return dot_narrow(quads, 8, x, NULL, scale);
+    return dot_narrow(quads, n, x, NULL, scale);
+}
+
+typedef int32x4_t row_sum;
+#define row_sum_zero() vdupq_n_s32(0)
+#define row_sum_total vaddvq_s32
+
+LS_INLINE int8x16_t from_octets(const uint64_t *o) { return vcombine_s8(vcreate_s8(o[0]), vcreate_s8(o[1])); }
+
+LS_INLINE row_sum row_sum_add(row_sum sum, ls_grid_run r, bool has_signs, const int8_t *x) {
+    LS_UNROLL for (int half = 0; half < 2; half++) {
+        const int8x16_t sizes = from_octets(r.sizes + 2 * half), values = vld1q_s8(x + 16 * half);
+        const int8x16_t weights = has_signs ? vmulq_s8(sizes, from_octets(r.signs + 2 * half)) : sizes;
+        int32x4_t part = vdupq_n_s32(0);
+        __asm__(ALLOW_SDOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(part) : "w"(weights), "w"(values));
+        sum = vmlaq_n_s32(sum, part, r.scales[half]);
+    }
+    return sum;
 }
 
 LS_INLINE float largest_size(const float *x, int n) {
@@ -138,5 +155,5 @@ LS_INLINE f8 f8_sum_each(const f8 v[8]) { return (f8){sum_each_of_four(v), sum_e
 #include "attend.h"
 #include "tile.h"
 
-const ls_isa ls_neon = {"neon", quantise, multiply, attend};
+const ls_isa ls_neon = {"neon", quantise, multiply, attend, grid_dot};
 #endif

@@ -155,7 +155,7 @@ void ls_pack_panel(int type, const uint8_t *first_row, size_t stride, int rows, 
 
 const ls_format *ls_format_of(int type) {
 #define X(name, ...) {T_##name, __VA_ARGS__},
-    static const ls_format formats[] = {LS_QUANTISED(X) LS_FLOATS(X)};
+    static const ls_format formats[] = {LS_QUANTISED(X) LS_FLOATS(X) LS_EXPANDED(X)};
 #undef X
     for (size_t i = 0; i < sizeof formats / sizeof *formats; i++)
         if (formats[i].type == type) return &formats[i];

@@ -146,4 +146,4 @@ static void attend(const ls_attention *a) {
         for (int token = 0; token < a->tokens; token++) attend_one(a, head, token);
 }
 
-const ls_isa ls_scalar = {"scalar", quantise, multiply, attend};
+const ls_isa ls_scalar = {"scalar", quantise, multiply, attend, NULL};

@@ -40,7 +40,8 @@ LS_INLINE vi run_dot(ls_format f, const vi *quads, const vi *scales, const ls_ru
         const vi *scale = ls_is_grouped(f) ? &scales[f.group == 16 ? half : 0] : NULL;
         const int32_t *start = f.zero ? &x->start[half] : NULL;
         const int8_t *values = x->values + half * 16;
-        const vi part = is_wide(f) ? dot_wide(quads, values, start, scale) : dot_narrow(quads + half * n, n, values, start, scale);
+        const vi *some = quads + half * n;
+        const vi part = is_wide(f) ? dot_wide(some, n, values, start, scale) : dot_narrow(some, n, values, start, scale);
         total = half ? vi_add(total, part) : part;
     }
     return total;
@@ -179,7 +180,7 @@ LS_INLINE void float_panel(ls_format f, const uint8_t *panel, int64_t k, const f
                             float (*restrict out)[LS_PANEL]) {                                                   \
         quantised_panel(LS_FORMAT(name, __VA_ARGS__), panel, k, x, tokens, out);                                 \
     }
-LS_QUANTISED(X)
+LS_QUANTISED(X) LS_EXPANDED(X)
 #undef X
 
 static void multiply(int type, const uint8_t *panel, int64_t k, const ls_run *runs, const float *const *x,
@@ -189,7 +190,7 @@ static void multiply(int type, const uint8_t *panel, int64_t k, const ls_run *ru
         void (*many)(const uint8_t *, int64_t, const ls_run *, int, float (*)[LS_PANEL]);
     } quantised[LS_TYPE_LIMIT] = {
 #define X(name, ...) [T_##name] = {one_##name, many_##name},
-        LS_QUANTISED(X)
+        LS_QUANTISED(X) LS_EXPANDED(X)
 #undef X
     };
     switch (type) {
@@ -200,6 +201,24 @@ static void multiply(int type, const uint8_t *panel, int64_t k, const ls_run *ru
         if (tokens == 1) quantised[type].one(panel, k, runs, out);
         else quantised[type].many(panel, k, runs, tokens, out);
     }
+}
+
+LS_INLINE float grid_row(int type, int bytes, const uint8_t *grid, const uint8_t *block, int64_t k, const ls_run *x) {
+    float total = 0;
+    for (int64_t i = 0; i < k; i += 256, block += bytes, x += 8) {
+        row_sum sum = row_sum_zero();
+        LS_PREFETCH((uintptr_t)block + PREFETCH_BYTES);
+        LS_UNROLL_BY(2) for (int run = 0; run < 8; run++)
+            sum = row_sum_add(sum, ls_read_grid_run(type, grid, block, run), ls_has_signs(type), x[run].values);
+        total = fmaf((float)row_sum_total(sum), ls_from_half(ls_grid_scale(type, block)) * x->scale, total);
+    }
+    return total;
+}
+
+static float grid_dot(int type, const uint8_t *grid, const uint8_t *row, int64_t k, const ls_run *runs) {
+#define X(name, bytes, unit) type == T_##name ? grid_row(T_##name, bytes, grid, row, k, runs):
+    return LS_GRIDDED(X) 0;
+#undef X
 }
 
 /* ---- Activations ---- */

@@ -64,10 +64,10 @@ LS_INLINE vi dot_narrow(const vi *quads, int n, const int8_t *x, const int32_t *
     return scale ? OP(mullo_epi32)(sum, *scale) : sum;
 }
 
-LS_INLINE vi dot_wide(const vi *quads, const int8_t *x, const int32_t *start, const vi *scale) {
+LS_INLINE vi dot_wide(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
     vi raised[8];
-    LS_UNROLL for (int j = 0; j < 8; j++) raised[j] = vi_xor(quads[j], vi_splat(0x80808080u));
-    return dot_narrow(raised, 8, x, start, scale);
+    LS_UNROLL for (int j = 0; j < n; j++) raised[j] = vi_xor(quads[j], vi_splat(0x80808080u));
+    return dot_narrow(raised, n, x, start, scale);
 }
 #else
 /* Each lane holds two 16-bit sums. They may wrap on the way, since the final ones are known to fit. */
@@ -90,10 +90,10 @@ LS_INLINE vi dot_narrow(const vi *quads, int n, const int8_t *x, const int32_t *
 }
 
 /* Full bytes would saturate as value + 128, so the weight's sign moves to the activation. */
-LS_INLINE vi dot_wide(const vi *quads, const int8_t *x, const int32_t *start, const vi *scale) {
+LS_INLINE vi dot_wide(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
     (void)start;
     vi sum = vi_splat(0);
-    LS_UNROLL for (int j = 0; j < 8; j++) {
+    LS_UNROLL for (int j = 0; j < n; j++) {
         const vi values = vi_splat(ls_u32(x + 4 * j));
         const vi pairs = OP(maddubs_epi16)(OP(abs_epi8)(quads[j]), SIGNED_AS(values, quads[j]));
         sum = vi_add(sum, vi_dot_pairs(pairs, scale ? *scale : vi_splat(0x00010001)));
@@ -101,6 +101,25 @@ LS_INLINE vi dot_wide(const vi *quads, const int8_t *x, const int32_t *start, co
     return sum;
 }
 #endif
+
+typedef __m256i row_sum;
+#define row_sum_zero _mm256_setzero_si256
+
+LS_INLINE __m256i from_octets(const uint64_t *o) { return _mm256_set_epi64x((int64_t)o[3], (int64_t)o[2], (int64_t)o[1], (int64_t)o[0]); }
+
+LS_INLINE row_sum row_sum_add(row_sum sum, ls_grid_run r, bool has_signs, const int8_t *x) {
+    const __m256i sizes = from_octets(r.sizes), values = _mm256_loadu_si256((const __m256i *)x);
+    const __m256i pairs = has_signs ? _mm256_maddubs_epi16(sizes, _mm256_sign_epi8(values, from_octets(r.signs)))
+                                    : _mm256_maddubs_epi16(_mm256_abs_epi8(sizes), _mm256_sign_epi8(values, sizes));
+    const __m256i scales = _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_set1_epi16((short)r.scales[0])), _mm_set1_epi16((short)r.scales[1]), 1);
+    return _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, scales));
+}
+
+LS_INLINE int32_t row_sum_total(row_sum sum) {
+    __m128i half = _mm_add_epi32(_mm256_castsi256_si128(sum), _mm256_extracti128_si256(sum, 1));
+    half = _mm_add_epi32(half, _mm_unpackhi_epi64(half, half));
+    return _mm_cvtsi128_si32(_mm_add_epi32(half, _mm_shuffle_epi32(half, 1)));
+}
 
 LS_INLINE float largest_size(const float *x, int n) {
     const __m256 sign = _mm256_set1_ps(-0.0f);

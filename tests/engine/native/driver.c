@@ -46,7 +46,8 @@ static ls_tensor *filled(ls_tensor *t, int pattern) {
         if (t->type == T_F32) memcpy(block, &value, 4);
         else if (t->type == T_BF16) memcpy(block, (const uint8_t *)&value + 2, 2);
         else if (t->type == T_MXFP4) block[0] = (uint8_t)(120 + next() % 10);
-        else memcpy(block + at, halves, ls_format_of(t->type)->floor ? 4 : 2);
+        else if (t->type == T_IQ1_M) block[55] = (block[55] & 0x0f) | 0x20;
+        else memcpy(block + at, halves, ls_repacks(t->type) && ls_format_of(t->type)->floor ? 4 : 2);
     }
     return t;
 }
@@ -68,7 +69,7 @@ static void run(ls_tensor *node) {
 }
 
 static void begin(int isa) {
-    hook = ls_hook_new(&engine, isa, LS_REPACK);
+    hook = ls_hook_new(&engine, isa, LS_REPACK | LS_GRIDS);
     ls_hook_adopt(hook, &(ls_tensor){.op = OP_CUSTOM});
     state = digest = 1;
 }
@@ -129,10 +130,15 @@ int main(void) {
     engine.types[T_I32] = (ls_type){.block = 1, .block_bytes = 4};
     for (int type = 0; type < LS_TYPE_LIMIT; type++)
         if (ls_repacks(type))
-            engine.types[type] = (ls_type){ls_format_of(type)->block, (size_t)ls_format_of(type)->bytes, no_to_float, no_from_float, no_dot, T_F32};
+            engine.types[type] = (ls_type){ls_format_of(type)->block, (size_t)ls_format_of(type)->bytes, no_to_float, no_from_float, no_dot, T_F32, NULL};
+    static uint8_t sizes[4096 * 8], values[4096 * 8];
+    for (size_t i = 0; i < sizeof sizes; i++) sizes[i] = (uint8_t)(1 + next() % 62), values[i] = (uint8_t)(next() % 3 * 8 - 7);
+#define X(name, bytes, unit) \
+    engine.types[T_##name] = (ls_type){256, bytes, no_to_float, no_from_float, no_dot, T_F32, ls_has_signs(T_##name) ? sizes : values};
+    LS_GRIDDED(X)
     for (int isa = 0; ls_isa_name(isa); isa++) {
         for (int type = 0; type < LS_TYPE_LIMIT; type++) {
-            if (!ls_repacks(type)) continue;
+            if (!ls_repacks(type) && !ls_expands(type)) continue;
             for (const int *tokens = (int[]){1, 2, 3, 4, 5, 6, 32, 35, 0}; *tokens; tokens++) product(isa, type, *tokens, 1, -1);
             for (const int *pattern = (int[]){0x00, 0x7f, 0x80, 0xff, -1}; *pattern >= 0; pattern++) {
                 product(isa, type, 1, 1, *pattern);
