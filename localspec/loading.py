@@ -13,6 +13,10 @@ from localspec.decode.planner import Planner
 from localspec.decode.request import Request
 from localspec.drafters.base import Drafter
 from localspec.drafters.draft_model import DraftModel
+from localspec.drafters.ngram import Ngram
+from localspec.drafters.recycle import Recycle
+from localspec.drafters.reply_cache import ReplyCache
+from localspec.drafters.suffix import Suffix
 from localspec.engine import params, selftest
 from localspec.engine.header import read_header
 from localspec.engine.model import LlamaModel
@@ -38,11 +42,13 @@ class Loaded:
         rows = settings.speculative.num_speculative_tokens + 1 if speculate else 1
         self.target = LlamaModel(path, settings.target.knobs, max(rows, selftest.ROWS))
         self.draft: LlamaModel | None = None
+        self._stored: tuple[ReplyCache, Suffix] | None = None
         try:
             self.exact = _check_exact(settings, self.target)
             if draft:
                 self.draft = _open_draft(settings, *draft, self.target)
-            self.methods = ("draft_model",) if draft else ()
+            model_free = settings.speculative.model_free if speculate else ()
+            self.methods = (*model_free, "draft_model") if draft else model_free
             self._pass_seconds = _one_row_seconds(self.target) if self.methods else 0.0
             self._step_seconds = _one_row_seconds(self.draft) if self.draft else 0.0
         except BaseException:
@@ -70,7 +76,25 @@ class Loaded:
         )
         return Decoder(self.target, planner if drafters else None, reuse_prompts=self.settings.prompt_cache)
 
+    def lasting_decoder(self) -> Decoder:
+        """The decoder for a user's requests: it starts from the suffix cache, and `close` saves that."""
+        decoder, path = self.decoder(), self.settings.speculative.suffix.cache
+        for drafter in decoder.planner.drafters if decoder.planner else ():
+            if path and isinstance(drafter, Suffix):
+                tokens = self.target.header.metadata["tokenizer.ggml.tokens"]
+                cache = ReplyCache(path, tokens.raw(), self.target.n_vocab)
+                drafter.remember(cache.read())
+                self._stored = cache, drafter
+        return decoder
+
     def _drafter(self, method: str) -> Drafter:
+        speculative = self.settings.speculative
+        if method == "ngram":
+            return Ngram(speculative.prompt_lookup_min, speculative.prompt_lookup_max)
+        if method == "suffix":
+            return Suffix(speculative.suffix)
+        if method == "recycle":
+            return Recycle()
         assert self.draft
         return DraftModel(self.draft, self.target.n_vocab, self._step_seconds, self.settings.prompt_cache)
 
@@ -84,6 +108,9 @@ class Loaded:
     def close(self) -> None:
         for model in self.models():
             model.close()
+        if self._stored:
+            (cache, suffix), self._stored = self._stored, None
+            cache.write(suffix.replies())
 
     def describe(self) -> dict[str, Any]:
         speculative = self.settings.speculative
@@ -131,10 +158,11 @@ def _admit(settings: RunnerSettings, draft: ModelSettings | None) -> tuple[bool,
     if verdict.ok:
         return True, draft
     reason = verdict.reason.rstrip(".")
-    if speculative.method != "auto" and speculative.on_incompatible == "error":
+    asked_for = speculative.method != "auto" or speculative.draft is not None
+    if asked_for and speculative.on_incompatible == "error":
         raise IncompatibleError(f"{reason}. Use --method none, or on_incompatible: plain, to run it plainly.")
     if speculative.method == "auto" and draft and judge(target, None).ok:
-        log.warning("%s. The recommended draft model is not used.", reason)
+        log.warning("%s. The %sdraft model is not used.", reason, "" if asked_for else "recommended ")
         return True, None
     log.warning("%s. Running without speculation.", reason)
     return False, None

@@ -74,7 +74,7 @@ class Runner:
 
     def _start(self, settings: RunnerSettings, progress: Progress | None) -> None:
         self._loaded = loaded = load(settings, progress)
-        self._queue = RequestQueue(loaded.decoder(), loaded.interrupt)
+        self._queue = RequestQueue(loaded.lasting_decoder(), loaded.interrupt)
         self._tokenizing = threading.RLock()
         self._release = weakref.finalize(self, _release, self._queue, loaded)
 

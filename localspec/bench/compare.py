@@ -7,6 +7,7 @@ from localspec.bench.modes import Mode, Ours, Sample, Stock
 from localspec.bench.prompts import Prompt
 from localspec.bench.server import SETTINGS, server_modes
 from localspec.config.request import RequestOptions
+from localspec.config.settings import MODEL_FREE
 from localspec.config.validation import did_you_mean
 from localspec.errors import ConfigError
 from localspec.loading import Loaded
@@ -28,6 +29,8 @@ def open_mode(name: str, loaded: Loaded) -> Mode:
     ours = {"plain": (), **{method: (method,) for method in loaded.methods}}
     if loaded.methods:
         ours[loaded.settings.speculative.method] = loaded.methods
+    if model_free := tuple(method for method in loaded.methods if method in MODEL_FREE):
+        ours["no-draft"] = model_free
     if name in ours:
         return Ours(name, loaded, ours[name])
     if name in ("stock", "stock-lookup"):

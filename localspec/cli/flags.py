@@ -67,12 +67,24 @@ SOURCE_FLAGS = (
         "A key, key:quant, GGUF path, owner/repo[:quant] or config file tier. Default: smollm2_1_7b.",
         "MODEL",
     ),
-    _flag("--draft -d", _SPECULATIVE + "model", str, "The draft. Default: the recommended one.", "DRAFT"),
+    _flag(
+        "--draft -d",
+        _SPECULATIVE + "model",
+        str,
+        "The draft, or none. Default: the recommended one.",
+        "DRAFT",
+    ),
     _flag("--config -c", "config", str, "A YAML file of settings. Flags beat it.", "FILE"),
 )
 
 SPECULATION_FLAGS = (
-    _flag("--method", _SPECULATIVE + "method", str, "auto (default), none or draft_model.", "NAME"),
+    _flag(
+        "--method",
+        _SPECULATIVE + "method",
+        str,
+        "auto (default), none, draft_model, ngram, suffix or recycle.",
+        "NAME",
+    ),
     _flag("--n-draft", _SPECULATIVE + "n_draft", int, "The most tokens to draft in a round. Default: 16."),
     _flag(
         "--adaptive/--no-adaptive",
@@ -85,6 +97,21 @@ SPECULATION_FLAGS = (
     _flag(
         "--on-incompatible", "on_incompatible", str, "For a refused pair: error (default) or plain.", "NAME"
     ),
+)
+
+
+def _field(name: str, kind: Any, help: str, metavar: str | None = None) -> Flag:
+    return _flag("--" + name.replace("_", "-"), _SPECULATIVE + name, kind, help, metavar)
+
+
+LOOKUP_FLAGS = (
+    _field("prompt_lookup_min", int, "ngram: the shortest match to copy from."),
+    _field("prompt_lookup_max", int, "ngram: the longest match to look for."),
+    _field("suffix_decoding_max_tree_depth", int, "suffix: the most tokens in a match and its draft."),
+    _field("suffix_decoding_max_spec_factor", float, "suffix: draft at most X times the match's length."),
+    _field("suffix_decoding_min_token_prob", float, "suffix: stop a draft whose frequency falls below X."),
+    _field("suffix_decoding_max_cached_requests", int, "suffix: the earlier replies to remember."),
+    _field("suffix_decoding_cache", str, "suffix: keep earlier replies in this file between runs.", "FILE"),
 )
 
 KNOB_FLAGS = (
@@ -105,7 +132,7 @@ KNOB_FLAGS = (
     _flag("--rope-freq-scale", "rope_freq_scale", float, "RoPE frequency scale. Default: the model's."),
 )
 
-MODEL_FLAGS = (*SOURCE_FLAGS, *SPECULATION_FLAGS, *KNOB_FLAGS, *map(_draft_twin, KNOB_FLAGS))
+MODEL_FLAGS = (*SOURCE_FLAGS, *SPECULATION_FLAGS, *LOOKUP_FLAGS, *KNOB_FLAGS, *map(_draft_twin, KNOB_FLAGS))
 
 REQUEST_FLAGS = (
     _flag("--max-tokens", "max_tokens", int, "The most tokens to generate. Default: no limit."),
@@ -152,6 +179,8 @@ class Flags:
         overrides.pop("model", None)
         try:
             if config is not None:
+                if "model" in overrides.get("speculative_config", ()):  # -d replaces the file's method too
+                    overrides["speculative_config"].setdefault("method", "auto")
                 return from_file(config, self.model(model), overrides)
             speculative = {"method": "auto", **overrides.pop("speculative_config", {})}
             return from_keywords(self.model(model), speculative, overrides)

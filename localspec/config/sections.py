@@ -22,8 +22,6 @@ VLLM_ONLY_KEYS = (
     *("use_local_argmax_reduction", "speculative_token_tree", "rejection_sample_method"),
     *("acceptance_method", "posterior_alpha", "posterior_threshold"),
     *("synthetic_acceptance_length", "synthetic_acceptance_rates"),
-    *("prompt_lookup_max", "prompt_lookup_min", "suffix_decoding_max_cached_requests"),
-    *("suffix_decoding_max_spec_factor", "suffix_decoding_max_tree_depth", "suffix_decoding_min_token_prob"),
 )
 DRAFT_NAME_KEYS = ("model", "draft_model")
 FLAT_DRAFT_KNOBS = {"draft_n_gpu_layers": "gpu_layers", "draft_cpu_threads": "n_threads"}

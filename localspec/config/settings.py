@@ -1,5 +1,6 @@
 """Everything that a runner needs to know, validated and with model names resolved."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, InstanceOf
@@ -7,9 +8,11 @@ from pydantic import Field, InstanceOf
 from localspec.config.request import RequestOptions
 from localspec.config.validation import Checked
 from localspec.engine.knobs import Knobs
-from localspec.models.ref import ModelRef, recommended_draft
+from localspec.models.pairing import helpful_draft
+from localspec.models.ref import ModelRef
 
-Method = Literal["auto", "none", "draft_model"]
+Method = Literal["auto", "none", "draft_model", "ngram", "suffix", "recycle"]
+MODEL_FREE = ("ngram", "suffix", "recycle")
 OnIncompatible = Literal["error", "plain"]
 DraftLength = Annotated[int, Field(ge=1, le=256)]
 Positive = Annotated[int, Field(ge=1)]
@@ -22,8 +25,18 @@ class ModelSettings(Checked):
     knobs: Knobs = Knobs()
 
 
+class SuffixSettings(Checked):
+    """The limits of suffix decoding. These defaults, for "auto", leave a draft's length to the planner."""
+
+    max_tree_depth: Positive | None = None
+    max_spec_factor: float | None = None
+    min_token_prob: float = 0.0
+    max_cached_requests: int = 10_000
+    cache: Path | None = None
+
+
 class SpeculativeSettings(Checked):
-    """How to draft. As built from user input, `draft` is set exactly when `method` is "draft_model"."""
+    """How to draft. `draft` is the one that the user named: always for "draft_model", perhaps for "auto"."""
 
     method: Method = "auto"
     draft: ModelSettings | None = None
@@ -32,11 +45,21 @@ class SpeculativeSettings(Checked):
     adaptive: bool = True  # False: always draft num_speculative_tokens
     max_model_len: Positive | None = None  # no drafting past this many tokens
     on_incompatible: OnIncompatible = "error"
+    recommend_draft: bool = True  # False: "auto" takes no draft from the registry
+    prompt_lookup_min: Positive = 1
+    prompt_lookup_max: Positive = 32
+    suffix: SuffixSettings = SuffixSettings()
+
+    @property
+    def model_free(self) -> tuple[str, ...]:
+        """The methods in use that need no draft model."""
+        return tuple(method for method in MODEL_FREE if self.method in ("auto", method))
 
     def draft_for(self, target: ModelRef) -> ModelSettings | None:
-        """The draft that was asked for or, under "auto", the one that the registry recommends."""
-        if self.method == "auto" and self.draft is None and (ref := recommended_draft(target)):
-            return ModelSettings(ref=ref, knobs=self.draft_knobs)
+        """The draft that was asked for or, under "auto", the registry's if it is small enough to help."""
+        if self.method == "auto" and self.draft is None and self.recommend_draft:
+            ref = helpful_draft(target)
+            return ref and ModelSettings(ref=ref, knobs=self.draft_knobs)
         return None if self.method == "none" else self.draft
 
 

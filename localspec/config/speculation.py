@@ -1,12 +1,15 @@
 """Decides from a file and its overrides whether to speculate, how, and with which draft."""
 
 import logging
+from pathlib import Path
 from typing import Annotated, Any, cast, get_args
 
 from pydantic import Field, field_validator
 
-from localspec.config.layer import Layer, Values, normal_key
+from localspec.config.layer import Layer, ModelLayer, Values, normal_key
+from localspec.config.lookup import LookupFields, lookup_settings
 from localspec.config.settings import (
+    MODEL_FREE,
     DraftLength,
     Method,
     ModelSettings,
@@ -14,25 +17,28 @@ from localspec.config.settings import (
     Positive,
     SpeculativeSettings,
 )
-from localspec.config.validation import Checked, Given, SettingError, brief, did_you_mean, validate
+from localspec.config.validation import SettingError, brief, did_you_mean, validate
 from localspec.engine.knobs import Knobs
+from localspec.models.pairing import helpful_draft
 from localspec.models.ref import recommended_draft
 
 log = logging.getLogger("localspec")
 
 METHODS: tuple[str, ...] = get_args(Method)
 UNAVAILABLE_METHODS = (
-    *("ngram", "ngram_gpu", "suffix", "recycle", "medusa", "mlp_speculator", "eagle", "eagle3", "mtp"),
+    *("ngram_gpu", "medusa", "mlp_speculator", "eagle", "eagle3", "mtp"),
     *("dflash", "extract_hidden_states", "custom_class"),
 )
 # Fields that pass unchanged into SpeculativeSettings.
 _SHARED_FIELDS = ("num_speculative_tokens", "adaptive", "max_model_len", "on_incompatible")
 _SWITCHES = ("enabled", "method", "mtp", "on_incompatible")
+# Words that may stand where a draft model's name does. vLLM names its ngram and suffix methods so.
+_NOT_MODELS = {"none": "auto", "[ngram]": "ngram", **{method: method for method in MODEL_FREE}}
 
 Text = Annotated[str, Field(min_length=1)]
 
 
-class SpeculativeFields(Checked):
+class SpeculativeFields(LookupFields):
     """The scalar fields of `speculative_config`, as the user gives them."""
 
     enabled: bool | None = None
@@ -82,13 +88,43 @@ def settle(file: Layer | None, overrides: Layer, target: ModelSettings) -> Specu
         _say_what_is_off(file, overrides, given, fields)
         return SpeculativeSettings(method="none", draft_knobs=knobs, **shared)
 
-    method = _available_method(fields, given, source.name.get("path"))
+    word = _word(source)
+    method = _available_method(fields, given, source)
     _check_length(fields, given, target.knobs, knobs)
+    in_file = file is not None and "suffix_decoding_cache" not in overrides.speculative
+    base_dir = file.draft.base_dir if file and in_file else None
+    shared |= lookup_settings(method, fields, given, base_dir or Path())
+    if method in MODEL_FREE or word:
+        _say_draft_is_unused(method, source, overrides, given, file)
+        return SpeculativeSettings(method=method, recommend_draft=False, **shared)
     if not source.name:
-        _check_without_draft(fields, given, overrides, target)
+        _check_without_draft(fields, given, file, overrides, target)
         return SpeculativeSettings(method=method, draft_knobs=knobs, **shared)
     draft = ModelSettings(ref=source.resolve(fields.quantization, fields.revision), knobs=knobs)
-    return SpeculativeSettings(method="draft_model", draft=draft, draft_knobs=knobs, **shared)
+    return SpeculativeSettings(method=method, draft=draft, draft_knobs=knobs, **shared)
+
+
+def _word(source: ModelLayer) -> str | None:
+    """The word, if one stands in place of the draft's name."""
+    value = source.name["path"].value if "path" in source.name else None
+    return normal_key(value) if isinstance(value, str) and normal_key(value) in _NOT_MODELS else None
+
+
+def _say_draft_is_unused(
+    method: str, source: ModelLayer, overrides: Layer, given: Values, file: Layer | None
+) -> None:
+    """Give a notice, unless an override has deliberately switched off the file's draft."""
+    overridden = bool(overrides.draft.name) or "method" in overrides.speculative
+    items = [] if _word(source) or (overridden and source is not overrides.draft) else [*source.name.values()]
+    items += [
+        *overrides.draft.knobs.values(),
+        *(file.draft.knobs.values() if file and not overridden else ()),
+    ]
+    fields = overrides.speculative if overridden else given
+    items += [fields[name] for name in ("quantization", "revision") if name in fields]
+    if items:
+        reason = "No draft model is used" if method == "auto" else f"The {method} method uses no draft model"
+        log.warning("%s, so %s has no effect.", reason, " or ".join(item.key for item in items))
 
 
 def _still_in_force(file: Layer | None, overrides: Layer) -> Values:
@@ -104,15 +140,20 @@ def _still_in_force(file: Layer | None, overrides: Layer) -> Values:
     return {name: item for name, item in file.speculative.items() if name not in replaced}
 
 
-def _available_method(fields: SpeculativeFields, given: Values, draft: Given | None) -> Method:
+def _available_method(fields: SpeculativeFields, given: Values, draft: ModelLayer) -> Method:
     if fields.mtp:
         method, key = "mtp", given["mtp"].key
-    elif fields.method is None and draft and str(draft.value) in ("ngram", "[ngram]"):
-        method, key = "ngram", draft.key  # vLLM's other way to choose that method
     elif fields.method in UNAVAILABLE_METHODS:
         method, key = fields.method, given["method"].key
+    elif word := _word(draft):
+        implied = _NOT_MODELS[word]
+        if fields.method == "draft_model" or (
+            word != "none" and fields.method not in (None, "auto", implied)
+        ):
+            raise SettingError(draft.name["path"].key, f"is {word}, but the method is {fields.method}.")
+        return cast(Method, (fields.method or implied) if word == "none" else implied)
     else:
-        return cast(Method, fields.method or "auto")
+        return cast(Method, fields.method or ("draft_model" if draft.name else "auto"))
     raise SettingError(
         key, f"asks for the {method} method, which is not available yet. Available: {', '.join(METHODS)}."
     )
@@ -129,7 +170,7 @@ def _check_length(fields: SpeculativeFields, given: Values, target: Knobs, draft
 
 
 def _check_without_draft(
-    fields: SpeculativeFields, given: Values, overrides: Layer, target: ModelSettings
+    fields: SpeculativeFields, given: Values, file: Layer | None, overrides: Layer, target: ModelSettings
 ) -> None:
     recommended = recommended_draft(target.ref)
     if fields.method == "draft_model":
@@ -138,13 +179,10 @@ def _check_without_draft(
     for name in ("quantization", "revision"):
         if name in given:
             raise SettingError(given[name].key, "describes the draft model, but none is given.")
-    if recommended is not None:
-        return
-    if "num_speculative_tokens" in given and fields.method is None and fields.enabled is None:
-        raise SettingError(given["num_speculative_tokens"].key, "needs a draft model, but none is given.")
-    if fields.enabled or _tunes_drafting(overrides):
+    if (overrides.draft.knobs or (file and file.draft.knobs)) and helpful_draft(target.ref) is None:
         log.warning(
-            "No draft model is given and %s has no recommended one, so the draft settings have no effect.",
+            "No draft model is given and %s has no recommended one that would help, "
+            "so the draft's knobs have no effect.",
             target.ref.name,
         )
 
@@ -153,7 +191,8 @@ def _say_what_is_off(file: Layer | None, overrides: Layer, given: Values, fields
     """Give a notice, unless an override has deliberately switched off the file's draft."""
     switch = "method" if fields.method == "none" else "enabled"
     in_file = file is not None and (bool(file.draft.name) or fields.method not in (None, "none"))
-    asked_for = bool(overrides.draft.name) or (in_file and switch not in overrides.speculative)
+    named = bool(overrides.draft.name) and _word(overrides.draft) != "none"
+    asked_for = named or (in_file and switch not in overrides.speculative)
     if not asked_for and not _tunes_drafting(overrides):
         return
     if switch == "method":

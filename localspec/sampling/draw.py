@@ -7,6 +7,7 @@ usually have the same winner. One race among buckets of ids, then one inside the
 """
 
 import hashlib
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +47,30 @@ def draw(candidates: Candidates, key: str) -> Draw:
         inside[ids[start:end] - first] = weights[start:end]
     tokens = _race(inside, f"{key}/{first}")
     return Draw(first + int(tokens.argmax()), (buckets, tokens))
+
+
+def draw_among(weights: dict[int, float], key: str) -> tuple[int, float]:
+    """`draw` for a handful of tokens, at a fraction of its cost, and the winner's share of both races."""
+    buckets: dict[int, float] = {}
+    for token, weight in weights.items():
+        buckets[token // BUCKET] = buckets.get(token // BUCKET, 0.0) + weight
+    bucket, lead = _small_race(buckets, key)
+    first = bucket * BUCKET
+    inside = {token - first: weight for token, weight in weights.items() if token // BUCKET == bucket}
+    offset, inner_lead = _small_race(inside, f"{key}/{first}")
+    return first + offset, lead * inner_lead
+
+
+def _small_race(weights: dict[int, float], key: str) -> tuple[int, float]:
+    if len(weights) == 1:
+        return next(iter(weights)), 1.0
+    bits = hashlib.shake_128(key.encode()).digest(8 * max(weights) + 8)
+    speeds = {}
+    for at, weight in weights.items():
+        uniform = ((int.from_bytes(bits[8 * at : 8 * at + 8], "little") >> 12) + 0.5) * 2.0**-52
+        speeds[at] = weight / -math.log(uniform)
+    winner = max(speeds, key=speeds.__getitem__)
+    return winner, speeds[winner] / sum(speeds.values())
 
 
 def _race(weights: NDArray[np.generic], key: str) -> Doubles:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from localspec.config.request import RequestOptions
-from localspec.sampling.draw import draw
+from localspec.sampling.draw import draw, draw_among
 from localspec.sampling.filters import NEGLIGIBLE, candidates
 from localspec.sampling.penalties import REPEAT_WINDOW, has_penalties, penalise
 from localspec.sampling.ranking import Floats, best_id
@@ -54,6 +54,25 @@ class Sampler:
         result = draw(allowed, self._key(len(pending)))
         count = int(np.count_nonzero(allowed.weights > NEGLIGIBLE))
         return result.token, result.lead(self._options.temperature) * _mass_of_best(scores, top, count)
+
+    def guess_among(self, ranked: Sequence[tuple[int, float]], ahead: int) -> tuple[int, float]:
+        """Like `guess`, `ahead` positions on, from a few (token, probability), likeliest first.
+
+        It ignores penalties.
+        """
+        options, (best, top) = self._options, ranked[0]
+        if options.temperature == 0:
+            return best, top
+        ranked = ranked[: options.top_k] if options.top_k > 0 else ranked
+        tempered = [(chance / top) ** (1 / options.temperature) for _, chance in ranked]
+        weights, mass, room = {}, 0.0, options.top_p * sum(tempered)
+        for (token, chance), weight in zip(ranked, tempered, strict=True):
+            weights[token], mass, room = weight, mass + chance, room - weight
+            if room <= 0:
+                break
+        kept = {token: weight for token, weight in weights.items() if weight >= options.min_p}
+        token, lead = draw_among(kept, self._key(ahead))
+        return token, min(lead * mass, 1.0)
 
     def _key(self, ahead: int) -> str:
         return f"{self.seed:x}/{len(self._history) - self._reply_start + ahead}"

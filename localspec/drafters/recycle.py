@@ -1,0 +1,94 @@
+"""Token recycling (arXiv 2408.08696): the target's likeliest tokens the last times that it saw this one."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+from operator import itemgetter
+
+import numpy as np
+
+from localspec.drafters.base import Drafter, Guess
+from localspec.engine.protocol import Logits
+from localspec.sampling.sampler import Sampler
+
+MAX_CONTEXTS = 50_000
+CANDIDATES = 6
+_GROUPS = 1024
+_FAR = 5.0  # a token this far below the best logit is no candidate
+_MEMORY = 4  # a context's probabilities are a running mean over about this many visits
+_DOUBT = {2: 0.8, 1: 2.5}  # by context length: the visits after which its probabilities are half trusted
+
+Ranked = list[tuple[int, float]]  # tokens with their probabilities, likeliest first
+
+
+class Recycle(Drafter):
+    """Learns from every row of every pass, rejected ones too, and keeps that between requests."""
+
+    name = "recycle"
+
+    def __init__(self, max_contexts: int = MAX_CONTEXTS) -> None:
+        self._max_contexts = max_contexts
+        self._table: OrderedDict[tuple[int, ...], tuple[int, Ranked]] = OrderedDict()  # visits, candidates
+        self._before: list[int] = []  # the token before the coming pass, if it is known
+
+    def begin(self, prompt: Sequence[int]) -> None:
+        self._before = []
+
+    def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
+        self._before = tokens[-2:-1]
+        pair = tuple((tokens[-2:] + pending)[-2:])
+        for context in (pair, pair[-1:]):
+            if known := self._table.get(context):
+                visits, ranked = known
+                token, chance = sampler.guess_among(ranked, len(pending))
+                return Guess(token, chance * visits / (visits + _DOUBT[len(context)]))
+        return None
+
+    def observe(self, scored: Sequence[int], logits: Logits) -> None:
+        before = self._before
+        for token, ranked in zip(scored, likeliest(logits), strict=True):
+            if ranked:
+                self._learn((token,), ranked)
+                if before:
+                    self._learn((*before, token), ranked)
+            before = [token]
+        self._before = []
+
+    def _learn(self, context: tuple[int, ...], ranked: Ranked) -> None:
+        visits, old = self._table.pop(context, (0, []))
+        visits = min(visits + 1, _MEMORY)
+        if old:
+            keep = 1 - 1 / visits
+            mean = {token: keep * chance for token, chance in old}
+            for token, chance in ranked:
+                mean[token] = mean.get(token, 0.0) + chance / visits
+            ranked = sorted(mean.items(), key=itemgetter(1), reverse=True)[:CANDIDATES]
+        self._table[context] = visits, ranked
+        if len(self._table) > self._max_contexts:
+            self._table.popitem(last=False)
+
+
+def likeliest(logits: Logits) -> list[Ranked]:
+    """Each row's best tokens, with probabilities among themselves, in one read of the logits.
+
+    Ids fall into groups by their remainder and only a group's best can be found, so a runner-up is missed
+    about once in 70 rows. The best token never is. A row without a finite maximum has no candidates.
+    """
+    rows, size = logits.shape
+    groups = min(_GROUPS, size)
+    whole = size // groups * groups
+    maxima = logits[:, :whole].reshape(rows, -1, groups).max(axis=1)
+    np.maximum(maxima[:, : size - whole], logits[:, whole:], out=maxima[:, : size - whole])
+    count = min(CANDIDATES, groups)
+    found = []
+    for row, tops, best in zip(logits, maxima, maxima.argpartition(-count)[:, -count:].tolist(), strict=True):
+        scores = sorted([(tops.item(group), group) for group in best], reverse=True)
+        top = scores[0][0]
+        weights = [
+            (group + groups * int(row[group::groups].argmax()), math.exp(score - top))
+            for score, group in scores
+            if -_FAR < score - top <= 0
+        ]
+        total = sum([weight for _, weight in weights])
+        found.append([(token, weight / total) for token, weight in weights])
+    return found
