@@ -1,5 +1,5 @@
 # The models that localspec knows by key. docs/models.md explains the fields and how to add your own.
-# Sizes are rough and serve only for display.
+# Sizes are rough. They are displayed, and decide whether a recommended draft is small enough to help.
 version: 1
 models:
   smollm2_1_7b:

@@ -11,23 +11,36 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, str]]
 
+_COLOURS = {"ngram": 32, "suffix": 36, "recycle": 33, "draft_model": 35}  # green, cyan, yellow, magenta
+_OTHER_COLOUR = 34
 
-def print_answer(runner: "Runner", prompt: str | Messages, *, as_json: bool, stream: bool) -> str:
+
+def print_answer(
+    runner: "Runner", prompt: str | Messages, *, as_json: bool, stream: bool, highlight: bool = False
+) -> str:
     """Generate with the runner's default options, print the answer, and return its text."""
-    result = None
+    result, held = None, []
+    drafters = runner.describe()["drafters"] if highlight else ()
+    colours = {name: _COLOURS.get(name, _OTHER_COLOUR) for name in drafters}
     with closing(runner.stream(prompt)) as chunks:
         for chunk in chunks:
+            colour = colours.get(chunk.drafter, 0) if highlight else None
             if stream and not as_json:
-                terminal.write(chunk.text)
+                terminal.write(chunk.text, colour)
+            else:
+                held.append((chunk.text, colour))
             result = chunk.result
     if result is None:
         raise EngineError("Generation ended without a result.")
     fields = result.to_dict()
     if as_json:
         terminal.write_json(fields)
-    elif not stream:
-        terminal.write(result.text)
+    else:
+        for text, colour in held:
+            terminal.write(text, colour)
     terminal.finish_line()
+    if highlight:
+        terminal.legend({**colours, "nobody (the target's own)": 0})
     terminal.note(statistics_line(fields))
     return result.text
 

@@ -23,6 +23,9 @@ def run(
         typer.Argument(metavar="PROMPT", help="What to ask; - reads stdin.", show_default=False),
     ] = None,
     as_json: JsonOption = False,
+    highlight: Annotated[
+        bool, typer.Option("--highlight", help="Colour each token by the drafter that guessed it.")
+    ] = False,
     use_stdin: Annotated[
         bool | None,
         typer.Option(
@@ -39,6 +42,9 @@ def run(
     started = time.monotonic()
     settings = flags.settings()
     raw = settings.request.raw
+    as_json = as_json or settings.request.logprobs
+    if highlight and as_json:
+        raise ConfigError("--highlight colours text, so it cannot be used with --json or log probabilities.")
     if raw and "system" in flags.values:
         raise ConfigError("--system needs the chat template, so it cannot be used with --raw.")
     if flags.values.get("raw"):  # the flag beats the file's system message
@@ -61,7 +67,7 @@ def run(
 
     with Runner.from_settings(settings, progress=Progress()) as runner:
         answer = functools.partial(
-            print_answer, runner, as_json=as_json or settings.request.logprobs, stream=settings.stream_output
+            print_answer, runner, as_json=as_json, stream=settings.stream_output, highlight=highlight
         )
         if chatting:
             chat(answer)

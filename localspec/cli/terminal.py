@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 # Every terminal control sequence starts with one of these characters. Replacing them one by one
@@ -37,12 +37,15 @@ def set_up() -> None:
         logger.addHandler(_Notices(logging.WARNING))
 
 
-def write(text: str) -> None:
-    """Write `text` to stdout now: unchanged to a file or pipe, without its controls to a terminal."""
+def write(text: str, colour: int | None = None) -> None:
+    """Write `text` to stdout now: unchanged to a file or pipe, without its controls to a terminal.
+
+    With a `colour`, an SGR code, the output is meant for a terminal wherever it goes. 0 is no colour.
+    """
     if text:
         with _Cursor.lock:
             _end_progress()
-            sys.stdout.write(text.translate(_VISIBLE) if sys.stdout.isatty() else text)
+            sys.stdout.write(text if colour is None and not sys.stdout.isatty() else _paint(text, colour))
             sys.stdout.flush()
             _Cursor.in_answer = not text.endswith("\n")
 
@@ -72,6 +75,13 @@ def note(line: str) -> None:
         _to_stderr(line.translate(_VISIBLE) + "\n")
 
 
+def legend(colours: Mapping[str, int]) -> None:
+    """Write each label to stderr in its colour."""
+    with _Cursor.lock:
+        end_lines()
+        _to_stderr("Guessed by: " + ", ".join(_paint(*item) for item in colours.items()) + "\n")
+
+
 def status(line: str) -> None:
     """Show `line` on stderr, a terminal, in place of the previous status."""
     with _Cursor.lock, suppress(OSError):
@@ -90,6 +100,11 @@ def end_lines() -> None:
 
 def size_text(size: float) -> str:
     return f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.{0 if size >= 1e7 else 1}f} MB"
+
+
+def _paint(text: str, colour: int | None) -> str:
+    visible = text.translate(_VISIBLE)
+    return f"\x1b[{colour}m{visible}\x1b[0m" if colour else visible
 
 
 def _end_progress() -> None:

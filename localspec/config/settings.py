@@ -59,7 +59,7 @@ class SpeculativeSettings(Checked):
         """The draft that was asked for or, under "auto", the registry's if it is small enough to help."""
         if self.method == "auto" and self.draft is None and self.recommend_draft:
             ref = helpful_draft(target)
-            return ref and ModelSettings(ref=ref, knobs=self.draft_knobs)
+            return ModelSettings(ref=ref, knobs=self.draft_knobs) if ref else None
         return None if self.method == "none" else self.draft
 
 

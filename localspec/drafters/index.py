@@ -9,12 +9,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 MAX_WIDTH = 64  # tokens of context in an entry
-MAX_SAMPLE = 16  # occurrences that one search looks at
+MAX_SAMPLE = 8  # occurrences that one search looks at
 
 _BEFORE_TEXT, _BEFORE_QUERY = 2**31 - 1, 2**31 - 2  # padding that matches nothing
 _ABOVE_ALL = b"\xff" * 9
 _PLACE = struct.Struct(">II")
-_FEW = 48  # tokens; more are added faster together
+_FEW = 300  # new tokens, more than any round emits; for more, the index is built afresh
 
 
 class Match(NamedTuple):
@@ -37,9 +37,9 @@ class ContextIndex:
 
     def follow(self, tokens: Sequence[int]) -> None:
         """Index what is new in the one text that this index holds."""
-        if len(tokens) - len(self) > _FEW:
+        if len(tokens) - len(self._entries) > _FEW:
             self._entries = sorted(self._entries_of(tokens, 0))
-        for at in range(len(self), len(tokens)):
+        for at in range(len(self._entries), len(tokens)):
             context = self._pack(tokens[max(0, at - self.width) : at], _BEFORE_TEXT)
             insort(self._entries, context + _PLACE.pack(at, tokens[at]))
 
@@ -55,17 +55,18 @@ class ContextIndex:
         """The end of `tokens` and then `pending`, in the form that `longest` takes."""
         return self._pack((tokens[-self.width :] + pending)[-self.width :], _BEFORE_QUERY)
 
-    def longest(self, query: bytes) -> Match | None:
-        """The occurrences of the longest end of the query that has any."""
+    def longest(self, query: bytes, shortest: int = 1) -> Match | None:
+        """The occurrences of the longest end of the query that has any, unless it is too short."""
         entries, size = self._entries, len(query)
         at, number, unequal = bisect_left(entries, query), int.from_bytes(query, "big"), 8 * size
         for neighbour in entries[max(at - 1, 0) : at + 1]:
             unequal = min(unequal, (int.from_bytes(neighbour[:size], "big") ^ number).bit_length())
         length = (8 * size - unequal) // 32
-        if not length:
+        if length < shortest:
             return None
         shared = query[: 4 * length]
-        first, end = bisect_left(entries, shared, 0, at), bisect_left(entries, shared + _ABOVE_ALL, at)
+        first = at if length == self.width else bisect_left(entries, shared, 0, at)
+        end = bisect_left(entries, shared + _ABOVE_ALL, at)
         step = -((first - end) // MAX_SAMPLE)
         sample = entries[first + (end - 1 - first) % step : end : step]
         return Match(length, [_PLACE.unpack_from(entry, size) for entry in sample])

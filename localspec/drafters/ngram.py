@@ -23,8 +23,8 @@ class Ngram(Drafter):
     def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
         index, shortest = self._index, self._shortest
         index.follow(tokens)
-        match = index.longest(index.query(tokens, pending))
-        if match is None or match.length < min(shortest, index.width):
+        match = index.longest(index.query(tokens, pending), min(shortest, index.width))
+        if match is None:
             return None
         found = match.occurrences
         if shortest > index.width:  # the index has compared only the end of the window

@@ -12,8 +12,8 @@ from localspec.engine.protocol import Logits
 from localspec.sampling.sampler import Sampler
 
 MAX_CONTEXTS = 50_000
-CANDIDATES = 6
-_GROUPS = 1024
+CANDIDATES = 4
+_GROUPS = 4096
 _FAR = 5.0  # a token this far below the best logit is no candidate
 _MEMORY = 4  # a context's probabilities are a running mean over about this many visits
 _DOUBT = {2: 0.8, 1: 2.5}  # by context length: the visits after which its probabilities are half trusted
@@ -72,23 +72,27 @@ def likeliest(logits: Logits) -> list[Ranked]:
     """Each row's best tokens, with probabilities among themselves, in one read of the logits.
 
     Ids fall into groups by their remainder and only a group's best can be found, so a runner-up is missed
-    about once in 70 rows. The best token never is. A row without a finite maximum has no candidates.
+    in under 1 row of 100. The best token never is. A row without a finite maximum has no candidates.
     """
     rows, size = logits.shape
     groups = min(_GROUPS, size)
     whole = size // groups * groups
     maxima = logits[:, :whole].reshape(rows, -1, groups).max(axis=1)
-    np.maximum(maxima[:, : size - whole], logits[:, whole:], out=maxima[:, : size - whole])
-    count = min(CANDIDATES, groups)
+    if whole < size:
+        np.maximum(maxima[:, : size - whole], logits[:, whole:], out=maxima[:, : size - whole])
     found = []
-    for row, tops, best in zip(logits, maxima, maxima.argpartition(-count)[:, -count:].tolist(), strict=True):
-        scores = sorted([(tops.item(group), group) for group in best], reverse=True)
-        top = scores[0][0]
-        weights = [
-            (group + groups * int(row[group::groups].argmax()), math.exp(score - top))
-            for score, group in scores
-            if -_FAR < score - top <= 0
-        ]
-        total = sum([weight for _, weight in weights])
+    for row, tops in zip(logits, maxima, strict=True):
+        weights: Ranked = []
+        top = total = 0.0
+        for _ in range(CANDIDATES):
+            group = int(tops.argmax())
+            score = tops.item(group)
+            top = top if weights else score
+            if not score - top > -_FAR:  # also if either is not finite
+                break
+            tops[group] = -math.inf
+            weight = math.exp(score - top)
+            total += weight
+            weights.append((group + groups * int(row[group::groups].argmax()), weight))
         found.append([(token, weight / total) for token, weight in weights])
     return found

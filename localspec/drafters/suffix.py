@@ -35,19 +35,15 @@ class Suffix(Drafter):
     def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
         del self._path[len(pending) :]
         self._request.follow(tokens)
-        query = self._request.query(tokens, pending)
-        matches = [match for index in (self._request, self._earlier) if (match := index.longest(query))]
-        length = max((match.length for match in matches), default=0)
+        length, occurrences = self._longest(self._request.query(tokens, pending))
         if not length or not self._may_extend(length, len(pending)):
             return None
-        votes = _votes(match for match in matches if match.length == length)
-        token, total = max(votes, key=votes.__getitem__), sum(votes.values())
-        chance = share = votes[token] / total
-        for guessed, drafted in zip(self._path, pending, strict=False):
-            chance *= guessed.confidence if guessed.token == drafted else 1.0
-        if chance < self._settings.min_token_prob:
+        votes: dict[int, int] = {}
+        for _, token in occurrences:
+            votes[token] = votes.get(token, 0) + 1
+        token, total = max(votes, key=votes.__getitem__), len(occurrences)
+        if self._settings.min_token_prob and not self._likely(pending, token, votes[token] / total):
             return None
-        self._path += [Guess(-1, 1.0)] * (len(pending) - len(self._path)) + [Guess(token, share)]
         return Guess(token, match_confidence(length, votes[token], total))
 
     def finish(self, tokens: list[int]) -> None:
@@ -77,6 +73,25 @@ class Suffix(Drafter):
         """The replies that are remembered, oldest first."""
         return [reply for reply, _ in self._replies]
 
+    def _longest(self, query: bytes) -> Match:
+        """Over both indexes. The order breaks ties between tokens: this request first, then the latest."""
+        length, occurrences = self._request.longest(query) or (0, [])
+        occurrences.sort(reverse=True)
+        if earlier := self._earlier.longest(query, length or 1):
+            earlier.occurrences.sort(reverse=True)
+            if earlier.length > length:
+                return earlier
+            occurrences += earlier.occurrences
+        return Match(length, occurrences)
+
+    def _likely(self, pending: list[int], token: int, share: float) -> bool:
+        """Whether the shares of our guesses in the draft, multiplied, stay at the least probability."""
+        chance = share
+        for guessed, drafted in zip(self._path, pending, strict=False):
+            chance *= guessed.confidence if guessed.token == drafted else 1.0
+        self._path += [Guess(-1, 1.0)] * (len(pending) - len(self._path)) + [Guess(token, share)]
+        return chance >= self._settings.min_token_prob
+
     def _may_extend(self, length: int, drafted: int) -> bool:
         """`length` counts drafted tokens too; the limits are on the match that the draft started from."""
         depth, factor = self._settings.max_tree_depth, self._settings.max_spec_factor
@@ -85,12 +100,3 @@ class Suffix(Drafter):
             if drafted + 1 >= depth:
                 return False
         return factor is None or drafted + 1 <= factor * (length - drafted)
-
-
-def _votes(matches: Iterable[Match]) -> dict[int, int]:
-    """How often each token followed. The order breaks ties: this request first, then the latest."""
-    votes: dict[int, int] = {}
-    for match in matches:
-        for _, token in sorted(match.occurrences, reverse=True):
-            votes[token] = votes.get(token, 0) + 1
-    return votes

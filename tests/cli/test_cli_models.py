@@ -56,7 +56,7 @@ def test_show_reads_back_each_models_knobs(tiny, tmp_path, source):
         (tmp_path / "c.yaml").write_text(json.dumps(config))
         arguments = ["-c", tmp_path / "c.yaml"]
     shown = json_of("show", *arguments)
-    assert (shown["method"], shown["n_draft"]) == ("draft_model", 5)
+    assert (shown["method"], shown["n_draft"]) == ("auto" if source == "flags" else "draft_model", 5)
     assert shown["target"]["settings"].items() >= TARGET.items()
     assert shown["draft"]["settings"].items() >= DRAFT.items()
 

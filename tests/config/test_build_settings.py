@@ -121,8 +121,7 @@ def test_revision_reaches_the_draft():
         ({"method": "draft_model"}, "no draft model is given.*smollm2_135m"),
         ({"quantization": "q4_0"}, "quantization describes the draft model"),
         ({"method": "draftmodel"}, "Did you mean draft_model"),
-        ({"method": "ngram", "prompt_lookup_max": 4}, "ngram method, which is not available"),
-        ({"model": "[ngram]"}, "ngram method, which is not available"),
+        ({"method": "ngram_gpu"}, "ngram_gpu method, which is not available"),
         ({"method": "deepseek_mtp"}, "mtp method, which is not available"),
         (SMALL, "speculative_config must be a mapping"),
     ],
@@ -132,10 +131,10 @@ def test_bad_speculative_config(config, message):
         from_keywords(LARGE, config, {"context_length": 512})
 
 
-def test_a_draft_length_needs_a_draft(tiny, caplog):
-    with pytest.raises(ConfigError, match="needs a draft model"):
-        from_keywords(tiny(), {"num_speculative_tokens": 4}, {})
-    from_keywords(tiny(), {"method": "auto", "num_speculative_tokens": 4}, {})
+def test_a_draft_length_needs_no_draft_model_but_its_knobs_do(tiny, caplog):
+    assert from_keywords(tiny(), {"num_speculative_tokens": 4}, {}).speculative.num_speculative_tokens == 4
+    assert not caplog.messages
+    from_keywords(tiny(), {"draft": {"n_threads": 1}}, {})
     assert "no effect" in caplog.text
 
 

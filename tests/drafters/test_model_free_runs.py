@@ -1,6 +1,7 @@
 import pytest
 
 from localspec import Runner
+from localspec.errors import IncompatibleError
 
 PROMPT = "one two three four five six. " * 4 + "one two"
 
@@ -18,3 +19,12 @@ def test_output_equals_plain(tiny, method, sampling):
     for result in results:
         assert (result.token_ids, result.logits_digest) == (plain.token_ids, plain.logits_digest)
     assert results[1].stats.spec_draft_token_num > 0
+
+
+def test_auto_refuses_a_named_draft_unless_told_to_go_on(tiny, caplog):
+    config = {"method": "auto", "model": tiny("mamba")}
+    with pytest.raises(IncompatibleError, match="recurrent"):
+        Runner(tiny(), n_threads=1, speculative_config=config)
+    with Runner(tiny(), n_threads=1, speculative_config=config, on_incompatible="plain") as runner:
+        assert runner.describe()["drafters"] == ["ngram", "suffix", "recycle"]
+    assert "draft model is not used" in caplog.text
