@@ -8,6 +8,7 @@ from typing import Any
 
 from localspec.config.request import RequestOptions
 from localspec.config.settings import ModelSettings, RunnerSettings
+from localspec.config.tuned import InForce, in_force
 from localspec.decode.loop import Decoder
 from localspec.decode.planner import Planner
 from localspec.decode.request import Request
@@ -34,10 +35,11 @@ class Loaded:
     """The models of one runner. Make it on the engine's thread."""
 
     def __init__(
-        self, settings: RunnerSettings, speculate: bool, path: Path, draft: tuple[ModelSettings, Path] | None
+        self, chosen: InForce, speculate: bool, path: Path, draft: tuple[ModelSettings, Path] | None
     ) -> None:
         started = time.perf_counter()
-        self.settings = settings
+        self.settings = settings = chosen.settings
+        self._timings, self._tuned_file = chosen.timings, chosen.file
         self.draft_name = draft[0].ref.name if draft else None
         rows = settings.speculative.num_speculative_tokens + 1 if speculate else 1
         self.target = LlamaModel(path, settings.target.knobs, max(rows, selftest.ROWS))
@@ -73,6 +75,7 @@ class Loaded:
             speculative.num_speculative_tokens,
             adaptive=speculative.adaptive,
             max_length=speculative.max_model_len,
+            timings=self._timings,
         )
         return Decoder(self.target, planner if drafters else None, reuse_prompts=self.settings.prompt_cache)
 
@@ -120,6 +123,7 @@ class Loaded:
             "exact": self.exact,
             "n_draft": speculative.num_speculative_tokens,
             "adaptive": speculative.adaptive,
+            "tuned": self._tuned_file and str(self._tuned_file),
             "target": _describe(self.target, self.settings.target.ref.name),
             "draft": self.draft and _describe(self.draft, self.draft_name),
         }
@@ -137,8 +141,8 @@ def _describe(model: LlamaModel, name: str | None) -> dict[str, Any]:
 
 def load(settings: RunnerSettings, progress: Progress | None) -> Loaded:
     """Fetch and load what the settings name. On failure nothing stays loaded."""
-    speculate = settings.speculative.method != "none"
-    draft = settings.speculative.draft_for(settings.target.ref)
+    chosen = in_force(settings)
+    speculate, draft = settings.speculative.method != "none", chosen.draft
     # The gate is asked twice: from recorded facts, to refuse before a long download, and then from the files.
     if speculate:
         speculate, draft = _admit(settings, draft)
@@ -148,7 +152,7 @@ def load(settings: RunnerSettings, progress: Progress | None) -> Loaded:
     if speculate:
         speculate, draft = _admit(settings, draft)
     drafting = (draft, draft_path) if draft and draft_path else None
-    return on_engine_thread(lambda: Loaded(settings, speculate, target_path, drafting))
+    return on_engine_thread(lambda: Loaded(chosen, speculate, target_path, drafting))
 
 
 def _admit(settings: RunnerSettings, draft: ModelSettings | None) -> tuple[bool, ModelSettings | None]:

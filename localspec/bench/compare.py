@@ -48,6 +48,12 @@ def default_modes(loaded: Loaded, with_server: bool = False) -> list[str]:
     return [*others, "plain"] + [loaded.settings.speculative.method] * bool(loaded.methods)
 
 
+def check_prompts(loaded: Loaded, prompts: Sequence[Prompt], options: RequestOptions) -> None:
+    """Refuse a bad prompt now, not an hour in."""
+    for prompt in prompts:
+        loaded.request(_messages(prompt.turns[:1], [], options), options)
+
+
 def compare(
     loaded: Loaded,
     modes: Sequence[Mode],
@@ -61,8 +67,7 @@ def compare(
     Only the first repeat reads a one-turn prompt afresh, so later repeats cost only their decoding. Each
     repeat has drafters of its own, which never see a prompt twice. `advance(done, total)` reports progress.
     """
-    for prompt in prompts:  # refuse a bad prompt now, not an hour in
-        loaded.request(_messages(prompt.turns[:1], [], options), options)
+    check_prompts(loaded, prompts, options)
     records = []
     total = len(prompts) * repeats * len(modes)
     for index, prompt in enumerate(prompts):

@@ -60,19 +60,19 @@ def plot_bench(rows: Rows, path: Path) -> None:
     workloads = list(dict.fromkeys(row["workload"] for row in rows))
     modes = list(dict.fromkeys(row["mode"] for row in rows))
     width = 0.84 / len(modes)
-    with _figure(path, min(max(6.5, 1 + 0.2 * len(rows)), 40)) as figure:
+    with _figure(path, min(max(7, 2 + 0.19 * len(rows)), 40)) as figure:
         axes, handles = figure.subplots(), {}
         for index, mode in enumerate(modes):
             colour = _MODE_COLOURS.get(mode, _COLOURS[index % len(_COLOURS)])
             for row in (row for row in rows if row["mode"] == mode and row["speedup"] is not None):
                 x = workloads.index(row["workload"]) + (index - (len(modes) - 1) / 2) * width
                 low, high = row["speedup_low"] or row["speedup"], row["speedup_high"] or row["speedup"]
-                handles[mode] = axes.bar(x, row["speedup"], width * 0.92, color=colour)
+                handles[mode] = axes.bar(x, row["speedup"], width * 0.92, color=colour)[0]
                 if low != high:
                     axes.vlines(x, low, high, color="#333333", linewidth=0.8)
                 axes.annotate(
                     f"{row['speedup']:.1f}",
-                    (x, high),
+                    (x, max(high, row["speedup"])),
                     (0, 2),
                     textcoords="offset points",
                     ha="center",
@@ -83,15 +83,14 @@ def plot_bench(rows: Rows, path: Path) -> None:
         axes.set_xticks(range(len(workloads)), list(map(_label, workloads)), **slant)
         axes.set_ylabel(f"Speedup over {modes[0]}")
         axes.margins(x=0.02, y=0.08)
-        columns = 4 if len(modes) > 7 else len(modes)
-        figure.legend(list(handles.values()), list(handles), loc="outside upper center", ncols=columns)
+        figure.legend(list(handles.values()), list(handles), loc="outside right upper")
 
 
 def plot_sweep(rows: Rows, path: Path) -> None:
     """Acceptance and speed against draft length, with each thread count's plain speed as a dashed line."""
     drafts = list(dict.fromkeys(row["draft"] for row in rows if row["draft"]))
     threads = list(dict.fromkeys(row["threads"] for row in rows))
-    with _figure(path, 9) as figure:
+    with _figure(path, 10.5) as figure:
         acceptance, speed = figure.subplots(1, 2)
         handles, labels = [], []
         for place, count in enumerate(threads):
@@ -114,7 +113,7 @@ def plot_sweep(rows: Rows, path: Path) -> None:
             axes.set_xticks(sorted({row["n_draft"] for row in rows if row["draft"]}))
         acceptance.set_ylim(0, 1.02)
         speed.set_ylim(0, 1.08 * max(row["tokens_per_second"] or 1 for row in rows))
-        figure.legend(handles, labels, loc="outside upper center", ncols=min(len(labels), 3))
+        figure.legend(handles, labels, loc="outside right upper")
 
 
 def _label(text: str) -> str:

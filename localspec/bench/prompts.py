@@ -10,6 +10,7 @@ from localspec.errors import PromptError
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 SIZE_LIMIT = 16 << 20
 DEFAULT_WORKLOAD = "prompts"
+OVERALL = "overall"
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,6 @@ def _prompt(record: object, place: str) -> Prompt:
     if not isinstance(turns, list) or not all(isinstance(turn, str) and turn.strip() for turn in turns):
         raise PromptError(f'{place}: needs "prompt", a text, or "turns", a list of texts.')
     workload = " ".join(str(fields.get("workload") or "").lower().split())
+    if workload == OVERALL:
+        raise PromptError(f'{place}: "{OVERALL}" names the mean of all workloads. Choose another name.')
     return Prompt(workload or DEFAULT_WORKLOAD, tuple(turns))

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from localspec.bench.compare import Record
-
-OVERALL = "overall"
+from localspec.bench.prompts import OVERALL
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from localspec.cli.check import check
 from localspec.cli.run import run
 from localspec.cli.show import show
 from localspec.cli.store import list_, pull, rm
+from localspec.cli.sweep import sweep
+from localspec.cli.tune import tune
 from localspec.cli.verify import verify
 from localspec.errors import InputError, LocalSpecError
 
@@ -26,6 +28,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "show": show,
     "rm": rm,
     "bench": bench,
+    "sweep": sweep,
+    "tune": tune,
 }
 
 

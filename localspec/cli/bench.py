@@ -17,6 +17,7 @@ from localspec.cli.measuring import (
     machine_facts,
     measured_options,
     numbers,
+    option,
     steps,
 )
 from localspec.cli.progress import Progress
@@ -26,28 +27,24 @@ if TYPE_CHECKING:
     from localspec.bench.summary import Row
 
 
-def _option(name: str, metavar: str, help: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help, show_default=False)
-
-
 @with_flags(MODEL_FLAGS, REQUEST_FLAGS)
 def bench(
     flags: Flags,
     prompts: PromptsOption = None,
     repeats: RepeatsOption = None,
     modes: Annotated[
-        str | None, _option("--modes", "A,B", "What to compare, baseline first. Default: every engine.")
+        str | None, option("--modes", "A,B", "What to compare, baseline first. Default: every engine.")
     ] = None,
     llama_server: Annotated[
-        Path | None, _option("--llama-server", "PATH", "Also measure this llama-server program.")
+        Path | None, option("--llama-server", "PATH", "Also measure this llama-server program.")
     ] = None,
     passes: Annotated[
         bool, typer.Option("--passes", help="Time single passes of 1 to 32 rows instead.")
     ] = False,
     cached: Annotated[
-        str | None, _option("--cached", "N,N", "With --passes: cached tokens. Default: 256.")
+        str | None, option("--cached", "N,N", "With --passes: cached tokens. Default: 256.")
     ] = None,
-    rows: Annotated[str | None, _option("--rows", "N,N", "With --passes: the row counts.")] = None,
+    rows: Annotated[str | None, option("--rows", "N,N", "With --passes: the row counts.")] = None,
     csv: CsvOption = None,
     plot: PlotOption = None,
     as_json: JsonOption = False,
@@ -150,15 +147,12 @@ def _compare(
 
 
 def _cells(row: "Row") -> list[str]:
-    spread = (
-        f"{row.speedup_low:.2f} to {row.speedup_high:.2f}" if row.speedup_low != row.speedup_high else "-"
-    )
     return [
         row.workload,
         row.mode,
         tables.cell(row.tokens_per_second, ".1f"),
         tables.cell(row.speedup, ".2f"),
-        spread,
+        tables.spread(row.speedup_low, row.speedup_high),
         f"{row.first_token_seconds:.2f} s",
         tables.cell(row.accept_rate, ".0%"),
         tables.cell(row.tokens_per_pass, ".2f"),

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from localspec.cli import terminal
-from localspec.cli.flags import Flags
+from localspec.cli.flags import LOOKUP_FLAGS, MODEL_FLAGS, SPECULATION_FLAGS, Flags
 from localspec.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -33,8 +33,15 @@ PlotOption = Annotated[
     Path | None, typer.Option("--plot", metavar="FILE", help="Also draw a chart, as .svg or .png.")
 ]
 
+# A command that searches decides for itself how to draft.
+SEARCH_FLAGS = tuple(flag for flag in MODEL_FLAGS if flag not in SPECULATION_FLAGS + LOOKUP_FLAGS)
+
 _DEFAULTS = {"temperature": 0.0, "max_tokens": 128}
 _BAR = 24  # characters
+
+
+def option(name: str, metavar: str, help: str) -> Any:
+    return typer.Option(name, metavar=metavar or None, help=help, show_default=False)
 
 
 def measured_options(flags: Flags, settings: "RunnerSettings") -> "RequestOptions":
@@ -44,14 +51,16 @@ def measured_options(flags: Flags, settings: "RunnerSettings") -> "RequestOption
     return settings.request.merged(**{key: flags.values.get(key, value) for key, value in _DEFAULTS.items()})
 
 
-def numbers(flag: str, text: str | None, default: Sequence[int], least: int = 1) -> list[int]:
+def numbers(
+    flag: str, text: str | None, default: Sequence[int], least: int = 1, most: int = 2**24
+) -> list[int]:
     """A flag's comma-separated whole numbers, each once."""
     try:
         values = list(default) if text is None else [int(part) for part in text.split(",") if part.strip()]
     except ValueError:
         values = []
-    if not values or min(values) < least or max(values) > 2**24:
-        raise ConfigError(f"{flag} takes whole numbers from {least} up, with commas between, not {text!r}.")
+    if not values or min(values) < least or max(values) > most:
+        raise ConfigError(f"{flag} takes whole numbers from {least} to {most}, with commas, not {text!r}.")
     return list(dict.fromkeys(values))
 
 

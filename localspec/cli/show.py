@@ -31,10 +31,11 @@ def show(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False)
 
 
 def _describe(settings: "RunnerSettings") -> dict[str, Any]:
+    from localspec.config.tuned import in_force
     from localspec.models.fetch import local_path
 
     speculative = settings.speculative
-    draft = speculative.draft_for(settings.target.ref)
+    draft = in_force(settings).draft
     has_target = local_path(settings.target.ref) is not None
     if has_target and (draft is None or local_path(draft.ref)):
         return _loaded(settings)

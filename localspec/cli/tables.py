@@ -12,6 +12,10 @@ def cell(value: float | None, spec: str) -> str:
     return "-" if value is None else format(value, spec)
 
 
+def spread(low: float | None, high: float | None) -> str:
+    return "-" if low == high else f"{low:.2f} to {high:.2f}"
+
+
 def check_writable(path: Path | None) -> None:
     """Fail before a long measurement rather than after it."""
     if path is None:

@@ -15,6 +15,7 @@ from localspec.config.request import RequestOptions
 from localspec.engine.knobs import Knobs
 
 DOCS = Path(__file__).parents[2] / "docs"
+MEASURING = ("bench", "verify", "sweep", "tune")
 
 
 def code_words(page):
@@ -82,11 +83,12 @@ def test_every_setting_has_a_flag():
     )
 
 
-@pytest.mark.parametrize("name", ["run", "check", "pull", "list", "show", "rm"])
+@pytest.mark.parametrize("name", ["run", "check", "pull", "list", "show", "rm", *MEASURING])
 def test_the_docs_name_every_flag(name):
     command = typer.main.get_command(build_app()).commands[name]
     names = {name for item in command.params for name in item.opts + item.secondary_opts if name[0] == "-"}
-    assert not (names | {name}) - code_words("cli.md")
+    pages = ["cli.md", "measuring.md"] if name in MEASURING else ["cli.md"]
+    assert not (names | {name}).difference(*map(code_words, pages))
 
 
 def test_the_docs_name_every_key():

@@ -1,0 +1,154 @@
+"""Measures drafts by fixed draft length by threads, each beside plain decoding."""
+
+import copy
+import logging
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from localspec.bench.compare import Record, check_prompts, compare
+from localspec.bench.drafts import with_draft
+from localspec.bench.modes import Ours
+from localspec.bench.prompts import Prompt
+from localspec.bench.summary import summarise
+from localspec.config.request import RequestOptions
+from localspec.config.settings import RunnerSettings
+from localspec.config.tuned import file_identity, read_stored, stored_file, write_stored
+from localspec.engine.kernels.binding import chosen_instruction_set
+from localspec.engine.worker import on_engine_thread
+from localspec.loading import Loaded, load
+from localspec.models.fetch import fetch
+from localspec.models.ref import ModelRef
+
+log = logging.getLogger("localspec")
+
+LENGTHS = (1, 2, 4, 6, 8, 10, 12)
+_PLAIN = "plain"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All the models are present, and the gate has passed each draft."""
+
+    settings: RunnerSettings
+    drafts: Sequence[ModelRef]
+    lengths: Sequence[int]
+    threads: Sequence[int]
+    prompts: Sequence[Prompt]
+    options: RequestOptions
+    repeats: int
+
+    def file(self) -> Path:
+        target, speculative = self.settings.target, self.settings.speculative
+        facts = [
+            [file_identity(fetch(ref)) for ref in (target.ref, *self.drafts)],
+            [part.model_dump() for part in (target.knobs, speculative.draft_knobs, self.options)],
+            [list(self.lengths), list(self.threads), self.repeats, list(map(asdict, self.prompts))],
+            [speculative.max_model_len, self.settings.prompt_cache, chosen_instruction_set()],
+        ]
+        return stored_file("sweeps", facts)
+
+
+@dataclass(frozen=True)
+class SweepRow:
+    """A plain baseline has no draft and a length of 0."""
+
+    draft: str | None
+    n_draft: int
+    threads: int
+    tokens_per_second: float | None
+    speedup: float | None = None  # over the plain runs that were interleaved with it
+    speedup_low: float | None = None
+    speedup_high: float | None = None
+    accept_rate: float | None = None
+    tokens_per_pass: float | None = None
+    identical: int | None = None
+    replies: int | None = None
+
+
+class _Saved(BaseModel):
+    version: Literal[1] = 1
+    steps: dict[str, list[Record]] = {}
+
+
+class _Fixed(Ours):
+    """Always drafts `length` tokens. It keeps the prompt cache, because a sweep times only decoding."""
+
+    def __init__(self, loaded: Loaded, length: int) -> None:
+        view = copy.copy(loaded)
+        speculative = loaded.settings.speculative.model_copy(update={"num_speculative_tokens": length or 1})
+        view.settings = loaded.settings.model_copy(update={"speculative": speculative})
+        super().__init__(str(length or _PLAIN), view, ("draft_model",) if length else ())
+
+    def prepare(self, repeat: int, cold: bool) -> None:
+        super().prepare(repeat, cold=False)
+
+
+def sweep(plan: Plan, advance: Callable[[int, int], None], fresh: bool = False) -> list[SweepRow]:
+    """A step is one draft, thread count and prompt. Each is saved, and reused unless `fresh`."""
+    file = plan.file()
+    saved = (None if fresh else read_stored(file, _Saved, "The sweep starts again.")) or _Saved()
+    grid = list(product(plan.threads, range(len(plan.prompts))))
+    total = len(plan.drafts) * len(grid)
+    if saved.steps:
+        log.warning(
+            "Resuming with %d of %d steps done. --fresh measures them again.", len(saved.steps), total
+        )
+
+    def within_step(done: int, runs: int) -> None:
+        advance(len(saved.steps) * runs + done, total * runs)
+
+    for number, draft in enumerate(plan.drafts):
+        missing = [step for step in grid if _key(number, *step) not in saved.steps]
+        if not missing:
+            continue
+        fixed = {"method": "draft_model", "adaptive": False, "num_speculative_tokens": max(plan.lengths)}
+        with closing(load(with_draft(plan.settings, draft, **fixed), None)) as loaded:
+            check_prompts(loaded, plan.prompts, plan.options)
+            for threads, index in missing:
+                on_engine_thread(partial(_set_threads, loaded, threads))
+                modes = [_Fixed(loaded, length) for length in (0, *plan.lengths)]
+                modes = modes[index % len(modes) :] + modes[: index % len(modes)]
+                records = compare(
+                    loaded, modes, [plan.prompts[index]], plan.options, plan.repeats, within_step
+                )
+                saved.steps[_key(number, threads, index)] = [replace(r, prompt=index) for r in records]
+                write_stored(file, saved)
+    return [row for threads in plan.threads for row in _rows(plan, saved, threads)]
+
+
+def best(rows: Sequence[SweepRow]) -> SweepRow | None:
+    """The fastest setting that beat its baseline in every repeat, and the fastest baseline as well."""
+    plain = max(row.tokens_per_second or 0 for row in rows if row.draft is None)
+    winners = [row for row in rows if (row.speedup_low or 0) > 1 and (row.tokens_per_second or 0) > plain]
+    return max(winners, key=lambda row: row.tokens_per_second or 0, default=None)
+
+
+def _key(draft: int, threads: int, prompt: int) -> str:
+    return f"draft {draft}, {threads} threads, prompt {prompt}"
+
+
+def _set_threads(loaded: Loaded, threads: int) -> None:
+    loaded.target.set_threads(threads)
+    if loaded.draft and not loaded.settings.speculative.draft_knobs.n_threads:
+        loaded.draft.set_threads(threads)
+
+
+def _rows(plan: Plan, saved: _Saved, threads: int) -> list[SweepRow]:
+    plain_of: dict[str, str | None] = {_PLAIN: None, **{str(length): _PLAIN for length in plan.lengths}}
+    rows, baselines = [], []
+    for number, draft in enumerate(plan.drafts):
+        records = [r for i in range(len(plan.prompts)) for r in saved.steps[_key(number, threads, i)]]
+        plain, *drafted = summarise(records, plain_of)[-len(plain_of) :]
+        baselines += [plain.tokens_per_second] if plain.tokens_per_second else []
+        for row in drafted:
+            figures = {name: value for name, value in asdict(row).items() if name in SweepRow.__annotations__}
+            rows.append(SweepRow(draft.name, int(row.mode), threads, **figures))
+    return [SweepRow(None, 0, threads, statistics.fmean(baselines) if baselines else None), *rows]

@@ -1,0 +1,135 @@
+"""`localspec sweep`: drafts by draft length by threads."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from localspec.cli import tables, terminal
+from localspec.cli.flags import REQUEST_FLAGS, Flags, JsonOption, with_flags
+from localspec.cli.measuring import (
+    SEARCH_FLAGS,
+    CsvOption,
+    PlotOption,
+    PromptsOption,
+    RepeatsOption,
+    machine_facts,
+    measured_options,
+    numbers,
+    option,
+    steps,
+)
+from localspec.cli.progress import Progress
+from localspec.errors import ConfigError
+
+if TYPE_CHECKING:
+    from localspec.bench.sweep import SweepRow
+    from localspec.config.settings import RunnerSettings
+    from localspec.models.ref import ModelRef
+
+_MOST = 256  # threads, and drafted tokens
+_HEAD = [
+    "draft",
+    "length",
+    "threads",
+    "tokens/s",
+    "x plain",
+    "repeats",
+    "accepted",
+    "tokens/pass",
+    "identical",
+]
+
+
+@with_flags(SEARCH_FLAGS, REQUEST_FLAGS)
+def sweep(
+    flags: Flags,
+    drafts: Annotated[
+        str | None, option("--drafts", "A,B", "Drafts, such as KEY:q8_0,KEY:q4_0. Default: --draft.")
+    ] = None,
+    lengths: Annotated[str | None, option("--lengths", "N,N", "Default: 1,2,4,6,8,10,12.")] = None,
+    thread_counts: Annotated[str | None, option("--thread-counts", "N,N", "Default: --threads.")] = None,
+    prompts: PromptsOption = None,
+    repeats: RepeatsOption = None,
+    fresh: Annotated[bool, option("--fresh", "", "Measure again what an earlier sweep saved.")] = False,
+    csv: CsvOption = None,
+    plot: PlotOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure drafts by draft length by threads.
+
+    Every draft has a fixed length. Run an interrupted sweep again and it resumes.
+    """
+    from localspec.bench import sweep as sweeping
+    from localspec.bench.drafts import fetch_pair
+    from localspec.bench.plots import check_plot, plot_sweep
+    from localspec.bench.prompts import read_prompts
+    from localspec.config.tuned import in_force
+    from localspec.engine.machine import physical_cores
+
+    if thread_counts is not None and "n_threads" in flags.values:
+        raise ConfigError("Give --threads or --thread-counts, not both.")
+    if drafts is not None and "speculative_config.model" in flags.values:
+        raise ConfigError("Give --draft or --drafts, not both.")
+    tables.check_writable(csv)
+    tables.check_writable(plot)
+    check_plot(plot)
+    settings, chosen = flags.settings(), read_prompts(prompts)
+    usual = in_force(settings).settings.target.knobs.n_threads or physical_cores()
+    plan = sweeping.Plan(
+        settings,
+        _drafts(drafts, settings),
+        sorted(numbers("--lengths", lengths, sweeping.LENGTHS, most=_MOST)),
+        numbers("--thread-counts", thread_counts, [usual], most=_MOST),
+        chosen if prompts else list({prompt.workload: prompt for prompt in chosen}.values()),
+        measured_options(flags, settings),
+        repeats or 2,
+    )
+    for draft in plan.drafts:
+        fetch_pair(settings.target.ref, draft, Progress())
+    with steps("Sweep") as advance:
+        rows = sweeping.sweep(plan, advance, fresh)
+    best, records = sweeping.best(rows), list(map(asdict, rows))
+    if as_json:
+        facts = {"model": settings.target.ref.name, "options": plan.options.model_dump()}
+        results = {"repeats": plan.repeats, "rows": records, "best": best and asdict(best)}
+        terminal.write_json({**machine_facts(), **facts, **results})
+    else:
+        terminal.write_table([_HEAD, *map(_cells, rows)])
+        terminal.write(f"\n{_verdict(best)}\n")
+    if csv:
+        tables.write_csv(csv, records)
+    if plot:
+        plot_sweep(records, plot)
+
+
+def _drafts(names: str | None, settings: "RunnerSettings") -> list["ModelRef"]:
+    from localspec.bench.drafts import default_draft
+    from localspec.models.ref import resolve
+
+    if names is not None:
+        return list({ref.name: ref for ref in (resolve(name.strip()) for name in names.split(","))}.values())
+    if draft := default_draft(settings):
+        return [draft]
+    raise ConfigError("A sweep needs a draft model. Give one or more with --drafts.")
+
+
+def _cells(row: "SweepRow") -> list[str]:
+    return [
+        row.draft or "plain",
+        str(row.n_draft or "-"),
+        str(row.threads),
+        tables.cell(row.tokens_per_second, ".1f"),
+        tables.cell(row.speedup, ".2f"),
+        tables.spread(row.speedup_low, row.speedup_high),
+        tables.cell(row.accept_rate, ".0%"),
+        tables.cell(row.tokens_per_pass, ".2f"),
+        "-" if row.identical is None else f"{row.identical} of {row.replies}",
+    ]
+
+
+def _verdict(best: "SweepRow | None") -> str:
+    if best is None:
+        return "No setting beat the plain baseline."
+    return (
+        f"Best, at {best.tokens_per_second:.1f} tokens/s and {best.speedup:.2f}x plain: --method draft_model "
+        f"--draft {best.draft} --n-draft {best.n_draft} --no-adaptive --threads {best.threads}"
+    )
