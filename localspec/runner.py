@@ -31,7 +31,11 @@ class Stream(Iterator[Chunk]):
         self._cancel = weakref.finalize(self, runner._queue.cancel, self._ticket)
 
     def __next__(self) -> Chunk:
-        chunk = self._runner._queue.next_chunk(self._ticket)
+        try:
+            chunk = self._runner._queue.next_chunk(self._ticket)
+        except KeyboardInterrupt:  # a kept traceback would keep this stream, and its place in the queue
+            self.close()
+            raise
         if chunk is None:
             raise StopIteration
         return chunk

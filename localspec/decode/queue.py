@@ -48,13 +48,17 @@ class RequestQueue:
                 if self._running:
                     self._changed.wait()
                     continue
-                oldest = self._running = self._waiting[0]
-                self._interrupt(False)
-            self._advance(oldest, ticket)
+            on_engine_thread(self._advance, lambda: self.cancel(ticket))
 
-    def _advance(self, ticket: Ticket, reader: Ticket) -> None:
+    def _advance(self) -> None:
+        """One round of the oldest request. On the engine's thread, Ctrl-C cannot split its bookkeeping."""
+        with self._changed:
+            if self._closed or self._running or not self._waiting:
+                return
+            ticket = self._running = self._waiting[0]
+            self._interrupt(False)
         try:
-            on_engine_thread(lambda: self._decoder.advance(ticket.request), lambda: self.cancel(reader))
+            self._decoder.advance(ticket.request)
         except Exception as error:
             ticket.error = ticket.error or error
         finally:

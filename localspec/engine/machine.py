@@ -33,7 +33,17 @@ def cpu_quota(cgroup: Path) -> int | None:
 
 
 def memory_bytes() -> int:
-    return int(psutil.virtual_memory().total)
+    """The machine's memory, within its container's limit."""
+    total = int(psutil.virtual_memory().total)
+    return min(total, memory_limit(Path("/sys/fs/cgroup")) or total)
+
+
+def memory_limit(cgroup: Path) -> int | None:
+    """The bytes that a cgroup (version 2 or 1) allows, or None without a limit."""
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            return int((cgroup / name).read_text())
+    return None
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 from localspec.engine import ggml
 from localspec.engine.header import Header
 from localspec.engine.knobs import Knobs
-from localspec.engine.machine import physical_cores
+from localspec.engine.machine import memory_bytes, physical_cores
 from localspec.engine.native import lib
 from localspec.errors import ConfigError
 
@@ -18,7 +18,9 @@ DEFAULT_CONTEXT = 4096
 _MMAP, _MMAP_AND_MLOCK = 1, 3  # llama_load_mode
 _SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
 _CACHE_TYPES = dict(f32=0, f16=1, q4_0=2, q4_1=3, q5_0=6, q5_1=7, q8_0=8, iq4_nl=20, bf16=30)  # noqa: C408
+_CACHE_BITS = dict(f32=32, f16=16, bf16=16, q8_0=8.5, q5_1=6, q5_0=5.5, q4_1=5, q4_0=4.5, iq4_nl=4.5)  # noqa: C408
 _FLOAT_CACHES = ("f32", "f16", "bf16")
+_CACHE_BLOCK = 32  # values in a block of every quantised cache type
 _BLAS_ROWS = 32  # from this many rows on, a BLAS backend takes the product and our kernels never see it
 _NO_DEVICES = (ctypes.c_void_p * 1)()
 
@@ -30,6 +32,11 @@ def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
         raise ConfigError(f"context_length must be at most {longest} for {name}, not {context}.")
     if knobs.cache_type_v not in _FLOAT_CACHES and not knobs.flash_attn:
         raise ConfigError(f"cache_type_v {knobs.cache_type_v} needs flash_attn. Turn that on, or use f16.")
+    if knobs.cache_type_k not in _FLOAT_CACHES and any(size % _CACHE_BLOCK for size in _key_sizes(header)):
+        raise ConfigError(  # without flash_attn, llama.cpp would abort
+            f"cache_type_k {knobs.cache_type_k} needs a head size that is a multiple of {_CACHE_BLOCK}, "
+            f"which {name} does not have. Use f16."
+        )
     if len(knobs.tensor_split) > lib.llama_max_devices():
         raise ConfigError(f"tensor_split takes at most {lib.llama_max_devices()} numbers.")
 
@@ -39,6 +46,13 @@ def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
             "gpu_layers is %d, but llama.cpp has no GPU here, so %s runs on the CPU.", gpu_layers, name
         )
         gpu_layers = 0
+    # llama.cpp writes to the whole cache as it loads, so the system would kill us rather than refuse.
+    cache, memory = context * _cache_bytes_per_token(knobs, header), memory_bytes()
+    if not gpu_layers and cache > memory:
+        raise ConfigError(
+            f"context_length {context} needs a cache of {cache / 2**30:.1f} GiB for {name}, "
+            f"and there are {memory / 2**30:.1f} GiB of memory. Lower it, or quantise the cache."
+        )
     n_ubatch = knobs.n_ubatch or 512
     if not gpu_layers and ggml.has_accelerator():
         n_ubatch = min(n_ubatch, _BLAS_ROWS - 1)
@@ -49,6 +63,30 @@ def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
         "n_ubatch": min(n_ubatch, knobs.n_batch),
     }
     return knobs.model_copy(update=chosen)
+
+
+def _key_sizes(header: Header) -> list[int]:
+    prefix = header.metadata.get("general.architecture")
+    keys = ("attention.key_length", "attention.key_length_swa", "attention.head_count", "embedding_length")
+    size, windowed, heads, width = (header.metadata.get(f"{prefix}.{key}") for key in keys)
+    if size is None and isinstance(width, int) and isinstance(heads, int) and heads:
+        size = width // heads
+    return [value for value in (size, windowed) if isinstance(value, int)]
+
+
+def _cache_bytes_per_token(knobs: Knobs, header: Header) -> float:
+    """From the widths of the key and value projections. Layers of any other kind count as nothing."""
+    shapes = {tensor.name: tensor.shape for tensor in header.tensors if len(tensor.shape) == 2}
+    shared = header.metadata.get(f"{header.metadata.get('general.architecture')}.attention.shared_kv_layers")
+    blocks = [name.removesuffix("output.weight") for name in shapes if name.endswith(".attn_output.weight")]
+    blocks.sort(key=lambda block: (len(block), block))
+    width = 0.0
+    for block in blocks[: len(blocks) - shared] if isinstance(shared, int) else blocks:
+        if keys := shapes.get(f"{block}k.weight"):
+            width += (keys[1] + shapes.get(f"{block}v.weight", keys)[1]) / 2
+        elif fused := shapes.get(f"{block}qkv.weight"):
+            width += (fused[1] - shapes[f"{block}output.weight"][0]) / 2
+    return width * (_CACHE_BITS[knobs.cache_type_k] + _CACHE_BITS[knobs.cache_type_v]) / 8
 
 
 def _trained_context(header: Header) -> int:
