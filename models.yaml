@@ -12,7 +12,7 @@ models:
     size_gb: 1.06
     tokenizer: smollm2
     vocab_size: 49152
-    draft: smollm2_135m
+    draft: smollm2_135m:q4_0
     gguf:
       repo: HuggingFaceTB/SmolLM2-1.7B-Instruct-GGUF
       file: smollm2-1.7b-instruct-q4_k_m.gguf

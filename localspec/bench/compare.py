@@ -21,7 +21,7 @@ class Record:
     prompt: int
     turn: int
     repeat: int
-    cold: bool  # the prompt was read without help from an earlier repeat
+    cold: bool  # the prompt was read without help from an earlier reading
     sample: Sample
 
 
@@ -61,18 +61,24 @@ def compare(
     options: RequestOptions,
     repeats: int,
     advance: Callable[[int, int], None],
+    cold_prompts: int | None = None,
 ) -> list[Record]:
     """For each prompt, each repeat runs all the modes, in an order that rotates.
 
     Only the first repeat reads a one-turn prompt afresh, so later repeats cost only their decoding. Each
     repeat has drafters of its own, which never see a prompt twice. `advance(done, total)` reports progress.
+    Past the first `cold_prompts` of a workload, a one-turn prompt is read once, untimed, for all the modes.
     """
     check_prompts(loaded, prompts, options)
     records = []
     total = len(prompts) * repeats * len(modes)
     for index, prompt in enumerate(prompts):
+        earlier = sum(other.workload == prompt.workload for other in prompts[:index])
+        shared = cold_prompts is not None and earlier >= cold_prompts and len(prompt.turns) == 1
+        if shared:
+            _read_for_all(loaded, modes, _messages(prompt.turns, [], options), options)
         for repeat in range(repeats):
-            cold = repeat == 0 or len(prompt.turns) > 1
+            cold = (repeat == 0 and not shared) or len(prompt.turns) > 1
             seeded = options if options.seed is not None else options.merged(seed=index * repeats + repeat)
             for step in range(len(modes)):
                 advance((index * repeats + repeat) * len(modes) + step, total)
@@ -82,6 +88,16 @@ def compare(
                     records.append(Record(mode.name, prompt.workload, index, turn, repeat, cold, sample))
     advance(total, total)
     return records
+
+
+def _read_for_all(
+    loaded: Loaded, modes: Sequence[Mode], prompt: str | Messages, options: RequestOptions
+) -> None:
+    """A server keeps its own cache, so it still reads the prompt itself."""
+    Ours("reader", loaded, ()).run(loaded.request(prompt, options.merged(max_tokens=1)))
+    for mode in modes:
+        if isinstance(mode, Stock):
+            mode.copy_cache_from(loaded.target)
 
 
 def _converse(loaded: Loaded, mode: Mode, prompt: Prompt, options: RequestOptions) -> list[Sample]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from localspec.decode.request import Request
+from localspec.engine.model import LlamaModel
 from localspec.engine.stock import StockLlama
 from localspec.engine.worker import on_engine_thread
 from localspec.loading import Loaded
@@ -78,6 +79,9 @@ class Stock:
     def prepare(self, repeat: int, cold: bool) -> None:
         if cold:
             self._llama.forget()
+
+    def copy_cache_from(self, model: LlamaModel) -> None:
+        on_engine_thread(lambda: self._llama.copy_cache_from(model))
 
     def run(self, request: Request) -> Sample:
         options = request.options

@@ -38,6 +38,9 @@ def bench(
     llama_server: Annotated[
         Path | None, option("--llama-server", "PATH", "Also measure this llama-server program.")
     ] = None,
+    cold: Annotated[
+        int | None, option("--cold", "N", "Time the first token on only N prompts of each workload.")
+    ] = None,
     passes: Annotated[
         bool, typer.Option("--passes", help="Time single passes of 1 to 32 rows instead.")
     ] = False,
@@ -58,16 +61,19 @@ def bench(
     given: dict[str, object] = {"--cached": cached, "--rows": rows}
     if passes:
         given = {"--prompts": prompts, "--modes": modes, "--llama-server": llama_server, "--plot": plot}
+        given["--cold"] = cold
         given |= {flag.names[0].split("/")[0]: flags.values.get(flag.key) for flag in REQUEST_FLAGS}
     for name in (name for name, value in given.items() if value is not None):
         raise ConfigError(f"{name} {'cannot be used with' if passes else 'needs'} --passes.")
+    if cold is not None and cold < 1:
+        raise ConfigError(f"--cold must be at least 1, not {cold}.")
     tables.check_writable(csv)
     tables.check_writable(plot)
     check_plot(plot)
     if passes:
         report, table, notes = _passes(flags, cached, rows, repeats or 5)
     else:
-        report, table, notes = _compare(flags, prompts, modes, repeats or 2, llama_server)
+        report, table, notes = _compare(flags, prompts, modes, repeats or 2, llama_server, cold)
     if as_json:
         terminal.write_json(report)
     else:
@@ -83,7 +89,7 @@ Outcome = tuple[dict[str, Any], list[list[str]], list[str]]  # for --json, the t
 
 
 def _compare(
-    flags: Flags, path: Path | None, names: str | None, repeats: int, binary: Path | None
+    flags: Flags, path: Path | None, names: str | None, repeats: int, binary: Path | None, cold: int | None
 ) -> Outcome:
     from localspec.bench.compare import compare, default_modes, open_mode
     from localspec.bench.prompts import read_prompts
@@ -117,7 +123,7 @@ def _compare(
                 servers[name] = stack.enter_context(closing(Server(name, loaded, binary, options, advance)))
         modes = [servers.get(name) or opened[name] for name in chosen]
         with steps("Benchmark") as advance:
-            records = compare(loaded, modes, prompts, options, repeats, advance)
+            records = compare(loaded, modes, prompts, options, repeats, advance, cold)
         report = {**machine_facts(), **loaded.describe(), "options": options.model_dump(), "repeats": repeats}
     rows = summarise(records, {mode.name: mode.plain for mode in modes})
     report |= {"rows": list(map(asdict, rows)), "records": list(map(asdict, records))}

@@ -6,11 +6,17 @@ from typing import NamedTuple
 
 from localspec.drafters.base import Guess
 
-Features = dict[tuple[str, str], float]
+# A weight's key is a drafter's name, its role, and one of four terms: a constant and the log-odds of its
+# confidence when it backs the token, and the same two when it backs another.
+Features = dict[tuple[str, str, int], float]
 
-# First weights for a drafter that backs a token ("for") or another one ("against"), and for its confidence.
-_PRIOR = {"for": 0.0, "for_by": 0.8, "against": -0.7, "against_by": -0.3}
-_PRIOR_VARIANCE = {"for": 1.0, "for_by": 0.15, "against": 0.5, "against_by": 0.1}
+# First weights, fitted to SmolLM2's greedy replies to the built-in prompts.
+_PRIOR = {
+    "free": (0.3, 1.25, -2.5, -0.6),
+    "free beside costly": (0.3, 0.9, -0.85, -0.35),
+    "costly": (0.35, 0.95, -2.3, -0.45),
+}
+_PRIOR_VARIANCE = (3.0, 0.1, 0.5, 0.1)
 _LEAST_VARIANCE = 0.01  # of the prior's: weights keep following a change of subject
 
 
@@ -21,9 +27,13 @@ class Candidate(NamedTuple):
     features: Features
 
 
-def _log_odds(probability: float) -> float:
+def log_odds(probability: float) -> float:
     bounded = min(max(probability, 0.005), 0.995)
     return math.log(bounded / (1 - bounded))
+
+
+def sigmoid(odds: float) -> float:
+    return 1 / (1 + math.exp(-min(max(odds, -30), 30)))
 
 
 class Calibration:
@@ -33,9 +43,13 @@ class Calibration:
         self._weights: Features = {}
         self._variances: Features = {}
 
-    def candidates(self, guesses: Mapping[str, Guess]) -> list[Candidate]:
-        """Each token that some drafter guessed, likeliest first."""
-        odds = {name: _log_odds(guess.confidence) for name, guess in guesses.items()}
+    def candidates(self, guesses: Mapping[str, Guess], costly: str | None = None) -> list[Candidate]:
+        """Each token that some drafter guessed, likeliest first. `costly` names the one that ran a model.
+
+        The free drafters see much the same evidence, so they share one vote.
+        """
+        free = "free beside costly" if costly else "free", 1 / max(len(guesses) - bool(costly), 1)
+        odds = {name: log_odds(guess.confidence) for name, guess in guesses.items()}
         found: dict[int, Candidate] = {}
         for backer in sorted(odds, key=odds.__getitem__, reverse=True):
             token = guesses[backer].token
@@ -43,8 +57,9 @@ class Calibration:
                 continue
             features: Features = {}
             for name, guess in guesses.items():
-                side = "for" if guess.token == token else "against"
-                features[name, side], features[name, side + "_by"] = 1.0, odds[name]
+                role, share = ("costly", 1.0) if name == costly else free
+                term = 0 if guess.token == token else 2
+                features[name, role, term], features[name, role, term + 1] = share, share * odds[name]
             found[token] = Candidate(token, self._chance(features), backer, features)
         return sorted(found.values(), key=lambda candidate: -candidate.chance)
 
@@ -52,14 +67,21 @@ class Calibration:
         for candidate in candidates:
             chance = self._chance(candidate.features)
             curvature = chance * (1 - chance)
-            variances = {key: self._variances.get(key, _PRIOR_VARIANCE[key[1]]) for key in candidate.features}
+            variances = {key: self._variances.get(key, _PRIOR_VARIANCE[key[2]]) for key in candidate.features}
             spread = sum(variances[key] * x * x for key, x in candidate.features.items())
             step = ((candidate.token == truth) - chance) / (1 + max(curvature, 0.05) * spread)
             for key, x in candidate.features.items():
-                self._weights[key] = self._weights.get(key, _PRIOR[key[1]]) + variances[key] * x * step
+                self._weights[key] = (
+                    self._weights.get(key, _PRIOR[key[1]][key[2]]) + variances[key] * x * step
+                )
                 shrunk = variances[key] * (1 - variances[key] * curvature * x * x / (1 + curvature * spread))
-                self._variances[key] = max(shrunk, _LEAST_VARIANCE * _PRIOR_VARIANCE[key[1]])
+                self._variances[key] = max(shrunk, _LEAST_VARIANCE * _PRIOR_VARIANCE[key[2]])
 
     def _chance(self, features: Features) -> float:
-        score = sum(self._weights.get(key, _PRIOR[key[1]]) * x for key, x in features.items())
-        return 1 / (1 + math.exp(-min(max(score, -30), 30)))
+        return sigmoid(sum(self._weights.get(key, _PRIOR[key[1]][key[2]]) * x for key, x in features.items()))
+
+    def trust(self, costly: str) -> float:
+        """The log-odds by which a fairly sure guess of this drafter has proved better than was assumed."""
+        prior = _PRIOR["costly"]
+        changes = (self._weights.get((costly, "costly", term), prior[term]) - prior[term] for term in (0, 1))
+        return sum(change * x for change, x in zip(changes, (1.0, 2.0), strict=True))

@@ -16,7 +16,7 @@ from localspec.decode.request import Request
 from localspec.drafters.base import CostlyDrafter, Drafter
 from localspec.engine.protocol import Logits
 
-_SPEED_MEMORY = 0.98  # for each round
+_SPEED_MEMORY = 0.99  # for each round
 _USUAL_REPLY = 200.0  # tokens, until replies have been seen
 
 
@@ -100,7 +100,7 @@ class Planner:
         self._recent_tokens = _SPEED_MEMORY * self._recent_tokens + len(emitted)
         self._recent_seconds = _SPEED_MEMORY * self._recent_seconds + elapsed
         if self._budget:
-            self._budget.end_round(len(emitted), elapsed)
+            self._budget.end_round(len(emitted), elapsed, self._calibration.trust(self._budget.drafter.name))
 
     def finish(self, request: Request) -> None:
         if request.finish_reason == "stop":
@@ -124,8 +124,9 @@ class Planner:
             return candidates
         if self.adaptive and value <= 0 and not (budget.trial and not pending):
             return candidates
-        if guess := budget.ask(tokens, pending, request.sampler):
-            candidates = self._calibration.candidates({**guesses, budget.drafter.name: guess})
+        if guess := budget.ask(tokens, pending, request.sampler, unread):
+            name = budget.drafter.name
+            candidates = self._calibration.candidates({**guesses, name: guess}, costly=name)
             budget.note_answer(chance, candidates[0].chance)
         return candidates
 

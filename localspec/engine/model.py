@@ -59,7 +59,9 @@ class LlamaModel:
     def _load(self, isa: str | None) -> None:
         if isa:
             fits = self.weight_bytes < _REPACK_SHARE * memory_bytes()
-            self.hook = binding.Hook(isa, self._matrix_types(), fits_in_memory=fits, lock=self.knobs.use_mlock)
+            self.hook = binding.Hook(
+                isa, self._matrix_types(), fits_in_memory=fits, lock=self.knobs.use_mlock
+            )
         with captured_errors() as errors:
             settings = params.model_params(self.knobs, stock_kernels=not isa)
             self._model = lib.llama_model_load_from_file(encode_path(self.path), settings)
@@ -179,18 +181,24 @@ class LlamaModel:
     def kernel_paths(self) -> dict[str, Any]:
         """Which code multiplies each type of matrix in the file, and which attends."""
         if not self.hook:
-            return {"isa": "off", "attention": "stock", "tensor_types": dict.fromkeys(self._matrix_types(), "stock")}
+            return {
+                "isa": "off",
+                "attention": "stock",
+                "tensor_types": dict.fromkeys(self._matrix_types(), "stock"),
+            }
         attention = "own" if self.knobs.flash_attn else "row by row"
         return {"isa": self.hook.isa, "attention": attention, "tensor_types": dict(self.hook.paths)}
 
     def copy_cache_from(self, other: "LlamaModel") -> None:
-        """Take over the cached tokens of another copy of the same model, with the same cache settings."""
-        state = (ctypes.c_uint8 * lib.llama_state_seq_get_size(other._context, 0))()
-        size = lib.llama_state_seq_get_data(other._context, state, len(state), 0)
-        self.rollback(0)
-        if not lib.llama_state_seq_set_data(self._context, state, size, 0):
-            raise EngineError(f"llama.cpp could not copy the cache of {self.path.name}.")
+        other.copy_cache_to(self._context)
         self.tokens = list(other.tokens)
+
+    def copy_cache_to(self, context: Any) -> None:
+        """Replace the cache of another llama.cpp context that has the same model and cache settings."""
+        state = (ctypes.c_uint8 * lib.llama_state_seq_get_size(self._context, 0))()
+        size = lib.llama_state_seq_get_data(self._context, state, len(state), 0)
+        if not lib.llama_state_seq_set_data(context, state, size, 0):
+            raise EngineError(f"llama.cpp could not copy the cache of {self.path.name}.")
 
     def close(self) -> None:
         if self._context:

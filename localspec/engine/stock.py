@@ -10,6 +10,7 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from localspec.engine import params
 from localspec.engine.knobs import Knobs
+from localspec.engine.model import LlamaModel
 from localspec.engine.native import captured_errors, lib, reason
 from localspec.errors import CancelledError, EngineError
 
@@ -42,6 +43,12 @@ class StockLlama:
 
     def forget(self) -> None:
         self._llama.reset()
+
+    def copy_cache_from(self, model: LlamaModel) -> None:
+        model.copy_cache_to(self._llama.ctx)
+        self._llama.n_tokens = len(model.tokens)
+        self._llama.input_ids[: len(model.tokens)] = model.tokens
+        self._llama._requires_eval = True  # it has no logits for them
 
     def generate(
         self, prompt: Sequence[int], limit: int, seed: int, **sampling: Any

@@ -57,6 +57,8 @@ LS_INLINE vf vf_from_halves(const uint8_t *at) { return widen_halves(vreinterpre
  * and cpu.c decides that at run time. */
 #ifdef __ARM_FEATURE_DOTPROD
 #define ALLOW_SDOT ""
+#elif defined(__clang__)
+#define ALLOW_SDOT ".arch_extension dotprod\n\t"
 #else
 #define ALLOW_SDOT ".arch armv8.2-a+dotprod\n\t"
 #endif

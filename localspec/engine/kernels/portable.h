@@ -59,6 +59,15 @@ LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
 }
 #endif
 
+#ifdef LS_COMPACT /* for sanitizers and emulation, under which the specialised code takes minutes to compile */
+#undef LS_INLINE
+#undef LS_UNROLL
+#undef LS_UNROLL_BY
+#define LS_INLINE static __attribute__((noinline, unused))
+#define LS_UNROLL
+#define LS_UNROLL_BY(n)
+#endif
+
 #define LS_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define LS_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define LS_CEIL(n, step) (((n) + (step) - 1) / (step))

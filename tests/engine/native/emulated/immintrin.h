@@ -12,14 +12,8 @@
 
 #undef LS_TARGET_BEGIN
 #undef LS_TARGET_END
-#undef LS_INLINE
-#undef LS_UNROLL
-#undef LS_UNROLL_BY
 #define LS_TARGET_BEGIN(features)
 #define LS_TARGET_END
-#define LS_INLINE static __attribute__((unused)) /* inlining emulated code takes minutes to compile */
-#define LS_UNROLL
-#define LS_UNROLL_BY(n)
 
 /* What SIMDe 0.7 lacks. Its fused multiply-add also rounds twice, which real hardware does not. */
 #define LANEWISE(function, Out, OutLane, In, InLane, value)          \
@@ -47,6 +41,8 @@
 #undef _mm256_fmadd_ps
 #undef _mm512_fmadd_ps
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 LANEWISE(_mm512_cvtepu8_epi32, __m512i, int32_t, __m128i, uint8_t, in[i])
 LANEWISE(_mm512_cvtepi8_epi32, __m512i, int32_t, __m128i, int8_t, in[i])
 LANEWISE(_mm512_cvtepu16_epi32, __m512i, int32_t, __m256i, uint16_t, in[i])
