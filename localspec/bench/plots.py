@@ -52,7 +52,7 @@ def check_plot(path: Path | None) -> None:
     if path.suffix.lower() not in (".svg", ".png"):
         raise ConfigError(f"A chart's file must end in .svg or .png, and {path} does not.")
     if importlib.util.find_spec("matplotlib") is None:
-        raise ConfigError("Charts need matplotlib. Install it with: pip install 'localspec[bench]'")
+        raise ConfigError("Charts need matplotlib. Install it with: pip install matplotlib")
 
 
 def plot_bench(rows: Rows, path: Path) -> None:

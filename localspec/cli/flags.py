@@ -90,7 +90,7 @@ SPECULATION_FLAGS = (
         "--adaptive/--no-adaptive",
         _SPECULATIVE + "adaptive",
         bool,
-        "Stop drafting when the draft is unsure (default), or always draft --n-draft tokens.",
+        "Draft only what pays (default), or always draft --n-draft tokens.",
     ),
     _flag("--max-model-len", _SPECULATIVE + "max_model_len", int, "Stop drafting past N tokens of context."),
     _flag("--exact/--no-exact", "exact", bool, "Refuse to run if exactness cannot be promised."),

@@ -51,6 +51,7 @@ class Planner:
         self._recent_tokens, self._recent_seconds = 1.0, pass_seconds
         self._usual_reply = _USUAL_REPLY
         self._round_started = 0.0
+        self._has_drafted = False  # the very first guess is always scored, to time a second row
 
     def begin(self, request: Request, cached: int, prefill_seconds: float) -> None:
         """The target has read the prompt. A costly drafter reads it too, if that will pay."""
@@ -75,8 +76,9 @@ class Planner:
             if not candidates or request.vocabulary.is_end(candidates[0].token):
                 break  # the row before an end token already yields it
             reach *= candidates[0].chance
-            if self.adaptive and reach <= prices[0]:
+            if self.adaptive and reach <= prices[0] and self._has_drafted:
                 break
+            self._has_drafted = True
             draft.tokens.append(candidates[0].token)
             draft.drafters.append(candidates[0].drafter)
         return draft

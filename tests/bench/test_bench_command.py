@@ -81,7 +81,7 @@ def test_refusals(tiny, arguments, message):
 
 def test_a_missing_matplotlib_is_named_before_anything_loads(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "localspec[bench]" in refusal_of("bench", "-m", "absent.gguf", "--plot", tmp_path / "a.svg")
+    assert "pip install matplotlib" in refusal_of("bench", "-m", "absent.gguf", "--plot", tmp_path / "a.svg")
 
 
 def test_verify_passes_on_our_kernels(tiny):
