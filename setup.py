@@ -11,7 +11,15 @@ from setuptools.command.build_py import build_py
 KERNELS = Path("localspec/engine/kernels")
 
 # Contraction would fuse multiplies and adds differently for each instruction set, and change the bits.
-GNU_FLAGS = ["-std=c11", "-O3", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fno-wrapv", "-fvisibility=hidden"]
+GNU_FLAGS = [
+    "-std=c11",
+    "-O3",
+    "-g0",
+    "-ffp-contract=off",
+    "-fno-fast-math",
+    "-fno-wrapv",
+    "-fvisibility=hidden",
+]
 MSVC_FLAGS = ["/std:c11", "/O2", "/fp:precise", "/Zc:preprocessor"]
 
 

@@ -31,14 +31,18 @@ def perplexity(spec: str) -> None:
     """Over the built-in prompts as one text, in windows of 512 tokens."""
     losses = []
     for stock in (False, True):
-        with closing(LlamaModel(fetch(resolve(spec)), Knobs(context_length=512), 512, stock_kernels=stock)) as model:
+        with closing(
+            LlamaModel(fetch(resolve(spec)), Knobs(context_length=512), 512, stock_kernels=stock)
+        ) as model:
             tokens, parts = model.vocabulary.encode([(TEXT, False)])[:1025], []
             for start in range(0, len(tokens) - 1, 512):
                 window = tokens[start : start + 513]
                 model.rollback(0)
                 logits = model.score(window[:-1], len(window) - 1).astype(np.float64)
                 top = logits.max(1)
-                parts.append(np.log(np.exp(logits.T - top).sum(0)) + top - logits[range(len(top)), window[1:]])
+                parts.append(
+                    np.log(np.exp(logits.T - top).sum(0)) + top - logits[range(len(top)), window[1:]]
+                )
             losses.append(np.concatenate(parts))
     ours, theirs = losses
     error = (ours - theirs).std() / len(ours) ** 0.5
@@ -49,7 +53,9 @@ def perplexity(spec: str) -> None:
 def digests(spec: str) -> None:
     found = {}
     for threads, n_batch in ((1, 512), (2, 1), (3, 7)):
-        with Runner(spec, speculative_config={"method": "none"}, n_threads=threads, n_batch=n_batch) as runner:
+        with Runner(
+            spec, speculative_config={"method": "none"}, n_threads=threads, n_batch=n_batch
+        ) as runner:
             for state in ("cold", "warm"):
                 result = runner.generate(TEXT[:150], max_tokens=6, temperature=0)
                 assert bool(result.stats.cached_tokens) == (state == "warm")
@@ -71,7 +77,9 @@ def start(spec: str) -> None:
     ref = resolve(spec)
     paths = str(fetch(ref)), str(fetch(recommended_draft(ref)))
     before = f"target, draft = {paths!r}; threads = {physical_cores()}\n"
-    after = "\nimport resource, sys; print(resource.getrusage(0).ru_maxrss * (sys.platform == 'darwin' or 1024))"
+    after = (
+        "\nimport resource, sys; print(resource.getrusage(0).ru_maxrss * (sys.platform == 'darwin' or 1024))"
+    )
     runs = {name: [] for name in STARTS}
     for _ in range(6):
         for name, code in STARTS.items():
@@ -94,7 +102,10 @@ def scaling(spec: str) -> None:
             model.score(tokens[:length], 1)
             seconds, grown = time.perf_counter() - started, psutil.Process().memory_info().rss - loaded
             cache = model.bytes_read(length) - model.bytes_read(0)
-            print(f"{length} tokens: {seconds:.1f} s, {grown / MEGABYTE:+.0f} MB, cache {cache / MEGABYTE:.0f} MB", end="; ")
+            print(
+                f"{length}: {seconds:.1f} s, {grown / MEGABYTE:+.0f} MB, cache {cache / MEGABYTE:.0f} MB",
+                end="; ",
+            )
     print()
 
 

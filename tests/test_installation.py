@@ -35,5 +35,7 @@ def test_an_installed_wheel_has_its_kernels_registry_and_prompts(installed, tiny
 
     assert python("-c", "import localspec; print(localspec.__file__)").startswith(str(installed))
     assert "smollm2_1_7b" in python("-m", "localspec", "list")
-    verdict = json.loads(python("-m", "localspec", "verify", "-m", tiny(quant="q4_0"), "--no-adaptive", "--json"))
+    verdict = json.loads(
+        python("-m", "localspec", "verify", "-m", tiny(quant="q4_0"), "--no-adaptive", "--json")
+    )
     assert verdict["identical"] and verdict["exact"] and verdict["prompts"][0]["drafted"]

@@ -1,4 +1,4 @@
-"""A scripted target and drafters on a simulated clock, so that the planner's choices can be tested exactly."""
+"""A scripted target and drafters on a simulated clock, to test the planner's choices exactly."""
 
 import random
 
@@ -40,7 +40,7 @@ class Words:
 
 
 class ScriptedModel:
-    """Sure of itself, and right with the chance `accuracy`. A pass takes `first` + `extra` for each more row."""
+    """Sure, and right with the chance `accuracy`. A pass takes `first`, and `extra` for each more row."""
 
     n_vocab, context_length = VOCAB, 100_000
 

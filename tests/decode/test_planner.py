@@ -85,7 +85,9 @@ def test_the_model_is_not_asked_what_a_lookup_knows():
     assert len(rig.draft.passes) < 20
 
 
-@pytest.mark.parametrize(("prompt_length", "max_tokens", "reads"), [(300, 200, True), (20_000, 200, False), (300, 4, False)])
+@pytest.mark.parametrize(
+    ("prompt_length", "max_tokens", "reads"), [(300, 200, True), (20_000, 200, False), (300, 4, False)]
+)
 def test_a_draft_reads_a_long_prompt_only_if_that_will_pay(prompt_length, max_tokens, reads):
     rig = Rig(draft=(*CHEAP, 0.9))
     rig.run(max_tokens, prompt_length)

@@ -77,7 +77,9 @@ def test_clang_with_address_and_undefined_behaviour_sanitizers(tmp_path, definit
 def test_every_x86_instruction_set_under_emulation(tmp_path, definition):
     need(ON_X86_LINUX and Path("/usr/include/simde").is_dir(), "SIMDe")
     emulated = NATIVE / "emulated"
-    driver = build(tmp_path, "cc", "-O1", "-DLS_COMPACT", "-Wno-psabi", f"-I{emulated}", cpu=emulated / "cpu.c")
+    driver = build(
+        tmp_path, "cc", "-O1", "-DLS_COMPACT", "-Wno-psabi", f"-I{emulated}", cpu=emulated / "cpu.c"
+    )
     names = ["avx512_vnni", "avx512", "avx_vnni", "avx2", "scalar"]
     assert digests(driver) == dict.fromkeys(names, definition)
 

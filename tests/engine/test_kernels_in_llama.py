@@ -92,7 +92,7 @@ def test_attention_matches_stock_for_each_head_size(tiny, head_size, n_head_kv):
 @pytest.mark.parametrize(("arch", "cache"), [("llama", "f16"), ("llama", "q8_0"), ("gpt-oss", "f16")])
 @pytest.mark.parametrize("stock", [False, True])
 def test_attention_does_not_depend_on_which_cells_hold_the_sequence(tiny, arch, cache, stock):
-    """Another sequence takes the low cells and then leaves, so our later tokens land before our earlier ones."""
+    """Another sequence takes the low cells and leaves, so our later tokens land before our earlier ones."""
     with opened(tiny(arch), stock, sequences=2, cache_type_k=cache, cache_type_v=cache) as model:
         expected = in_pieces(model, [30])[30:]
         model.rollback(0)
