@@ -17,6 +17,8 @@ from localspec.drafters.base import CostlyDrafter, Drafter
 from localspec.engine.protocol import Logits
 
 _SPEED_MEMORY = 0.99  # for each round
+_PLAIN_EVERY = 8  # rounds, while drafting gains less than _CLEAR_GAIN: the cost of one row must stay known
+_CLEAR_GAIN = 1.25
 _USUAL_REPLY = 200.0  # tokens, until replies have been seen
 
 
@@ -51,6 +53,7 @@ class Planner:
         self._recent_tokens, self._recent_seconds = 1.0, pass_seconds
         self._usual_reply = _USUAL_REPLY
         self._round_started = 0.0
+        self._rounds_since_plain = 0
         self._has_drafted = False  # the very first guess is always scored, to time a second row
 
     def begin(self, request: Request, cached: int, prefill_seconds: float) -> None:
@@ -67,6 +70,8 @@ class Planner:
     def draft(self, request: Request) -> Draft:
         self._round_started = self._clock()
         draft, reach = Draft(), 1.0
+        if self.adaptive and self._rounds_since_plain >= _PLAIN_EVERY and not self._gains_clearly(request):
+            return draft
         for depth in range(self._room(request)):
             prices = self._row_prices(depth, len(request.tokens) - 1)
             if self.adaptive and depth and reach <= prices[0]:
@@ -94,6 +99,7 @@ class Planner:
     ) -> None:
         """The target took `seconds` over `scored`, and the round emitted these tokens."""
         self.costs.observe(len(scored), len(request.tokens) - len(emitted) - 1, seconds)
+        self._rounds_since_plain = self._rounds_since_plain + 1 if draft.tokens else 0
         for candidates, token in zip(draft.candidates, emitted, strict=False):
             self._calibration.learn(candidates, token)
         for drafter in self.drafters:
@@ -143,6 +149,9 @@ class Planner:
         """A pass also yields the token after its draft, so the draft stops one short of every limit."""
         room = min(self.max_draft, request.remaining - 1)
         return room if self._max_length is None else min(room, self._max_length - len(request.tokens) - 1)
+
+    def _gains_clearly(self, request: Request) -> bool:
+        return self._speed() * self.costs.seconds(1, len(request.tokens)) > _CLEAR_GAIN
 
     def _speed(self) -> float:
         return self._recent_tokens / self._recent_seconds
