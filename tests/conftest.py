@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -14,6 +15,9 @@ REAL_MODELS = Path(__file__).parent.parent / ".pytest_cache" / "localspec-home"
 _HOMES = ("HOME", "USERPROFILE")
 _OTHER_STORES = ("OLLAMA_MODELS", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME")
 _REAL_ENVIRONMENT = {name: os.environ[name] for name in (*_HOMES, *_OTHER_STORES) if name in os.environ}
+
+# A background job inherits an ignored SIGINT and would pass that on to the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile(
     "localspec", derandomize=True, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]

@@ -98,7 +98,7 @@ def measure_passes(
         passes: list[Timing] = []
         prompt, lengths = None, sorted(set(cached))
         if lengths[-1] >= PROMPT_TOKENS:
-            prompt = Timing.of(0, PROMPT_TOKENS, [both(0, PROMPT_TOKENS, 1) for _ in range(min(repeats, 2))])
+            prompt = Timing.of(0, PROMPT_TOKENS, [both(0, PROMPT_TOKENS, 1)])
         filled = min(len(ours.tokens), lengths[-1])
         _timed(ours, filled, tokens[filled : lengths[-1]], 0)
         if ours.tokens:  # reading them again would take the stock kernels minutes

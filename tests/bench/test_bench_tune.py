@@ -70,7 +70,7 @@ def test_candidates_are_the_quantisations_present_or_cheap(monkeypatch):
     monkeypatch.setattr("localspec.bench.drafts.fetch_pair", lambda *_: None)
     monkeypatch.setattr("localspec.bench.drafts.local_path", lambda ref: ref.quant == "f16")
     refs = candidate_drafts(from_keywords("smollm2_1_7b", {"method": "auto"}), None)
-    assert [ref.name for ref in refs] == ["smollm2_135m", "smollm2_135m:q4_0", "smollm2_135m:f16"]
+    assert [ref.name for ref in refs] == ["smollm2_135m:q4_0", "smollm2_135m:f16"]
 
 
 def test_the_users_choices_beat_the_stored_ones(tiny):

@@ -6,6 +6,9 @@
 #include <arm_neon.h>
 #include <math.h>
 
+#ifdef __clang__
+LS_TARGET_BEGIN("dotprod")
+#endif
 #define LANES 8
 #define SUMS_IN_PAIRS 0
 
@@ -55,10 +58,8 @@ LS_INLINE vf vf_from_halves(const uint8_t *at) { return widen_halves(vreinterpre
 
 /* In assembly, because compilers offer the intrinsic only when the whole build may assume the extension,
  * and cpu.c decides that at run time. */
-#ifdef __ARM_FEATURE_DOTPROD
+#if defined(__ARM_FEATURE_DOTPROD) || defined(__clang__)
 #define ALLOW_SDOT ""
-#elif defined(__clang__)
-#define ALLOW_SDOT ".arch_extension dotprod\n\t"
 #else
 #define ALLOW_SDOT ".arch armv8.2-a+dotprod\n\t"
 #endif
@@ -156,6 +157,9 @@ LS_INLINE f8 f8_sum_each(const f8 v[8]) { return (f8){sum_each_of_four(v), sum_e
 
 #include "attend.h"
 #include "tile.h"
+#ifdef __clang__
+LS_TARGET_END
+#endif
 
 const ls_isa ls_neon = {"neon", quantise, multiply, attend, grid_dot};
 #endif
