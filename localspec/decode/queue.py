@@ -27,7 +27,8 @@ class RequestQueue:
 
     def __init__(self, decoder: Decoder, interrupt: Callable[[bool], None]) -> None:
         self._decoder, self._interrupt = decoder, interrupt
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # taken directly: Ctrl-C can split the entry of a Condition
+        self._changed = threading.Condition(self._lock)
         self._waiting: deque[Ticket] = deque()
         self._running: Ticket | None = None
         self._closed = False
@@ -36,7 +37,7 @@ class RequestQueue:
         """The request's next chunk, or None after its last. It joins the queue at the first call."""
         request = ticket.request
         while True:
-            with self._changed:
+            with self._lock:
                 if self._closed and not request.finish_reason:
                     ticket.error = ticket.error or CancelledError("The runner was closed.")
                 if ticket.error:
@@ -52,7 +53,7 @@ class RequestQueue:
 
     def _advance(self) -> None:
         """One round of the oldest request. On the engine's thread, Ctrl-C cannot split its bookkeeping."""
-        with self._changed:
+        with self._lock:
             if self._closed or self._running or not self._waiting:
                 return
             ticket = self._running = self._waiting[0]
@@ -62,7 +63,7 @@ class RequestQueue:
         except Exception as error:
             ticket.error = ticket.error or error
         finally:
-            with self._changed:
+            with self._lock:
                 self._running = None
                 if (ticket.error or ticket.request.finish_reason) and ticket in self._waiting:
                     self._waiting.remove(ticket)
@@ -70,7 +71,7 @@ class RequestQueue:
 
     def cancel(self, ticket: Ticket) -> None:
         """Stop the request's work, even in the middle of a pass."""
-        with self._changed:
+        with self._lock:
             ticket.error = ticket.error or CancelledError("The request was cancelled.")
             if ticket in self._waiting:
                 self._waiting.remove(ticket)
@@ -80,7 +81,7 @@ class RequestQueue:
 
     def close(self) -> None:
         """Cancel every request, and return once the models are idle."""
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._interrupt(True)
             if self._running:

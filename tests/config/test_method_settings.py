@@ -5,7 +5,7 @@ from localspec.config.settings import MODEL_FREE, SuffixSettings
 from localspec.errors import ConfigError
 from localspec.models.ref import resolve
 
-SMALL, LARGE = "smollm2_135m", "smollm2_1_7b"
+SMALL, LARGE = "smollm2_135m:q4_0", "smollm2_1_7b"
 
 
 def settle(**config):
