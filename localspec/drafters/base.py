@@ -4,33 +4,44 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from localspec.engine.protocol import Logits
+from localspec.engine.protocol import Logits, States
 from localspec.sampling.sampler import Sampler
 
 
 class Guess(NamedTuple):
     token: int
     confidence: float  # from 0 to 1; the planner learns how far to trust it
+    others: tuple[tuple[int, float], ...] = ()  # runners-up with their confidences, likeliest first
 
 
 class Drafter(ABC):
     """Guesses one token at a time, so that the planner can continue one drafter's guess with another's.
 
-    Within a request `tokens`, the prompt and the reply so far, only ever grows.
+    It serves one request at a time. Within a request `tokens`, the prompt and the reply so far, only grows.
     """
 
     name: str
 
     @abstractmethod
     def begin(self, prompt: Sequence[int]) -> None:
-        """A new request starts."""
+        """A new request starts. The target has yet to read its prompt."""
 
     @abstractmethod
     def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
-        """The token after `tokens` and then `pending`, the unverified draft so far."""
+        """The token after `tokens` and then `pending`, one unverified branch of the draft.
 
-    def observe(self, scored: Sequence[int], logits: Logits) -> None:  # noqa: B027 (optional)
-        """The target's logits, [len(scored), n_vocab], after each token of a pass."""
+        Within a round the branches come in any order, each after those that it extends.
+        """
+
+    def observe(self, contexts: Sequence[tuple[int, int]], logits: Logits) -> None:  # noqa: B027 (optional)
+        """The target's logits, [len(contexts), n_vocab], for every row of a round, after these two tokens."""
+
+    def absorb(self, start: int, states: States) -> None:  # noqa: B027 (optional)
+        """The target's hidden states at verified positions from `start` on, if it has a `Tap`.
+
+        When `guess` is called, the last state given is that of position `len(tokens) - 2`. Positions that the
+        target reused from an earlier request are never given. The array is the drafter's to keep.
+        """
 
     def finish(self, tokens: list[int]) -> None:  # noqa: B027 (optional)
         """The request has ended."""

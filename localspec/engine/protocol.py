@@ -1,12 +1,13 @@
 """What the decode loop and the drafters need of a model. Importing this module loads nothing native."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+States = NDArray[np.float32]  # hidden states, [positions, width]
 
 
 class Model(Protocol):
@@ -22,6 +23,51 @@ class Model(Protocol):
 
     def rollback(self, length: int) -> None:
         """Keep at most the first `length` tokens. A model that cannot undo only some of them keeps none."""
+
+
+class Part(NamedTuple):
+    """One request's tokens in a shared pass."""
+
+    slot: int
+    tokens: Sequence[int]
+    rows: int  # how many of the last tokens need logits
+    parents: Sequence[int] | None = None  # of a tree: each token's parent, an earlier one; -1 for the first
+
+
+class Scored(NamedTuple):
+    logits: Logits  # [rows, n_vocab], valid until the next pass
+    states: States | None = None  # with a tap: of the part's last tokens, at least `rows` of them
+
+
+class Target(Protocol):
+    """A model with a slot for each request that it can serve at once."""
+
+    n_vocab: int
+    cached: list[list[int]]  # the tokens in each slot
+    max_rows: int  # of logits, in one pass
+    max_branches: int  # of all the trees in one pass, beyond the first of each
+
+    def score_parts(self, parts: Sequence[Part]) -> list[Scored]:
+        """One pass. A chain is appended to its slot; a tree waits for `keep_branch`."""
+
+    def keep_branch(self, slot: int, last: int) -> None:
+        """Append the slot's tree from its first token down to the one at index `last`, and drop the rest."""
+
+    def rollback(self, length: int, slot: int = 0) -> None:
+        """As in `Model`."""
+
+    def share(self, source: int, slot: int, length: int) -> None:
+        """Make `slot` hold just the first `length` tokens of `source`."""
+
+
+class Tap(Protocol):
+    """Reads hidden states out of a target after each call of llama.cpp, which is then one micro-batch."""
+
+    every_row: bool  # whether it wants the states of tokens whose logits nobody needs, such as a prompt's
+    outputs_only: bool  # whether llama.cpp computes its state only for tokens that are flagged for logits
+
+    def read(self, tokens: int, outputs: int) -> States:
+        """A new array, with a row for each of the call's `outputs` if `outputs_only`, else for each token."""
 
 
 def common_prefix(left: Sequence[int], right: Sequence[int]) -> int:

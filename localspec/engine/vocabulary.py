@@ -15,24 +15,24 @@ class Vocabulary:
     """Valid while its model is loaded."""
 
     def __init__(self, model: Any) -> None:
-        self._vocab = lib.llama_model_get_vocab(model)
+        self.handle = lib.llama_model_get_vocab(model)
         self._pieces: dict[int, bytes] = {}
-        self.size: int = lib.llama_vocab_n_tokens(self._vocab)
-        self._bos: int = lib.llama_vocab_bos(self._vocab)
+        self.size: int = lib.llama_vocab_n_tokens(self.handle)
+        self._bos: int = lib.llama_vocab_bos(self.handle)
         self.bos_text = self._text(self._bos)
-        self.eos_text = self._text(lib.llama_vocab_eos(self._vocab))
+        self.eos_text = self._text(lib.llama_vocab_eos(self.handle))
         template = lib.llama_model_chat_template(model, None)
         self.chat_template: str | None = template.decode(errors="replace") if template else None
         count = ctypes.c_int32()
-        banned = lib.llama_vocab_get_suppress_tokens(self._vocab, ctypes.byref(count))
+        banned = lib.llama_vocab_get_suppress_tokens(self.handle, ctypes.byref(count))
         self.suppressed = [banned[i] for i in range(count.value) if 0 <= banned[i] < self.size]
 
     def _text(self, token: int) -> str:
-        return lib.llama_vocab_get_text(self._vocab, token).decode(errors="replace") if token >= 0 else ""
+        return lib.llama_vocab_get_text(self.handle, token).decode(errors="replace") if token >= 0 else ""
 
     @cached_property
     def _control_ids(self) -> dict[str, int]:
-        control = (t for t in range(self.size) if lib.llama_vocab_get_attr(self._vocab, t) & _CONTROL)
+        control = (t for t in range(self.size) if lib.llama_vocab_get_attr(self.handle, t) & _CONTROL)
         return {text: token for token in control if (text := self._text(token))}
 
     @cached_property
@@ -59,7 +59,7 @@ class Vocabulary:
                     plain, done = "", match.end()
                 plain += text[done:]
             tokens += self._tokenize(plain, control=False)
-        if self._bos >= 0 and lib.llama_vocab_get_add_bos(self._vocab) and tokens[:1] != [self._bos]:
+        if self._bos >= 0 and lib.llama_vocab_get_add_bos(self.handle) and tokens[:1] != [self._bos]:
             tokens.insert(0, self._bos)
         return tokens
 
@@ -67,7 +67,7 @@ class Vocabulary:
         data, room = text.encode(), len(text) + 8
         while data:
             tokens = (lib.llama_token * room)()
-            count = lib.llama_tokenize(self._vocab, data, len(data), tokens, room, False, control)
+            count = lib.llama_tokenize(self.handle, data, len(data), tokens, room, False, control)
             if count >= 0:
                 return list(tokens[:count])
             room = -count
@@ -78,11 +78,11 @@ class Vocabulary:
         room = 64
         while token not in self._pieces:
             buffer = ctypes.create_string_buffer(room)
-            length = lib.llama_token_to_piece(self._vocab, token, buffer, room, 0, False)
+            length = lib.llama_token_to_piece(self.handle, token, buffer, room, 0, False)
             if length >= 0:
                 self._pieces[token] = buffer.raw[:length]
             room = -length
         return self._pieces[token]
 
     def is_end(self, token: int) -> bool:
-        return bool(lib.llama_vocab_is_eog(self._vocab, token))
+        return bool(lib.llama_vocab_is_eog(self.handle, token))

@@ -20,6 +20,7 @@ class Sampler:
 
     def __init__(self, options: RequestOptions, prompt: Sequence[int]) -> None:
         self.seed: int = secrets.randbits(32) if options.seed is None else options.seed
+        self.runners_up = 0  # how many of them a drafter should name; the planner sets it for trees
         self._options = options
         self._history = array("q", prompt[-REPEAT_WINDOW:])
         self._reply_start = len(self._history)

@@ -56,6 +56,12 @@ int ls_hook_take_failures(ls_hook *hook) {
     return failures;
 }
 
+/* llama.cpp marks this node as an output, so it outlasts the graph's run. NULL unless it has the given shape. */
+const float *ls_final_states(const ls_hook *hook, int64_t rows, int64_t width) {
+    const ls_tensor *t = hook->final_norm;
+    return t && t->type == T_F32 && t->ne[0] == width && t->ne[1] == rows && t->nb[1] == (size_t)width * sizeof(float) ? t->data : NULL;
+}
+
 static bool plan(ls_hook *hook, const ls_tensor *node, ls_note *note) {
     const ls_engine *engine = hook->engine;
     *note = (ls_note){.op = node->op};
@@ -80,7 +86,8 @@ bool ls_offer(ls_tensor *node, bool ask, void *user) {
     uint8_t *params = (uint8_t *)node->op_params;
     ls_note note;
     if (!ask) return true;
-    if (hook->computed) hook->graph++, hook->computed = false;
+    if (hook->computed) hook->graph++, hook->computed = false, hook->final_norm = NULL;
+    if (!strcmp(node->name, "result_norm")) hook->final_norm = node;
     if (node->op == hook->engine->op_set_rows) ls_note_cache_write(hook, node);
     if (node->op == hook->custom_op && !memcmp(params, hook->custom_params, LS_CUSTOM_BYTES)) {
         memcpy(&note, params + LS_CUSTOM_BYTES, sizeof note);

@@ -65,6 +65,7 @@ typedef struct {
     uint64_t graph; /* counts graph runs, so that threads know when what they prepared is stale */
     bool computed;  /* since the last node was offered */
     uint64_t failures;
+    const ls_tensor *final_norm; /* of the last graph: the input of the output head */
     ls_record **records; /* an open hash table */
     size_t record_slots, record_count;
     ls_slab *slabs;
@@ -108,6 +109,7 @@ LS_API ls_hook *ls_hook_new(const ls_engine *engine, int isa_index, int options)
 LS_API bool ls_hook_adopt(ls_hook *hook, const ls_tensor *custom);
 LS_API void ls_hook_free(ls_hook *hook);
 LS_API int ls_hook_take_failures(ls_hook *hook);
+LS_API const float *ls_final_states(const ls_hook *hook, int64_t rows, int64_t width);
 LS_API bool ls_offer(ls_tensor *node, bool ask, void *hook);
 LS_API void ls_compute(ls_tensor *node, int index, int threads, void *hook);
 LS_API bool ls_flag_is_set(void *flag);
