@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from localspec.drafters.base import CostlyDrafter, Guess
+from localspec.drafters.vocabulary import DraftVocabulary
 from localspec.engine.protocol import Model, common_prefix
 from localspec.errors import EngineError
 from localspec.sampling.sampler import Sampler
@@ -16,11 +17,19 @@ class DraftModel(CostlyDrafter):
 
     name = "draft_model"
 
-    def __init__(self, model: Model, target_vocab: int, step_seconds: float, reuse: bool = True) -> None:
+    def __init__(
+        self,
+        model: Model,
+        target_vocab: int,
+        step_seconds: float,
+        reuse: bool = True,
+        vocabulary: DraftVocabulary | None = None,
+    ) -> None:
         self.step_seconds = step_seconds
         self._model = model
         self._target_vocab = target_vocab
         self._reuse = reuse
+        self._vocabulary = vocabulary
         self._settled = 0  # cached tokens that are known to be the request's own
         self._failed = False
 
