@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass
@@ -55,6 +55,23 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text; incomplete only in the last call of a reply that ends with "length"
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """More of the call at `index`. Its first delta has the id and the name."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Result:
     text: str
     token_ids: list[int]
@@ -63,6 +80,8 @@ class Result:
     logits_digest: str  # a hash of the target's logits at every emitted position
     stats: Stats
     logprobs: list[Logprob] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
@@ -70,6 +89,10 @@ class Result:
         fields = {name: getattr(self, name) for name in names} | {"stats": self.stats.to_dict()}
         if self.logprobs is not None:
             fields["logprobs"] = [entry.to_dict() for entry in self.logprobs]
+        if self.reasoning:
+            fields["reasoning"] = self.reasoning
+        if self.tool_calls:
+            fields["tool_calls"] = [asdict(call) for call in self.tool_calls]
         return fields
 
 
@@ -82,3 +105,5 @@ class Chunk:
     logprobs: list[Logprob] | None = None
     result: Result | None = None
     drafter: str | None = None  # the method that guessed the token, if one did
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
