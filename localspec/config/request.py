@@ -1,13 +1,16 @@
 """The options of one request, and the keyword arguments that `Runner` takes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from localspec.config.validation import Checked
+from localspec.config.constraints import CONSTRAINTS, bounded, schema_text
+from localspec.config.tools import ToolChoice, Tools
+from localspec.config.validation import Checked, SettingError
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+Biases = dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]]
 
 
 class RequestOptions(Checked):
@@ -27,10 +30,71 @@ class RequestOptions(Checked):
     logprobs: Annotated[bool, Field(validate_default=True)] = False
     system: str | None = None
     raw: bool = False
+    enable_thinking: bool | None = None  # None: as the chat template has it
+    logit_bias: Biases | None = None  # by token id
+    prediction: str | None = None  # text that the reply is expected to resemble; only a draft
+    json_schema: str | None = None  # always JSON text, however it was given
+    json_object: bool = False
+    regex: str | None = None
+    choices: tuple[str, ...] | None = None
+    grammar: str | None = None  # GBNF or Lark
+    tools: Tools = ()
+    tool_choice: ToolChoice = None
+    parallel_tool_calls: bool = True
 
     def merged(self, **overrides: Any) -> "RequestOptions":
-        """These options with `overrides` in place, validated."""
-        return RequestOptions(**{**dict(self), **overrides}) if overrides else self
+        """These options with `overrides` in place, validated. A new constraint replaces the old one."""
+        kept = dict(self)
+        if _constraints_in(overrides):
+            kept = {name: value for name, value in kept.items() if name not in CONSTRAINTS}
+        return RequestOptions(**{**kept, **overrides}) if overrides else self
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the option that constrains the reply, if one does."""
+        return next(iter(_constraints_in(dict(self))), None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _boolean_schema(cls, data: Any) -> Any:
+        """`true` is a schema, where any other option that is no switch refuses it."""
+        if isinstance(data, Mapping) and isinstance(data.get("json_schema"), bool):
+            return {**data, "json_schema": schema_text(data["json_schema"])}
+        return data
+
+    @model_validator(mode="after")
+    def _one_constraint(self) -> "RequestOptions":
+        given = _constraints_in(dict(self))
+        if len(given) > 1:
+            raise SettingError(given[0], f"cannot be combined with {given[1]}. Give only one of them.")
+        return self
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _as_json_text(cls, value: Any) -> str | None:
+        return None if value is None else schema_text(value)
+
+    @field_validator("regex", "grammar")
+    @classmethod
+    def _not_too_long(cls, value: str | None) -> str | None:
+        return value and bounded(value)
+
+    @field_validator("choices")
+    @classmethod
+    def _some_choices(cls, value: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if value == ():
+            raise ValueError("must have at least one entry.")
+        bounded("|".join(value or ()))
+        return value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _ids_to_numbers(cls, value: Any) -> Any:
+        if value is not None and (
+            not isinstance(value, Mapping) or any(isinstance(x, bool) for pair in value.items() for x in pair)
+        ):
+            raise ValueError("must map token ids to numbers, as in {1234: -5}.")
+        return value or None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -47,6 +111,11 @@ class RequestOptions(Checked):
     @classmethod
     def _implied_by_top_logprobs(cls, value: bool, info: ValidationInfo) -> bool:
         return value or bool(info.data.get("top_logprobs"))
+
+
+def _constraints_in(options: Mapping[str, Any]) -> list[str]:
+    given = [name for name in CONSTRAINTS if options.get(name) is not None]
+    return [name for name in given if name != "json_object" or options[name]]
 
 
 class RequestKwargs(TypedDict, total=False):
@@ -66,6 +135,17 @@ class RequestKwargs(TypedDict, total=False):
     logprobs: bool
     system: str | None
     raw: bool
+    enable_thinking: bool | None
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None
+    prediction: str | None
+    json_schema: Mapping[str, Any] | bool | str | None
+    json_object: bool
+    regex: str | None
+    choices: Sequence[str] | None
+    grammar: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
 
 
 class KnobKwargs(TypedDict, total=False):
@@ -86,5 +166,6 @@ class KnobKwargs(TypedDict, total=False):
     offload_kqv: bool
     rope_freq_base: float
     rope_freq_scale: float
+    n_parallel: int
     exact: bool
     on_incompatible: Literal["error", "plain"]

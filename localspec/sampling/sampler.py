@@ -7,38 +7,85 @@ from collections.abc import Sequence
 import numpy as np
 
 from localspec.config.request import RequestOptions
-from localspec.sampling.draw import draw, draw_among
+from localspec.sampling.cursor import Cursor, Grammar, Lookahead, Mask
+from localspec.sampling.draw import Ranked, draw, standings, standings_among
 from localspec.sampling.filters import NEGLIGIBLE, candidates
 from localspec.sampling.penalties import REPEAT_WINDOW, has_penalties, penalise
-from localspec.sampling.ranking import Floats, best_id
+from localspec.sampling.ranking import Floats, best_id, top_ids
 
 _NEAR = 12.0  # a confidence ignores tokens that are e^12 times less likely than the best
+_LOWEST = np.finfo(np.float32).min
+
+Guessed = tuple[int, float, tuple[tuple[int, float], ...]]  # a token, its confidence, and runners-up
 
 
 class Sampler:
-    """Only `commit` changes state, so looking at a position, however often, uses up no randomness."""
+    """Only `commit` changes state, so looking at a position, however often, uses up no randomness.
 
-    def __init__(self, options: RequestOptions, prompt: Sequence[int]) -> None:
+    `pending` is always one unverified branch after the committed tokens. Branches may come in any order.
+    """
+
+    def __init__(
+        self, options: RequestOptions, prompt: Sequence[int], grammar: Grammar | None = None
+    ) -> None:
         self.seed: int = secrets.randbits(32) if options.seed is None else options.seed
         self.runners_up = 0  # how many of them a drafter should name; the planner sets it for trees
+        self.prediction: list[int] = []  # the tokens of `options.prediction`, from whoever has the tokenizer
+        self.constrained = grammar is not None
         self._options = options
         self._history = array("q", prompt[-REPEAT_WINDOW:])
         self._reply_start = len(self._history)
+        self._cursor = Cursor(grammar) if grammar else None
+        self._lookahead = Lookahead(self._cursor) if self._cursor else None
+        biases = sorted((options.logit_bias or {}).items())
+        self._biased = np.array([token for token, _ in biases], np.intp)
+        self._biases = np.array([bias for _, bias in biases], np.float32)
 
     def pick(self, logits: Floats) -> int:
         """The token for the next position."""
-        scores = self._scores(logits, ())
+        scores, greedy = self._scores(logits, ()), self._options.temperature == 0
         best = best_id(scores)
+        if cursor := self._cursor:
+            if (only := cursor.only()) is not None:
+                return only
+            if greedy and cursor.allows(best):  # far cheaper than a mask
+                return best
+            scores = _masked(scores, cursor.mask())
+            best = best_id(scores)
         top = float(scores[best])
-        if self._options.temperature == 0 or top == np.inf:
+        if greedy or top == np.inf:
             return best
-        return draw(candidates(scores, top, self._options), self._key(0)).token
+        return draw(candidates(scores, top, self._options), self._key(0))
 
     def commit(self, token: int) -> None:
         """Add a token to the reply."""
         self._history.append(token)
+        if self._cursor:
+            self._cursor.advance(token)
 
-    def guess(self, logits: Floats, pending: Sequence[int]) -> tuple[int, float]:
+    @property
+    def ended(self) -> bool:
+        """Whether the grammar is complete and takes nothing more."""
+        return self._cursor is not None and self._cursor.ended
+
+    def ends(self, pending: Sequence[int]) -> bool:
+        """What `ended` would be after committing `pending`."""
+        return self._lookahead.ends(pending) if self._lookahead and pending else self.ended
+
+    def allows(self, pending: Sequence[int], token: int) -> bool:
+        """Whether the grammar lets `token` follow `pending`."""
+        return self._lookahead is None or self._lookahead.allows(pending, token)
+
+    def forced(self, pending: Sequence[int]) -> int | None:
+        """The first token of the text that the grammar forces after `pending`, if it forces any."""
+        found = self.forced_guess(pending)
+        return found[0] if found else None
+
+    def forced_guess(self, pending: Sequence[int]) -> tuple[int, bool] | None:
+        """That token, and whether it is the only one allowed."""
+        return self._lookahead.forced(pending) if self._lookahead else None
+
+    def guess(self, logits: Floats, pending: Sequence[int]) -> Guessed:
         """What `pick` would return after committing `pending`, and the chance that a similar model agrees.
 
         The chance is the model's own probability of the tokens that the options allow, times the
@@ -46,50 +93,74 @@ class Sampler:
         """
         scores = self._scores(logits, pending)
         best = best_id(scores)
-        top = float(scores[best])
+        if self._lookahead and (mask := self._lookahead.mask(pending)) is not None:
+            scores = _masked(scores, mask)
+            best = int(scores.argmax())
+        top, options, count = float(scores[best]), self._options, self.runners_up + 1
         if top == np.inf:
-            return best, 1.0
-        if self._options.temperature == 0:
-            return best, _mass_of_best(scores, top, 1)
-        allowed = candidates(scores, top, self._options)
-        result = draw(allowed, self._key(len(pending)))
-        count = int(np.count_nonzero(allowed.weights > NEGLIGIBLE))
-        return result.token, result.lead(self._options.temperature) * _mass_of_best(scores, top, count)
+            return best, 1.0, ()
+        if top <= _LOWEST:  # the grammar wants a token that this model lacks
+            return (int(mask.argmax()) if self._lookahead and mask is not None else best), 0.0, ()
+        near = np.flatnonzero(scores >= np.float32(top - _NEAR))
+        chances = np.exp(scores[near] - np.float32(top))
+        total = float(chances.sum())
+        ranked, kept = [(best, 1 / total)], 1
+        if options.temperature > 0:
+            allowed = candidates(scores, top, options)
+            kept = int(np.count_nonzero(allowed.weights > NEGLIGIBLE))
+            mass = float(np.partition(chances, -kept)[-kept:].sum()) / total if kept < len(near) else 1.0
+            race = standings(allowed, self._key(len(pending)), options.temperature, count)
+            ranked = [(token, min(share * mass, 1.0)) for token, share in race]
+        if kept < min(count, len(near)):  # a similar model may keep tokens that the filters dropped here
+            named = {token for token, _ in ranked}
+            for at in top_ids(chances, min(count, len(near))):
+                if near[at] not in named:
+                    ranked.append((near.item(at), min(chances.item(at) / total, ranked[0][1])))
+        return _guessed(ranked, count)
 
-    def guess_among(self, ranked: Sequence[tuple[int, float]], ahead: int) -> tuple[int, float]:
+    def guess_among(self, ranked: Sequence[tuple[int, float]], ahead: int) -> Guessed:
         """Like `guess`, `ahead` positions on, from a few (token, probability), likeliest first.
 
-        It ignores penalties.
+        It ignores penalties, biases and the grammar.
         """
-        options, (best, top) = self._options, ranked[0]
+        options, top, count = self._options, ranked[0][1], self.runners_up + 1
         if options.temperature == 0:
-            return best, top
-        ranked = ranked[: options.top_k] if options.top_k > 0 else ranked
-        tempered = [(chance / top) ** (1 / options.temperature) for _, chance in ranked]
+            return ranked[0][0], top, tuple(ranked[1:count])
+        first = ranked[: options.top_k] if options.top_k > 0 else ranked
+        tempered = [(chance / top) ** (1 / options.temperature) for _, chance in first]
         weights, mass, room = {}, 0.0, options.top_p * sum(tempered)
-        for (token, chance), weight in zip(ranked, tempered, strict=True):
+        for (token, chance), weight in zip(first, tempered, strict=True):
             weights[token], mass, room = weight, mass + chance, room - weight
             if room <= 0:
                 break
-        kept = {token: weight for token, weight in weights.items() if weight >= options.min_p}
-        token, lead = draw_among(kept, self._key(ahead))
-        return token, min(lead * mass, 1.0)
+        kept = {
+            token: weight for token, weight in weights.items() if weight >= max(options.min_p, NEGLIGIBLE)
+        }
+        race = standings_among(kept, self._key(ahead), count)
+        found = [(token, min(share * mass, 1.0)) for token, share in race]
+        found += [(token, min(chance, found[0][1])) for token, chance in ranked[len(kept) : count]]
+        return _guessed(found, count)
 
     def _key(self, ahead: int) -> str:
         return f"{self.seed:x}/{len(self._history) - self._reply_start + ahead}"
 
     def _scores(self, logits: Floats, pending: Sequence[int]) -> Floats:
+        if known := int(len(self._biased) and self._biased.searchsorted(len(logits))):
+            logits = logits.copy()
+            logits[self._biased[:known]] += self._biases[:known]
         if not has_penalties(self._options):
             return logits
         history = np.array(self._history + array("q", pending), np.intp)
         return penalise(logits, history[-REPEAT_WINDOW:], history[self._reply_start :], self._options)
 
 
-def _mass_of_best(scores: Floats, top: float, count: int) -> float:
-    """The softmax probability of the `count` highest scores together."""
-    near = scores >= np.float32(top - _NEAR)
-    if count >= np.count_nonzero(near):
-        return 1.0
-    weights = np.exp(scores.compress(near) - np.float32(top))
-    kept = 1.0 if count == 1 else float(np.partition(weights, -count)[-count:].sum())
-    return min(kept / float(weights.sum()), 1.0)
+def _masked(scores: Floats, mask: Mask) -> Floats:
+    """Minus infinity outside the mask. A draft's vocabulary may be shorter than the mask."""
+    shared = min(len(scores), len(mask))
+    masked = np.full(len(scores), -np.inf, np.float32)
+    np.copyto(masked[:shared], scores[:shared], where=mask[:shared])
+    return masked
+
+
+def _guessed(ranked: Ranked, count: int) -> Guessed:
+    return *ranked[0], tuple(sorted(ranked[1:], key=lambda pair: -pair[1])[: count - 1])

@@ -116,7 +116,7 @@ def test_guess_predicts_pick_even_from_a_shorter_vocabulary(mix):
     reply = generate(options(**mix), 70, padded)
     sampler = sampler_after(options(**mix), reply=reply[:3])
     for position in range(3, 70):
-        token, confidence = sampler.guess(LOGITS, reply[3:position])
+        token, confidence, _ = sampler.guess(LOGITS, reply[3:position])
         assert token == reply[position]
         assert 0 <= confidence <= 1
 
@@ -129,13 +129,13 @@ def test_guess_skips_penalised_ids_that_the_draft_does_not_have():
 @pytest.mark.parametrize("mix", [{"temperature": 0}, {"temperature": 1e-9}, {"top_k": 1}])
 def test_confidence_without_chance_is_the_softmax_probability(mix):
     softmax = probabilities(LOGITS, options()).max()
-    assert Sampler(options(**mix), []).guess(LOGITS, []) == (RANKED[0], pytest.approx(softmax, rel=0.01))
+    assert Sampler(options(**mix), []).guess(LOGITS, []) == (RANKED[0], pytest.approx(softmax, rel=0.01), ())
 
 
 def test_a_similar_model_mostly_guesses_right_and_knows_when():
     rng, sampler, hits, confidences = np.random.default_rng(0), Sampler(options(), []), [], []
     for _ in range(1000):
-        token, confidence = sampler.guess(LOGITS + rng.normal(0, 0.7, len(LOGITS)).astype(np.float32), [])
+        token, confidence, _ = sampler.guess(LOGITS + rng.normal(0, 0.7, len(LOGITS)).astype(np.float32), [])
         hits.append(token == sampler.pick(LOGITS))
         confidences.append(confidence)
         sampler.commit(token)
@@ -165,7 +165,7 @@ def test_ties_go_to_the_lower_id_or_are_shared():
 def test_an_infinite_score_wins():
     sampler = Sampler(options(repeat_penalty=1e-300, top_p=0.9), [RANKED[5]])
     assert sampler.pick(LOGITS) == RANKED[5]
-    assert sampler.guess(LOGITS, []) == (RANKED[5], 1.0)
+    assert sampler.guess(LOGITS, []) == (RANKED[5], 1.0, ())
 
 
 @pytest.mark.parametrize("mix", [{"temperature": 0}, MIXES[-1]])
