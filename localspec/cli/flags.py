@@ -71,7 +71,7 @@ SOURCE_FLAGS = (
         "--draft -d",
         _SPECULATIVE + "model",
         str,
-        "The draft, or none. Default: the recommended one.",
+        "The draft model or head, or none. Default: the recommended one.",
         "DRAFT",
     ),
     _flag("--config -c", "config", str, "A YAML file of settings. Flags beat it.", "FILE"),
@@ -82,7 +82,8 @@ SPECULATION_FLAGS = (
         "--method",
         _SPECULATIVE + "method",
         str,
-        "auto (default), none, draft_model, ngram, suffix or recycle.",
+        "auto (default), none, draft_model, ngram, suffix, recycle, "
+        "medusa, mlp_speculator, eagle, eagle3 or mtp.",
         "NAME",
     ),
     _flag("--n-draft", _SPECULATIVE + "n_draft", int, "The most tokens to draft in a round. Default: 16."),
@@ -91,6 +92,26 @@ SPECULATION_FLAGS = (
         _SPECULATIVE + "adaptive",
         bool,
         "Draft only what pays (default), or always draft --n-draft tokens.",
+    ),
+    _flag(
+        "--token-tree",
+        _SPECULATIVE + "speculative_token_tree",
+        str,
+        "Draft this tree of ranks, such as '[(0,), (1,), (0, 0)]'.",
+        "TREE",
+    ),
+    _flag(
+        "--trees/--no-trees",
+        _SPECULATIVE + "trees",
+        bool,
+        "Draft side branches where they pay (default), or only chains.",
+    ),
+    _flag(
+        "--draft-vocab",
+        _SPECULATIVE + "draft_vocab",
+        str,
+        "The tokens that a draft model scores: a file from `localspec trim`, auto (default) or none.",
+        "FILE",
     ),
     _flag("--max-model-len", _SPECULATIVE + "max_model_len", int, "Stop drafting past N tokens of context."),
     _flag("--exact/--no-exact", "exact", bool, "Refuse to run if exactness cannot be promised."),
@@ -112,6 +133,11 @@ LOOKUP_FLAGS = (
     _field("suffix_decoding_min_token_prob", float, "suffix: stop a draft whose frequency falls below X."),
     _field("suffix_decoding_max_cached_requests", int, "suffix: the earlier replies to remember."),
     _field("suffix_decoding_cache", str, "suffix: keep earlier replies in this file between runs.", "FILE"),
+)
+
+PARALLEL_FLAGS = (
+    _flag("--n-parallel", "n_parallel", int, "The most requests that share each pass. Default: 4."),
+    _field("disable_by_batch_size", int, "Do not draft while N or more requests run. At least 2."),
 )
 
 KNOB_FLAGS = (
@@ -149,6 +175,24 @@ REQUEST_FLAGS = (
     _flag("--raw/--no-raw", "raw", bool, "Continue the prompt as it is, without the chat template."),
 )
 
+SHAPING_FLAGS = (
+    _flag("--json-schema", "json_schema", str, "Answer in JSON that fits the schema in this file.", "FILE"),
+    _flag("--json-object/--no-json-object", "json_object", bool, "Answer with any JSON object."),
+    _flag("--regex", "regex", str, "Answer with text that matches.", "PATTERN"),
+    _flag("--choice", "choices", list[str], "Answer with one of these texts. Repeat it for each.", "TEXT"),
+    _flag("--grammar", "grammar", str, "Answer in the GBNF or Lark grammar in this file.", "FILE"),
+    _flag("--logit-bias", "logit_bias", list[str], "Add X to a token's logit. May be repeated.", "ID=X"),
+    _flag(
+        "--prediction", "prediction", str, "Draft from this file, which the answer should resemble.", "FILE"
+    ),
+    _flag(
+        "--enable-thinking/--no-enable-thinking",
+        "enable_thinking",
+        bool,
+        "Whether a reasoning model thinks first. Default: as its chat template has it.",
+    ),
+)
+
 LOGPROB_FLAGS = (
     _flag("--logprobs/--no-logprobs", "logprobs", bool, "Report log probabilities. Implies --json."),
     _flag("--top-logprobs", "top_logprobs", int, "Also report the N likeliest tokens, up to 20."),
@@ -169,21 +213,29 @@ class Flags:
             raise ConfigError(f"Two models are given, {argument} and --model {flag}; keep one.")
         return argument if flag is None else flag
 
-    def settings(self, model: str | None = None) -> "RunnerSettings":
-        """The config file, if any, with the flags on top. `model` is the command's MODEL argument."""
+    def settings(self, model: str | None = None, *, n_parallel: int = 1) -> "RunnerSettings":
+        """The config file, if any, with the flags on top. `model` is the command's MODEL argument.
+
+        `n_parallel` applies if neither a flag nor the file sets it.
+        """
         from localspec.config.build import from_file, from_keywords
-        from localspec.config.validation import SettingError
+        from localspec.config.request_files import read_text
+        from localspec.config.validation import Given, SettingError
 
         overrides = _nested(self.values)
         config = overrides.pop("config", None)
         overrides.pop("model", None)
         try:
+            for key in overrides.keys() & {"json_schema", "grammar", "prediction"}:
+                overrides[key] = read_text(Given(overrides[key], key))
+            if "logit_bias" in overrides:
+                overrides["logit_bias"] = dict(map(_bias, overrides["logit_bias"]))
             if config is not None:
                 if "model" in overrides.get("speculative_config", ()):  # -d replaces the file's method too
                     overrides["speculative_config"].setdefault("method", "auto")
-                return from_file(config, self.model(model), overrides)
+                return from_file(config, self.model(model), overrides, n_parallel=n_parallel)
             speculative = {"method": "auto", **overrides.pop("speculative_config", {})}
-            return from_keywords(self.model(model), speculative, overrides)
+            return from_keywords(self.model(model), speculative, overrides, n_parallel=n_parallel)
         except SettingError as error:
             raise SettingError(self._names.get(error.key, error.key), error.problem) from None
 
@@ -214,6 +266,16 @@ def _parameter(flag: Flag) -> inspect.Parameter:
     return inspect.Parameter(
         flag.parameter, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=flag.type | None
     )
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.replace(":", "=").partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise ConfigError(
+            f"--logit-bias takes a token id and a number, such as 42=-5, not {text!r}."
+        ) from None
 
 
 def _nested(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,12 +10,20 @@ import typer
 from localspec.cli import stdin
 from localspec.cli.answer import print_answer
 from localspec.cli.chat import chat
-from localspec.cli.flags import LOGPROB_FLAGS, MODEL_FLAGS, REQUEST_FLAGS, Flags, JsonOption, with_flags
+from localspec.cli.flags import (
+    LOGPROB_FLAGS,
+    MODEL_FLAGS,
+    REQUEST_FLAGS,
+    SHAPING_FLAGS,
+    Flags,
+    JsonOption,
+    with_flags,
+)
 from localspec.cli.progress import Progress
 from localspec.errors import ConfigError, PromptError
 
 
-@with_flags(REQUEST_FLAGS, LOGPROB_FLAGS, MODEL_FLAGS)
+@with_flags(REQUEST_FLAGS, SHAPING_FLAGS, LOGPROB_FLAGS, MODEL_FLAGS)
 def run(
     flags: Flags,
     words: Annotated[
@@ -40,7 +48,7 @@ def run(
     Piped input is added to the prompt. With neither, a chat starts.
     """
     started = time.monotonic()
-    settings = flags.settings()
+    settings = flags.settings().model_copy(update={"n_parallel": 1})  # more would only cost memory
     raw = settings.request.raw
     as_json = as_json or settings.request.logprobs
     if highlight and as_json:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from localspec.cli import terminal
-from localspec.cli.flags import MODEL_FLAGS, REQUEST_FLAGS, Flags, JsonOption, with_flags
+from localspec.cli.flags import MODEL_FLAGS, REQUEST_FLAGS, SHAPING_FLAGS, Flags, JsonOption, with_flags
 from localspec.cli.progress import Progress
 from localspec.errors import ConfigError
 
@@ -15,7 +15,7 @@ _MAX_TOKENS = 64
 _BUILT_IN = ("chat", "edit")  # one with many rejections and one with long accepted runs
 
 
-@with_flags(MODEL_FLAGS, REQUEST_FLAGS)
+@with_flags(MODEL_FLAGS, REQUEST_FLAGS, SHAPING_FLAGS)
 def verify(
     flags: Flags,
     words: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT]", show_default=False)] = None,

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from localspec.config.document import read_document
+from localspec.config.document import read_document, tier_names
 from localspec.config.layer import Layer, entries, put
 from localspec.config.request import KnobKwargs, RequestOptions
+from localspec.config.request_files import with_constraints
 from localspec.config.sections import read_speculative
 from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.config.speculation import settle
@@ -28,20 +29,27 @@ def from_keywords(
     model: StrPath | None = None,
     speculative_config: Mapping[str, Any] | None = None,
     knobs: Mapping[str, Any] | None = None,
+    *,
+    n_parallel: int = 1,
 ) -> RunnerSettings:
     """Settings without a file. `knobs` holds `KnobKwargs`, and any request options to be the defaults."""
     overrides = _read_overrides({**(knobs or {}), "speculative_config": speculative_config})
     if model is not None:
         overrides.target.name["path"] = Given(model, "model")
-    return _build(None, overrides)
+    return _build(None, overrides, n_parallel)
 
 
 def from_file(
-    path: StrPath, model: StrPath | None = None, overrides: Mapping[str, Any] | None = None
+    path: StrPath,
+    model: StrPath | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    n_parallel: int = 1,
 ) -> RunnerSettings:
     """Settings from YAML. `model` is a tier's name or any model.
 
     `overrides` beat the file. They are `KnobKwargs`, request options and `speculative_config`.
+    `n_parallel` applies if neither sets it.
     """
     file = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown ~user)
     top = _read_overrides(overrides or {})
@@ -53,11 +61,20 @@ def from_file(
     if layer.unused:
         log.warning("%s: localspec does not use %s.", file, ", ".join(layer.unused))
     try:
-        return _build(layer, top)
+        return _build(layer, top, n_parallel)
     except SettingError as error:
         if error.key.lower().startswith(("models.", "inference.", "generation.")):
             raise ConfigError(f"{file}: {error}") from None
         raise
+
+
+def tiers_of(path: StrPath) -> list[str]:
+    """The names of a YAML file's tiers, the default one first. Each is a `model` for `from_file`."""
+    file = Path(os.path.expanduser(path))  # noqa: PTH111
+    try:
+        return tier_names(load_yaml(file))
+    except SettingError as error:
+        raise ConfigError(f"{file}: {error}") from None
 
 
 def _read_overrides(overrides: Mapping[str, Any]) -> Layer:
@@ -67,7 +84,7 @@ def _read_overrides(overrides: Mapping[str, Any]) -> Layer:
             read_speculative(item, layer)
         elif name == "on_incompatible":
             put(layer.speculative, name, item)
-        elif name == "exact":
+        elif name in ("exact", "n_parallel"):
             layer.runner[name] = item
         elif name in Knobs.model_fields:
             layer.target.knobs[name] = item
@@ -78,12 +95,18 @@ def _read_overrides(overrides: Mapping[str, Any]) -> Layer:
     return layer
 
 
-def _build(file: Layer | None, overrides: Layer) -> RunnerSettings:
+def _build(file: Layer | None, overrides: Layer, n_parallel: int) -> RunnerSettings:
     base = file or Layer()
     knobs = validate(Knobs, {**base.target.knobs, **overrides.target.knobs})
-    request = validate(RequestOptions, {**base.request, **overrides.request})
+    request = validate(RequestOptions, with_constraints(base.request, overrides.request))
     source = overrides.target if overrides.target.name else base.target
     target = ModelSettings(ref=source.resolve() if source.name else resolve(DEFAULT_MODEL), knobs=knobs)
     parts = {"target": target, "request": request, "speculative": settle(file, overrides, target)}
     built = {name: Given(value, name) for name, value in parts.items()}
-    return validate(RunnerSettings, {**base.runner, **overrides.runner, **built})
+    given = {"n_parallel": Given(n_parallel, "n_parallel"), **base.runner, **overrides.runner}
+    settings = validate(RunnerSettings, {**given, **built})
+    if (limit := settings.speculative.disable_by_batch_size) and limit > settings.n_parallel:
+        log.warning(
+            "n_parallel is %d, so disable_by_batch_size, %d, has no effect.", settings.n_parallel, limit
+        )
+    return settings

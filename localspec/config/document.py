@@ -4,9 +4,10 @@ from pathlib import Path
 
 from localspec.config.layer import Layer, ModelLayer, entries, normal_key, put
 from localspec.config.request import RequestOptions
+from localspec.config.request_files import load_constraint_files, with_constraints
 from localspec.config.sections import MODEL_KEYS, model_entries, read_model_key, read_speculative
 from localspec.config.speculation import SpeculativeFields
-from localspec.config.validation import Given, SettingError, brief, did_you_mean, unknown_key
+from localspec.config.validation import Given, SettingError, brief, did_you_mean, unknown_key, validate
 from localspec.engine.knobs import Knobs
 
 SECTIONS = ("models", "inference", "generation")
@@ -19,19 +20,20 @@ INFERENCE_KEYS = ("speculative", "prompt_cache", "exact")
 AGENT_CACHE_KEYS = ("log_hits", "max_bytes")
 
 # A key of `generation` or of a tier, and the request option that it sets.
-REQUEST_KEYS = {name: name for name in RequestOptions.model_fields}
+PER_REQUEST = ("prediction", "tools", "tool_choice", "parallel_tool_calls")
+REQUEST_KEYS = {name: name for name in RequestOptions.model_fields if name not in PER_REQUEST}
 GENERATION_KEYS = {**REQUEST_KEYS, "default_temperature": "temperature", "default_top_p": "top_p"}
 TIER_REQUEST_KEYS = {**REQUEST_KEYS, "max_output_tokens": "max_tokens"}
 AGENT_GENERATION_KEYS = ("budget_limit", "budget_mode")
 AGENT_TIER_KEYS = (
-    *("auto_chain", "capabilities", "enable_thinking", "grammar", "identity", "require_tool_call"),
-    *("routable", "tool_call_mode"),
+    *("auto_chain", "capabilities", "identity"),
+    *("require_tool_call", "routable", "tool_call_mode"),
 )
 TIER_KEYS = (*MODEL_KEYS, *TIER_REQUEST_KEYS, *AGENT_TIER_KEYS, "speculative", "speculative.mtp")
 
 # Our keys at the top level are misplaced; they are not some other program's.
 _PLACES = {
-    **dict.fromkeys(("model", "path", *Knobs.model_fields), "models.<tier>"),
+    **dict.fromkeys(("model", "path", "n_parallel", *Knobs.model_fields), "models.<tier>"),
     **dict.fromkeys(GENERATION_KEYS, "generation"),
     **dict.fromkeys(("draft", "n_draft", *SpeculativeFields.model_fields), "inference.speculative"),
     **dict.fromkeys(("speculative_config",), "inference.speculative, without a key of its own"),
@@ -41,11 +43,9 @@ _PLACES = {
 
 def read_document(document: object, base_dir: Path, model: object) -> Layer:
     """Sort a parsed file into a layer. `model` picks a tier, or else replaces the default tier's path."""
-    if document is not None and not isinstance(document, dict):
-        raise SettingError("the top level", f"must be a mapping of keys to values, not {brief(document)}.")
     layer = Layer(target=ModelLayer(base_dir=base_dir), draft=ModelLayer(base_dir=base_dir))
     sections = {name: Given(None, name) for name in SECTIONS}
-    for name, item in entries(Given(document, "")):
+    for name, item in entries(Given(_mapping(document), "")):
         if name in SECTIONS:
             sections[name] = item
         elif name in _PLACES:
@@ -57,7 +57,23 @@ def read_document(document: object, base_dir: Path, model: object) -> Layer:
     _read_inference(sections["inference"], layer)
     _read_generation(sections["generation"], layer)
     _read_models(sections["models"], model, layer)  # last: a tier's values beat the general ones
+    layer.request = load_constraint_files(layer.request, base_dir)
     return layer
+
+
+def tier_names(document: object) -> list[str]:
+    """The tiers of a parsed file, as they are written, the default one first."""
+    section = dict(entries(Given(_mapping(document), ""))).get("models", Given(None, "models"))
+    found = dict(entries(section, keep_empty=True))
+    default = _default_tier(found.pop("default", None), list(found), section.key, required=False)
+    names = sorted(found, key=lambda name: name != default)
+    return [found[name].key.removeprefix(f"{section.key}.") for name in names]
+
+
+def _mapping(document: object) -> object:
+    if document is not None and not isinstance(document, dict):
+        raise SettingError("the top level", f"must be a mapping of keys to values, not {brief(document)}.")
+    return document
 
 
 def _read_inference(section: Given, layer: Layer) -> None:
@@ -124,10 +140,23 @@ def _read_tier(tier: list[tuple[str, Given]], layer: Layer) -> None:
             put(request, TIER_REQUEST_KEYS[name], item)
         elif name in AGENT_TIER_KEYS:
             layer.unused.append(item.key)
+        elif name == "n_parallel":
+            layer.runner[name] = item
         elif name == "speculative":
-            layer.speculative.update(entries(item, ["mtp"]))
+            for _, switch in entries(item, ["mtp"]):
+                _read_tier_mtp(switch, layer)
         elif name == "speculative.mtp":
-            layer.speculative["mtp"] = item
+            _read_tier_mtp(item, layer)
         else:
             read_model_key(name, item, layer.target, layer.unused)
-    layer.request.update(request)
+    layer.request = with_constraints(layer.request, request)
+
+
+def _read_tier_mtp(switch: Given, layer: Layer) -> None:
+    """A tier that turns off the file's MTP also goes without the file's draft, which is the head."""
+    general = validate(SpeculativeFields, layer.speculative)
+    if (general.mtp or general.method == "mtp") and not validate(SpeculativeFields, {"mtp": switch}).mtp:
+        layer.draft = ModelLayer(base_dir=layer.draft.base_dir)
+        for name in ("method", "quantization", "revision"):
+            layer.speculative.pop(name, None)
+    layer.speculative["mtp"] = switch

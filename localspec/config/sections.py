@@ -7,7 +7,7 @@ from localspec.config.speculation import SpeculativeFields
 from localspec.config.validation import Given, SettingError
 from localspec.engine.knobs import Knobs
 
-# Keys of a model in an agent's YAML that concern only the agent.
+# Keys of a model in an agent's YAML that concern only the agent, but for a tier's n_parallel.
 AGENT_MODEL_KEYS = (
     *("adapter", "adapter_path", "adapter_scale", "allowed_tools", "keep_warm", "mmproj"),
     *("model_format", "n_parallel", "reasoning_budget"),
@@ -16,10 +16,10 @@ MODEL_KEYS = ("path", *SELECTOR, *Knobs.model_fields, *AGENT_MODEL_KEYS)
 
 # Fields of vLLM's SpeculativeConfig that concern only its runtime, or methods that we lack.
 VLLM_ONLY_KEYS = (
-    *("attention_backend", "code_revision", "disable_by_batch_size", "disable_logprobs"),
+    *("attention_backend", "code_revision", "disable_logprobs"),
     *("disable_log_stats", "disable_mqa_scorer", "disable_padded_drafter_batch", "draft_load_config"),
     *("draft_sample_method", "enforce_eager", "moe_backend", "parallel_drafting"),
-    *("use_local_argmax_reduction", "speculative_token_tree", "rejection_sample_method"),
+    *("use_local_argmax_reduction", "rejection_sample_method"),
     *("acceptance_method", "posterior_alpha", "posterior_threshold"),
     *("synthetic_acceptance_length", "synthetic_acceptance_rates"),
 )

@@ -6,16 +6,22 @@ from typing import Annotated, Literal
 from pydantic import Field, InstanceOf
 
 from localspec.config.request import RequestOptions
+from localspec.config.tree import Tree
 from localspec.config.validation import Checked
 from localspec.engine.knobs import Knobs
 from localspec.models.pairing import helpful_draft
 from localspec.models.ref import ModelRef
 
-Method = Literal["auto", "none", "draft_model", "ngram", "suffix", "recycle"]
+Method = Literal[
+    "auto", "none", "draft_model", "ngram", "suffix", "recycle",
+    "medusa", "mlp_speculator", "eagle", "eagle3", "mtp",
+]  # fmt: skip
+HEAD_METHODS = ("medusa", "mlp_speculator", "eagle", "eagle3", "mtp")
 MODEL_FREE = ("ngram", "suffix", "recycle")
 OnIncompatible = Literal["error", "plain"]
 DraftLength = Annotated[int, Field(ge=1, le=256)]
 Positive = Annotated[int, Field(ge=1)]
+BatchSize = Annotated[int, Field(ge=2)]
 
 
 class ModelSettings(Checked):
@@ -36,12 +42,18 @@ class SuffixSettings(Checked):
 
 
 class SpeculativeSettings(Checked):
-    """How to draft. `draft` is the one that the user named: always for "draft_model", perhaps for "auto"."""
+    """How to draft. `draft` is the model or head that the user named; "auto" and "mtp" may have none."""
 
     method: Method = "auto"
+    method_given: bool = False  # False: what `draft` turns out to be decides how it drafts
     draft: ModelSettings | None = None
     draft_knobs: Knobs = Knobs()  # also for the draft that "auto" takes from the registry
     num_speculative_tokens: DraftLength = 16
+    length_given: bool = False  # False: a head drafts as many tokens as it can predict
+    token_tree: Tree | None = None  # its depth is num_speculative_tokens
+    trees: bool = True  # False: the planner drafts only chains
+    disable_by_batch_size: BatchSize | None = None  # no drafting while this many requests or more run
+    draft_vocab: Literal["auto", "none"] | InstanceOf[Path] = "auto"
     adaptive: bool = True  # False: always draft num_speculative_tokens
     max_model_len: Positive | None = None  # no drafting past this many tokens
     on_incompatible: OnIncompatible = "error"
@@ -70,5 +82,6 @@ class RunnerSettings(Checked):
     speculative: SpeculativeSettings = SpeculativeSettings()
     exact: bool = False  # True: refuse to run when exactness cannot be promised
     request: RequestOptions = RequestOptions()
+    n_parallel: Annotated[int, Field(ge=1, le=64)] = 1  # requests that share each pass
     prompt_cache: bool = True
     stream_output: bool = True

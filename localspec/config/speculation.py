@@ -1,6 +1,7 @@
 """Decides from a file and its overrides whether to speculate, how, and with which draft."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Annotated, Any, cast, get_args
 
@@ -9,7 +10,9 @@ from pydantic import Field, field_validator
 from localspec.config.layer import Layer, ModelLayer, Values, normal_key
 from localspec.config.lookup import LookupFields, lookup_settings
 from localspec.config.settings import (
+    HEAD_METHODS,
     MODEL_FREE,
+    BatchSize,
     DraftLength,
     Method,
     ModelSettings,
@@ -17,6 +20,7 @@ from localspec.config.settings import (
     Positive,
     SpeculativeSettings,
 )
+from localspec.config.tree import Tree, parse_tree, tree_settings
 from localspec.config.validation import SettingError, brief, did_you_mean, validate
 from localspec.engine.knobs import Knobs
 from localspec.models.pairing import helpful_draft
@@ -25,10 +29,7 @@ from localspec.models.ref import recommended_draft
 log = logging.getLogger("localspec")
 
 METHODS: tuple[str, ...] = get_args(Method)
-UNAVAILABLE_METHODS = (
-    *("ngram_gpu", "medusa", "mlp_speculator", "eagle", "eagle3", "mtp"),
-    *("dflash", "extract_hidden_states", "custom_class"),
-)
+UNAVAILABLE_METHODS = ("ngram_gpu", "dflash", "extract_hidden_states", "custom_class")
 # Fields that pass unchanged into SpeculativeSettings.
 _SHARED_FIELDS = ("num_speculative_tokens", "adaptive", "max_model_len", "on_incompatible")
 _SWITCHES = ("enabled", "method", "mtp", "on_incompatible")
@@ -51,6 +52,22 @@ class SpeculativeFields(LookupFields):
     revision: Text | None = None
     draft_tensor_parallel_size: int = 1
     on_incompatible: OnIncompatible = "error"
+    speculative_token_tree: Tree | None = None
+    trees: bool = True
+    disable_by_batch_size: BatchSize | None = None
+    draft_vocab: str = "auto"
+
+    @field_validator("speculative_token_tree", mode="before")
+    @classmethod
+    def _paths_of_ranks(cls, value: Any) -> Tree:
+        return parse_tree(value)
+
+    @field_validator("draft_vocab", mode="before")
+    @classmethod
+    def _word_or_path(cls, value: Any) -> str:
+        if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+            raise ValueError(f"must be auto, none or a file from `localspec trim`, not {brief(value)}.")
+        return str(value) if isinstance(value, str) else str(Path(value).absolute())
 
     @field_validator("method")
     @classmethod
@@ -91,17 +108,36 @@ def settle(file: Layer | None, overrides: Layer, target: ModelSettings) -> Specu
     word = _word(source)
     method = _available_method(fields, given, source)
     _check_length(fields, given, target.knobs, knobs)
-    in_file = file is not None and "suffix_decoding_cache" not in overrides.speculative
-    base_dir = file.draft.base_dir if file and in_file else None
-    shared |= lookup_settings(method, fields, given, base_dir or Path())
-    if method in MODEL_FREE or word:
+    shared |= lookup_settings(method, fields, given, _base_dir("suffix_decoding_cache", file, overrides))
+    shared |= tree_settings(fields.speculative_token_tree, fields.trees, fields.num_speculative_tokens, given)
+    shared["method_given"] = fields.mtp or fields.method not in (None, "auto")
+    shared["disable_by_batch_size"] = fields.disable_by_batch_size
+    has_model = (
+        method in ("auto", "draft_model") and not word and bool(source.name or helpful_draft(target.ref))
+    )
+    shared["draft_vocab"] = _draft_vocab(fields, given, has_model, _base_dir("draft_vocab", file, overrides))
+    if method in MODEL_FREE or (word and method != "mtp"):
         _say_draft_is_unused(method, source, overrides, given, file)
         return SpeculativeSettings(method=method, recommend_draft=False, **shared)
-    if not source.name:
-        _check_without_draft(fields, given, file, overrides, target)
+    if word or not source.name:
+        _check_without_draft(method, given, file, overrides, target)
         return SpeculativeSettings(method=method, draft_knobs=knobs, **shared)
     draft = ModelSettings(ref=source.resolve(fields.quantization, fields.revision), knobs=knobs)
     return SpeculativeSettings(method=method, draft=draft, draft_knobs=knobs, **shared)
+
+
+def _base_dir(name: str, file: Layer | None, overrides: Layer) -> Path:
+    """Where this field's relative path starts: beside the config file, if that is where it was given."""
+    return (file.draft.base_dir if file and name not in overrides.speculative else None) or Path()
+
+
+def _draft_vocab(fields: SpeculativeFields, given: Values, has_model: bool, base_dir: Path) -> str | Path:
+    word = normal_key(fields.draft_vocab)
+    if word in ("auto", "none"):
+        return word
+    if not has_model:
+        log.warning("No draft model is used, so %s has no effect.", given["draft_vocab"].key)
+    return (base_dir / os.path.expanduser(fields.draft_vocab)).absolute()  # noqa: PTH111 (never raises)
 
 
 def _word(source: ModelLayer) -> str | None:
@@ -134,29 +170,31 @@ def _still_in_force(file: Layer | None, overrides: Layer) -> Values:
     validate(SpeculativeFields, file.speculative)
     replaced: tuple[str, ...] = ()
     if overrides.draft.name:
-        replaced = ("enabled", "method", "mtp", "quantization", "revision")
+        replaced = ("enabled", "method", "mtp", "quantization", "revision", "draft_vocab")
     elif "method" in overrides.speculative:
         replaced = ("enabled", "mtp")
+    if "speculative_token_tree" in overrides.speculative:
+        replaced += ("num_speculative_tokens", "trees")
+    elif "trees" in overrides.speculative and not validate(SpeculativeFields, overrides.speculative).trees:
+        replaced += ("speculative_token_tree",)
     return {name: item for name, item in file.speculative.items() if name not in replaced}
 
 
 def _available_method(fields: SpeculativeFields, given: Values, draft: ModelLayer) -> Method:
-    if fields.mtp:
-        method, key = "mtp", given["mtp"].key
-    elif fields.method in UNAVAILABLE_METHODS:
-        method, key = fields.method, given["method"].key
-    elif word := _word(draft):
-        implied = _NOT_MODELS[word]
-        if fields.method == "draft_model" or (
-            word != "none" and fields.method not in (None, "auto", implied)
-        ):
-            raise SettingError(draft.name["path"].key, f"is {word}, but the method is {fields.method}.")
-        return cast(Method, (fields.method or implied) if word == "none" else implied)
-    else:
-        return cast(Method, fields.method or ("draft_model" if draft.name else "auto"))
-    raise SettingError(
-        key, f"asks for the {method} method, which is not available yet. Available: {', '.join(METHODS)}."
-    )
+    if fields.method in UNAVAILABLE_METHODS:
+        raise SettingError(
+            given["method"].key,
+            f"asks for the {fields.method} method, which is not available. Available: {', '.join(METHODS)}.",
+        )
+    if fields.mtp and fields.method not in (None, "auto", "mtp"):
+        raise SettingError(given["mtp"].key, f"is true, but the method is {fields.method}; keep one.")
+    method, word = "mtp" if fields.mtp else fields.method, _word(draft)
+    if word is None:
+        return cast(Method, method or ("draft_model" if draft.name else "auto"))
+    implied = _NOT_MODELS[word]
+    if method not in (None, "auto", *((*MODEL_FREE, "mtp") if word == "none" else (implied,))):
+        raise SettingError(draft.name["path"].key, f"is {word}, but the method is {method}.")
+    return cast(Method, (method or implied) if word == "none" else implied)
 
 
 def _check_length(fields: SpeculativeFields, given: Values, target: Knobs, draft: Knobs) -> None:
@@ -170,16 +208,19 @@ def _check_length(fields: SpeculativeFields, given: Values, target: Knobs, draft
 
 
 def _check_without_draft(
-    fields: SpeculativeFields, given: Values, file: Layer | None, overrides: Layer, target: ModelSettings
+    method: str, given: Values, file: Layer | None, overrides: Layer, target: ModelSettings
 ) -> None:
     recommended = recommended_draft(target.ref)
-    if fields.method == "draft_model":
+    if method in HEAD_METHODS and method != "mtp":  # whose layers may be in the target's file
+        raise SettingError(given["method"].key, f"is {method}, but no head is given as the draft model.")
+    if method == "draft_model":
         hint = f" For {target.ref.name}, try {recommended.name}." if recommended else ""
         raise SettingError(given["method"].key, f"is draft_model, but no draft model is given.{hint}")
     for name in ("quantization", "revision"):
         if name in given:
             raise SettingError(given[name].key, "describes the draft model, but none is given.")
-    if (overrides.draft.knobs or (file and file.draft.knobs)) and helpful_draft(target.ref) is None:
+    has_knobs = overrides.draft.knobs or (file and file.draft.knobs)
+    if has_knobs and method == "auto" and helpful_draft(target.ref) is None:
         log.warning(
             "No draft model is given and %s has no recommended one that would help, "
             "so the draft's knobs have no effect.",
@@ -190,7 +231,9 @@ def _check_without_draft(
 def _say_what_is_off(file: Layer | None, overrides: Layer, given: Values, fields: SpeculativeFields) -> None:
     """Give a notice, unless an override has deliberately switched off the file's draft."""
     switch = "method" if fields.method == "none" else "enabled"
-    in_file = file is not None and (bool(file.draft.name) or fields.method not in (None, "none"))
+    in_file = file is not None and (
+        bool(file.draft.name) or fields.mtp or fields.method not in (None, "none")
+    )
     named = bool(overrides.draft.name) and _word(overrides.draft) != "none"
     asked_for = named or (in_file and switch not in overrides.speculative)
     if not asked_for and not _tunes_drafting(overrides):

@@ -104,7 +104,8 @@ def _check_keys_and_booleans(model: type[BaseModel], data: Mapping[Any, Any]) ->
         # pydantic would read True as 1, which hides a value given for the wrong key.
         items = value if isinstance(value, list | tuple) else [value]
         annotation = model.model_fields[name].annotation
-        if annotation not in (bool, bool | None) and any(isinstance(item, bool) for item in items):
+        takes_booleans = annotation in (bool, bool | None) or name == "json_schema"  # true is a schema
+        if not takes_booleans and any(isinstance(item, bool) for item in items):
             raise SettingError(name, f"is not a switch, so it cannot be {brief(value)}.")
 
 

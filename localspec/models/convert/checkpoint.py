@@ -47,7 +47,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         value = json.loads(path.read_bytes())
     except OSError as error:
         raise ModelFileError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ModelFileError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
         raise ModelFileError(f"{path} does not hold a JSON object.")
@@ -63,10 +63,11 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
         files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
     else:
         files = sorted(folder.glob("*.safetensors"))
-    return {name: stored for file in files for name, stored in _read_file(file).items()}
+    return {name: stored for file in files for name, stored in read_file(file).items()}
 
 
-def _read_file(path: Path) -> dict[str, Stored]:
+def read_file(path: Path) -> dict[str, Stored]:
+    """Where each tensor of one safetensors file is."""
     damaged = ModelFileError(f"{path} is cut short or is not a safetensors file. Download it again.")
     try:
         size = path.stat().st_size
@@ -79,6 +80,8 @@ def _read_file(path: Path) -> dict[str, Stored]:
         tensors = {}
         for name, facts in table.items():
             (start, stop), dtype, shape = facts["data_offsets"], facts["dtype"], tuple(facts["shape"])
+            if not all(type(number) is int and number >= 0 for number in (start, stop, *shape)):
+                raise damaged
             if 8 + length + stop > size or (
                 dtype in ITEM_BYTES and stop - start != math.prod(shape) * ITEM_BYTES[dtype]
             ):
@@ -86,6 +89,6 @@ def _read_file(path: Path) -> dict[str, Stored]:
             tensors[name] = Stored(path, 8 + length + start, dtype, shape)
     except OSError as error:
         raise ModelFileError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise damaged from None
     return tensors
