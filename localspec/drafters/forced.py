@@ -15,5 +15,5 @@ class Forced(Drafter):
         """The request's sampler holds all the state."""
 
     def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
-        found = sampler.forced_guess(pending)
-        return Guess(found[0], 1.0 if found[1] else _LIKELY) if found else None
+        token = sampler.forced(pending)
+        return None if token is None else Guess(token, 1.0 if sampler.certain(pending) else _LIKELY)

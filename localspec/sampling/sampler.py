@@ -7,14 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from localspec.config.request import RequestOptions
-from localspec.sampling.cursor import Cursor, Grammar, Lookahead, Mask
+from localspec.sampling.cursor import Cursor, Grammar, Mask
 from localspec.sampling.draw import Ranked, draw, standings, standings_among
 from localspec.sampling.filters import NEGLIGIBLE, candidates
 from localspec.sampling.penalties import REPEAT_WINDOW, has_penalties, penalise
 from localspec.sampling.ranking import Floats, best_id, top_ids
 
 _NEAR = 12.0  # a confidence ignores tokens that are e^12 times less likely than the best
-_LOWEST = np.finfo(np.float32).min
 
 Guessed = tuple[int, float, tuple[tuple[int, float], ...]]  # a token, its confidence, and runners-up
 
@@ -36,7 +35,6 @@ class Sampler:
         self._history = array("q", prompt[-REPEAT_WINDOW:])
         self._reply_start = len(self._history)
         self._cursor = Cursor(grammar) if grammar else None
-        self._lookahead = Lookahead(self._cursor) if self._cursor else None
         biases = sorted((options.logit_bias or {}).items())
         self._biased = np.array([token for token, _ in biases], np.intp)
         self._biases = np.array([bias for _, bias in biases], np.float32)
@@ -46,9 +44,9 @@ class Sampler:
         scores, greedy = self._scores(logits, ()), self._options.temperature == 0
         best = best_id(scores)
         if cursor := self._cursor:
-            if (only := cursor.only()) is not None:
-                return only
-            if greedy and cursor.allows(best):  # far cheaper than a mask
+            if cursor.place.only is not None:
+                return cursor.place.only
+            if greedy and cursor.place.allows(best):  # far cheaper than a mask
                 return best
             scores = _masked(scores, cursor.mask())
             best = best_id(scores)
@@ -66,24 +64,27 @@ class Sampler:
     @property
     def ended(self) -> bool:
         """Whether the grammar is complete and takes nothing more."""
-        return self._cursor is not None and self._cursor.ended
+        return self.ends(())
 
     def ends(self, pending: Sequence[int]) -> bool:
         """What `ended` would be after committing `pending`."""
-        return self._lookahead.ends(pending) if self._lookahead and pending else self.ended
+        place = self._cursor and self._cursor.ahead(pending)
+        return place is not None and place.ended
 
     def allows(self, pending: Sequence[int], token: int) -> bool:
-        """Whether the grammar lets `token` follow `pending`."""
-        return self._lookahead is None or self._lookahead.allows(pending, token)
+        """Whether the grammar allows `pending` and then `token`."""
+        place = self._cursor and self._cursor.ahead(pending)
+        return place.allows(token) if place else not self.constrained
 
     def forced(self, pending: Sequence[int]) -> int | None:
         """The first token of the text that the grammar forces after `pending`, if it forces any."""
-        found = self.forced_guess(pending)
-        return found[0] if found else None
+        place = self._cursor and self._cursor.ahead(pending)
+        return None if place is None else place.likely() if place.only is None else place.only
 
-    def forced_guess(self, pending: Sequence[int]) -> tuple[int, bool] | None:
-        """That token, and whether it is the only one allowed."""
-        return self._lookahead.forced(pending) if self._lookahead else None
+    def certain(self, pending: Sequence[int]) -> bool:
+        """Whether the grammar allows no token but the `forced` one."""
+        place = self._cursor and self._cursor.ahead(pending)
+        return place is not None and place.only is not None
 
     def guess(self, logits: Floats, pending: Sequence[int]) -> Guessed:
         """What `pick` would return after committing `pending`, and the chance that a similar model agrees.
@@ -93,14 +94,17 @@ class Sampler:
         """
         scores = self._scores(logits, pending)
         best = best_id(scores)
-        if self._lookahead and (mask := self._lookahead.mask(pending)) is not None:
+        if place := self._cursor and self._cursor.ahead(pending):
+            if place.only is not None:
+                return place.only, 1.0, ()
+            mask = place.mask()
             scores = _masked(scores, mask)
             best = int(scores.argmax())
+            if scores[best] == -np.inf:  # the grammar wants a token that this model lacks
+                return int(mask.argmax()), 0.0, ()
         top, options, count = float(scores[best]), self._options, self.runners_up + 1
         if top == np.inf:
             return best, 1.0, ()
-        if top <= _LOWEST:  # the grammar wants a token that this model lacks
-            return (int(mask.argmax()) if self._lookahead and mask is not None else best), 0.0, ()
         near = np.flatnonzero(scores >= np.float32(top - _NEAR))
         chances = np.exp(scores[near] - np.float32(top))
         total = float(chances.sum())

@@ -1,0 +1,153 @@
+"""Compiles a request's constraint for one vocabulary, with llguidance. Every kind becomes Lark first."""
+
+import re
+import threading
+from collections import OrderedDict
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from localspec.config.constraints import schema_text
+from localspec.config.request import RequestOptions
+from localspec.config.validation import SettingError
+from localspec.engine.grammar_tokens import Spelling, grammar_tokenizer
+from localspec.sampling.cursor import Grammar
+from localspec.sampling.gbnf import gbnf_to_lark, regex_literal
+from localspec.sampling.schema import Schema
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+__all__ = ["Grammar", "Grammars"]
+
+CACHED = 16  # compiled grammars
+MAX_RULES = 1000  # llguidance follows one rule into the next on the native stack
+
+_GBNF = re.compile(r"(?:\s|#[^\n]*\n)*[\w-]+[ \t]*::=")
+_LARK_RULE = re.compile(r"^[ \t]*[?!]?[\w.-]+(?:::_)?[ \t]*(\[[^\n]*?\])?[ \t]*:", re.MULTILINE)
+_LARK_UNSUPPORTED = re.compile(r"[\[,]\s*(temperature|stop|max_tokens)\s*=")
+
+
+class Grammars:
+    """Costs nothing until a request has a constraint. Threads may share one."""
+
+    def __init__(self, vocabulary: Spelling) -> None:
+        self._vocabulary = vocabulary
+        self._tokenizer: LLTokenizer | None = None
+        self._compiled: OrderedDict[str, Grammar] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def for_options(self, options: RequestOptions) -> Grammar | None:
+        """The grammar of the options' constraint, if they have one."""
+        self.check_biases(options)
+        expression = self.expression(options)
+        return None if expression is None else self.lark(f"start: {expression}")
+
+    def check_biases(self, options: RequestOptions) -> None:
+        if options.logit_bias and (token := max(options.logit_bias)) >= self._vocabulary.size:
+            last = self._vocabulary.size - 1
+            raise SettingError("logit_bias", f"names token {token}, but this model's ids end at {last}.")
+
+    def expression(self, options: RequestOptions) -> str | None:
+        """The options' constraint, checked, as the body of a Lark rule."""
+        if options.json_schema is not None:
+            return self.check_schema(options.json_schema, "json_schema")
+        if options.json_object:
+            return self.check_schema({"type": "object"}, "json_object")
+        if options.regex is not None:
+            from llguidance import regex_to_lark
+
+            return self._checked_regex(regex_to_lark(options.regex, "dw"), "regex")
+        if options.choices is not None:
+            return self._checked_regex("|".join(map(regex_literal, options.choices)), "choices")
+        return None if options.grammar is None else self._checked_grammar(options.grammar)
+
+    def check_schema(self, schema: Any, where: str) -> str:
+        """A JSON schema as the body of a Lark rule. An error starts with `where` and the place."""
+        try:
+            checked = Schema(schema_text(schema), where)
+        except ValueError as error:
+            raise SettingError(where, str(error)) from None
+        expression = checked.expression()
+        if isinstance(failure := self._compile(f"start: {expression}"), str):
+            raise checked.error(_problem(failure), _problem_of)
+        return expression
+
+    def lark(self, text: str, where: str = "grammar") -> Grammar:
+        """Compile a Lark grammar. It can name any token as <[id]>, and a control token by its text."""
+        grammar = self._compile(text)
+        if isinstance(grammar, str):
+            line = re.search(r"\bat (\d+)\(\d+\)", grammar) if where == "grammar" else None
+            place = f"at line {line[1]} " if line else ""
+            raise SettingError(where, f"{place}cannot be used: {_problem(grammar)}.")
+        return grammar
+
+    def _checked_regex(self, regex: str, where: str) -> str:
+        expression = f"/{regex}/" if regex else '""'
+        self.lark(f"start: {expression}", where)
+        return expression
+
+    def _checked_grammar(self, text: str) -> str:
+        text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        if text.lstrip().startswith("{"):
+            raise SettingError("grammar", "must be GBNF or Lark. For a JSON schema, use json_schema.")
+        gbnf = _GBNF.match(text)
+        text = gbnf_to_lark(text) if gbnf else text
+        rules = list(_LARK_RULE.finditer(text))
+        if len(rules) > MAX_RULES:
+            raise SettingError("grammar", f"has more than {MAX_RULES} rules. Shorten it.")
+        for rule in rules:
+            if option := _LARK_UNSUPPORTED.search(rule[1] or ""):
+                line = text.count("\n", 0, rule.end()) + 1
+                raise SettingError("grammar", f"at line {line} uses {option[1]}=, which is not supported.")
+        try:
+            self.lark(text, "GBNF" if gbnf else "grammar")  # a translation's lines are not the user's
+        except SettingError as error:
+            raise SettingError("grammar", error.problem) from None
+        return f"%lark {{\n{text}\n}}"
+
+    def _compile(self, text: str) -> Grammar | str:
+        """The grammar, or llguidance's report on it."""
+        with self._lock:
+            tokenizer = self._tokenizer = self._tokenizer or grammar_tokenizer(self._vocabulary)
+            if text in self._compiled:
+                self._compiled.move_to_end(text)
+                return self._compiled[text]
+        grammar = Grammar(tokenizer, partial(_matcher, tokenizer, text))
+        first = grammar.start.deep_copy()
+        first.compute_bitmask()  # some grammars turn out to allow nothing, or too much work, only here
+        if first.is_error():
+            return first.get_error()
+        with self._lock:
+            self._compiled[text] = grammar
+            if len(self._compiled) > CACHED:
+                self._compiled.popitem(last=False)
+        return grammar
+
+
+def _limits() -> "LLParserLimits":
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(step_max_items=5_000_000, max_lexer_states=50_000, verbose_errors=False)
+
+
+def _matcher(tokenizer: "LLTokenizer", text: str) -> "LLMatcher":
+    from llguidance import LLMatcher
+
+    return LLMatcher(tokenizer, text, log_level=0, limits=_limits())
+
+
+def _problem_of(expression: str) -> str | None:
+    from llguidance import LLMatcher
+
+    report = LLMatcher.validate_grammar(f"start: {expression}", limits=_limits())
+    return _problem(report) if report else None
+
+
+def _problem(report: str) -> str:
+    """The cause in one of llguidance's reports, which also quote the grammar over several lines."""
+    if "NoExtension" in report:
+        return "no text matches it"
+    cause = re.search(r"^error: (.*)", report, re.MULTILINE)
+    line = cause[1] if cause else report.strip().splitlines()[0]
+    line = re.sub(r"^(at \d+\(\d+\): |failed to (compile|parse) JSON schema: )+", "", line).rstrip(".: ")
+    return "".join(c if c.isprintable() else "?" for c in line[:200])
