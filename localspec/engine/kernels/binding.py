@@ -31,6 +31,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_hook_adopt": (c_bool, c_void_p, c_void_p),
     "ls_read_memory": (ctypes.c_uint64, c_void_p, c_size_t, c_size_t),
     "ls_final_states": (c_void_p, c_void_p, c_int64, c_int64),
+    "ls_head_reserve": (c_bool, c_void_p, c_int64, c_int64),
+    "ls_head_keep": (c_bool, c_void_p, c_int64, c_int32),
+    "ls_head_trim": (None, c_void_p, c_bool),
     "ls_hook_free": (None, c_void_p),
     "ls_hook_take_failures": (c_int, c_void_p),
 }

@@ -39,6 +39,7 @@ bool ls_hook_adopt(ls_hook *hook, const ls_tensor *custom) {
 }
 
 void ls_hook_free(ls_hook *hook) {
+    ls_free_head(&hook->head);
     ls_free_records(hook);
     for (ls_thread *t = hook->threads; t < hook->threads + LS_THREAD_LIMIT; t++) {
         free(t->rows.allocation);
@@ -67,6 +68,7 @@ static bool plan(ls_hook *hook, const ls_tensor *node, ls_note *note) {
     *note = (ls_note){.op = node->op};
     if ((node->op == engine->op_mul_mat || node->op == engine->op_mul_mat_id) && ls_can_multiply(hook, node)) {
         note->record = ls_panels_for(hook, node->src[0]);
+        if (!hook->head.rows && ls_is_head(node->src[0])) hook->head.weights = node->src[0], hook->head.record = note->record;
         return true;
     }
     if (node->op == engine->op_flash_attn && ls_can_attend(hook, node)) {

@@ -55,6 +55,18 @@ typedef struct ls_slab {
     size_t bytes, used;
 } ls_slab;
 
+/* The output head, and the rows of it that a draft model keeps. */
+typedef struct {
+    const ls_tensor *weights;
+    ls_record *record; /* NULL unless it is repacked */
+    uint8_t *rows;     /* the kept ones side by side, in panels if it is repacked */
+    int32_t *ids;      /* of those rows */
+    size_t bytes;
+    int64_t count, capacity;
+    bool trimmed;     /* whether passes compute only the kept rows */
+    uint64_t cleared; /* the ticket of the last product whose gaps are filled */
+} ls_head;
+
 typedef struct {
     const ls_engine *engine;
     const ls_isa *isa;
@@ -69,6 +81,7 @@ typedef struct {
     ls_record **records; /* an open hash table */
     size_t record_slots, record_count;
     ls_slab *slabs;
+    ls_head head;
     ls_thread threads[LS_THREAD_LIMIT];
 } ls_hook;
 
@@ -93,6 +106,13 @@ ls_record *ls_panels_for(ls_hook *hook, const ls_tensor *weights); /* NULL if th
 void ls_finish_packing(ls_hook *hook, ls_record *record);
 void ls_note_cache_write(ls_hook *hook, const ls_tensor *set_rows);
 void ls_free_records(ls_hook *hook);
+
+/* head.c */
+bool ls_is_head(const ls_tensor *weights);
+void ls_free_head(ls_head *head);
+LS_API bool ls_head_reserve(ls_hook *hook, int64_t width, int64_t capacity);
+LS_API bool ls_head_keep(ls_hook *hook, int64_t place, int32_t id);
+LS_API void ls_head_trim(ls_hook *hook, bool on);
 
 /* matmul.c, attention.c */
 bool ls_can_multiply(const ls_hook *hook, const ls_tensor *node);

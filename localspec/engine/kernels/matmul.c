@@ -2,7 +2,10 @@
  *
  * Repacked and gridded weights go to the instruction set's tile loop. Anything else goes to ggml's own dot
  * product, one row and one token at a time, which is as independent of the batch but shares no work.
+ * Of a trimmed output head (head.c) only the kept rows are multiplied, by the same code.
  */
+#include <math.h>
+
 #include "hook.h"
 
 enum { ITEM_BYTES = 16 << 10 }; /* of weights: enough to hide the cost of taking an item */
@@ -92,71 +95,88 @@ static void *prepare(const ls_job *job, const token_tile *tile, const ls_format 
     return data;
 }
 
-static const uint8_t *row_of(const ls_tensor *w, const token_tile *tile, int64_t row) {
-    return element(w, row, tile->matrix % w->ne[2], tile->matrix / w->ne[2]);
-}
+typedef float panel_sums[LS_PANEL]; /* of one token */
 
-static void multiply_panel(const ls_job *job, const token_tile *tile, int type, const ls_run *runs, const uint8_t *panel, int64_t row) {
-    const ls_tensor *w = job->node->src[0];
-    _Alignas(64) float sums[LS_TILE][LS_PANEL];
-    job->hook->isa->multiply(type, panel, w->ne[0], runs, tile->x, tile->tokens, sums);
-    for (int t = 0; t < tile->tokens; t++) {
-        if (row + LS_PANEL <= w->ne[1]) memcpy(tile->out[t] + row, sums[t], sizeof sums[t]);
-        else memcpy(tile->out[t] + row, sums[t], (size_t)(w->ne[1] - row) * sizeof(float));
-    }
-}
-
-static void multiply_gridded(const ls_job *job, const token_tile *tile, const ls_run *runs, size_t panel_bytes, int64_t row) {
+static bool multiply_gridded(const ls_job *job, int tokens, const ls_run *runs, const uint8_t *first, int rows, panel_sums *sums) {
     const ls_tensor *w = job->node->src[0];
     const ls_isa *isa = job->hook->isa;
-    const uint8_t *grid = job->hook->engine->types[w->type].grid, *first = row_of(w, tile, row);
-    const int rows = (int)LS_MIN(LS_PANEL, w->ne[1] - row);
-    if (tile->tokens == 1 && isa->grid_dot) {
-        for (int i = 0; i < rows; i++) tile->out[0][row + i] = isa->grid_dot(w->type, grid, first + (size_t)i * w->nb[1], w->ne[0], runs);
+    const uint8_t *grid = job->hook->engine->types[w->type].grid;
+    if (tokens == 1 && isa->grid_dot) {
+        for (int i = 0; i < rows; i++) sums[0][i] = isa->grid_dot(w->type, grid, first + (size_t)i * w->nb[1], w->ne[0], runs);
     } else {
-        uint8_t *panel = ls_reserve(job->hook, &job->self->panel, panel_bytes);
-        if (!panel) return;
+        uint8_t *panel = ls_reserve(job->hook, &job->self->panel, ls_panel_bytes(*ls_format_of(T_EXPANDED), w->ne[0]));
+        if (!panel) return false;
         ls_expand_panel(w->type, grid, first, w->nb[1], rows, w->ne[0], panel);
-        multiply_panel(job, tile, T_EXPANDED, runs, panel, row);
+        isa->multiply(T_EXPANDED, panel, w->ne[0], runs, NULL, tokens, sums);
     }
     const float unit = ls_grid_unit(w->type);
-    for (int t = 0; t < tile->tokens; t++)
-        for (int i = 0; i < rows; i++) tile->out[t][row + i] *= unit;
+    for (int t = 0; t < tokens; t++)
+        for (int i = 0; i < rows; i++) sums[t][i] *= unit;
+    return true;
 }
 
-static void multiply_in_place(const ls_job *job, const token_tile *tile, const uint8_t *x, int64_t first_row) {
+static void multiply_in_place(const ls_job *job, int tokens, const uint8_t *x, const uint8_t *first, int rows, panel_sums *sums) {
     const ls_tensor *w = job->node->src[0];
     const ls_type *type = &job->hook->engine->types[w->type];
     const size_t token_bytes = row_bytes(&job->hook->engine->types[type->dot_type], w->ne[0]);
-    const uint8_t *matrix = row_of(w, tile, 0);
-    for (int t = 0; t < tile->tokens; t++, x += token_bytes)
-        for (int64_t row = first_row; row < LS_MIN(first_row + LS_PANEL, w->ne[1]); row++)
-            type->dot((int)w->ne[0], tile->out[t] + row, 0, matrix + (size_t)row * w->nb[1], 0, x, 0, 1);
+    for (int t = 0; t < tokens; t++, x += token_bytes)
+        for (int i = 0; i < rows; i++) type->dot((int)w->ne[0], sums[t] + i, 0, first + (size_t)i * w->nb[1], 0, x, 0, 1);
+}
+
+/* `ids`, if any, says where each row belongs. */
+static void store(const token_tile *tile, const int32_t *ids, int64_t row, int rows, panel_sums *sums) {
+    for (int t = 0; t < tile->tokens; t++) {
+        if (ids) for (int i = 0; i < rows; i++) tile->out[t][ids[row + i]] = sums[t][i];
+        else if (rows == LS_PANEL) memcpy(tile->out[t] + row, sums[t], sizeof sums[t]);
+        else memcpy(tile->out[t] + row, sums[t], (size_t)rows * sizeof(float));
+    }
+}
+
+/* One thread sets all of a trimmed head's logits to minus infinity before any thread stores the kept ones. */
+static void clear_logits(const ls_job *job, const token_tile *tiles, int64_t count) {
+    const int64_t width = job->node->ne[0];
+    if (job->index == 0) {
+        for (const token_tile *tile = tiles; tile < tiles + count; tile++)
+            for (int t = 0; t < tile->tokens; t++)
+                for (float *out = tile->out[t], *end = out + width; out < end; out++) *out = -INFINITY;
+        ls_store(&job->hook->head.cleared, job->note.ticket);
+    }
+    while (ls_load(&job->hook->head.cleared) != job->note.ticket) ls_yield();
 }
 
 void ls_multiply(ls_job *job) {
     const ls_tensor *w = job->node->src[0];
     ls_record *record = job->note.record;
+    const ls_head *kept = job->hook->head.trimmed && w == job->hook->head.weights && record == job->hook->head.record ? &job->hook->head : NULL;
     const bool gridded = job->hook->options & LS_GRIDS && job->hook->engine->types[w->type].grid;
     const ls_format *f = record || gridded ? ls_format_of(gridded ? T_EXPANDED : w->type) : NULL;
     if (record) ls_finish_packing(job->hook, record);
 
-    int64_t tile_count;
+    int64_t tile_count = 0;
     const token_tile *tiles = list_tiles(job, &tile_count), *current = NULL;
+    if (kept) clear_logits(job, tiles, tile_count);
     if (!tiles) return;
     const size_t panel_bytes = f ? ls_panel_bytes(*f, w->ne[0]) : LS_PANEL * row_bytes(&job->hook->engine->types[w->type], w->ne[0]);
-    const int64_t panels = LS_CEIL(w->ne[1], LS_PANEL);
+    const size_t stride = record ? panel_bytes : LS_PANEL * w->nb[1];
+    const int64_t height = kept ? kept->count : w->ne[1], panels = LS_CEIL(height, LS_PANEL);
     const int64_t step = (int64_t)LS_CEIL(ITEM_BYTES, panel_bytes * (size_t)LS_MIN(job->node->ne[1], LS_TILE));
     const int64_t steps = LS_CEIL(panels, step);
     const void *x = NULL;
+    _Alignas(64) panel_sums sums[LS_TILE];
     for (int64_t item; ls_next_item(job, tile_count * steps, &item);) {
         const token_tile *tile = tiles + item / steps;
         if (tile != current && !(f && ls_is_float(*f)) && !(x = prepare(job, tile, f))) return;
         current = tile;
+        const uint8_t *matrix = kept     ? kept->rows
+                                : record ? record->panels + (size_t)(tile->matrix * panels) * panel_bytes
+                                         : element(w, 0, tile->matrix % w->ne[2], tile->matrix / w->ne[2]);
         for (int64_t first = item % steps * step, panel = first; panel < LS_MIN(first + step, panels); panel++) {
-            if (gridded) multiply_gridded(job, tile, x, panel_bytes, panel * LS_PANEL);
-            else if (f) multiply_panel(job, tile, f->type, x, record->panels + (size_t)(tile->matrix * panels + panel) * panel_bytes, panel * LS_PANEL);
-            else multiply_in_place(job, tile, x, panel * LS_PANEL);
+            const uint8_t *from = matrix + (size_t)panel * stride;
+            const int rows = (int)LS_MIN(LS_PANEL, height - panel * LS_PANEL);
+            if (record) job->hook->isa->multiply(f->type, from, w->ne[0], x, tile->x, tile->tokens, sums);
+            else if (!gridded) multiply_in_place(job, tile->tokens, x, from, rows, sums);
+            else if (!multiply_gridded(job, tile->tokens, x, from, rows, sums)) return;
+            store(tile, kept ? kept->ids : NULL, panel * LS_PANEL, rows, sums);
         }
     }
 }
