@@ -1,10 +1,15 @@
 """From a prompt and its options to a request that is ready to decode."""
 
+import json
 from typing import TYPE_CHECKING
 
 from localspec.config.request import RequestOptions
-from localspec.decode.request import Request
-from localspec.text.prompt import Messages, PromptEncoder
+from localspec.config.tools import Function, callable_functions
+from localspec.decode.request import Request, check_room
+from localspec.sampling.grammar import Grammar, Grammars
+from localspec.text.calls.schema import arguments_schema
+from localspec.text.prompt import Messages, Prompt, PromptEncoder
+from localspec.text.reply import Calling, ReplyParser
 
 if TYPE_CHECKING:
     from localspec.engine.vocabulary import Vocabulary
@@ -14,7 +19,49 @@ class RequestMaker:
     def __init__(self, vocabulary: "Vocabulary", context_length: int, exact: bool) -> None:
         self._vocabulary, self._context_length, self._exact = vocabulary, context_length, exact
         self._prompts = PromptEncoder(vocabulary, context_length)
+        self._grammars = Grammars(vocabulary)
 
     def make(self, prompt: str | Messages, options: RequestOptions) -> Request:
-        tokens = self._prompts.encode(prompt, options)
-        return Request(tokens, options, self._vocabulary, self._context_length, exact=self._exact)
+        """Everything that can be wrong with a request is refused here, before any token is made."""
+        mode, functions = callable_functions(options.tools, options.tool_choice)
+        encoded = self._prompts.encode(prompt, options)
+        check_room(encoded.tokens, self._context_length)  # before the work on grammars
+        parser = self._parser(encoded, options, mode, functions)
+        grammar: Grammar | None
+        if parser and parser.grammar:
+            self._grammars.check_biases(options)
+            grammar = self._grammars.lark(parser.grammar, "tools" if functions else str(options.constraint))
+        else:
+            grammar = self._grammars.for_options(options)
+        request = Request(
+            encoded.tokens,
+            options,
+            self._vocabulary,
+            self._context_length,
+            exact=self._exact,
+            grammar=grammar,
+            parser=parser,
+        )
+        if options.prediction:
+            request.sampler.prediction = self._vocabulary.continuation(options.prediction)
+        return request
+
+    def _parser(
+        self, prompt: Prompt, options: RequestOptions, mode: str, functions: list[Function]
+    ) -> ReplyParser | None:
+        thinking, calling = prompt.thinking, None
+        if options.enable_thinking is False and (functions or options.constraint):
+            thinking = None
+        if functions:
+            checked = [self._checked(function) for function in functions]
+            several = options.parallel_tool_calls and mode != "function"
+            calling = Calling(self._prompts.call_format, checked, mode != "auto", several)
+        elif not thinking:
+            return None
+        answer = self._grammars.expression(options)
+        return ReplyParser(self._prompts.dialect.symbols, thinking, prompt.opened, calling, answer)
+
+    def _checked(self, function: Function) -> Function:
+        schema = arguments_schema(function)
+        expression = self._grammars.check_schema(schema, f"tools ({function['name']})")
+        return {"name": function["name"], "parameters": json.loads(expression.removeprefix("%json "))}

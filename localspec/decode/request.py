@@ -2,22 +2,35 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from typing import Protocol
 
 import xxhash
 
 from localspec.config.request import RequestOptions
 from localspec.decode.result import Chunk, FinishReason, Logprob, Result, Stats
+from localspec.decode.transcript import Transcript
 from localspec.engine.protocol import Logits
 from localspec.errors import PromptError
+from localspec.sampling.cursor import Grammar
 from localspec.sampling.logprobs import top_logprobs
 from localspec.sampling.sampler import Sampler
-from localspec.text.stream import TextStream
+from localspec.text.reply import ReplyParser
 
 
 class Pieces(Protocol):
     def piece(self, token: int) -> bytes: ...
     def is_end(self, token: int) -> bool: ...
+
+
+def check_room(prompt: list[int], context_length: int) -> None:
+    if not prompt:
+        raise PromptError("The prompt is empty. Give some text to continue.")
+    if len(prompt) >= context_length:
+        raise PromptError(
+            f"The prompt has {len(prompt)} tokens, leaving no room in a context of {context_length}. "
+            "Shorten it, or raise context_length."
+        )
 
 
 class Request:
@@ -29,25 +42,20 @@ class Request:
         context_length: int,
         *,
         exact: bool = True,
+        grammar: Grammar | None = None,
+        parser: ReplyParser | None = None,
     ) -> None:
-        if not prompt:
-            raise PromptError("The prompt is empty. Give some text to continue.")
-        if len(prompt) >= context_length:
-            raise PromptError(
-                f"The prompt has {len(prompt)} tokens, leaving no room in a context of {context_length}. "
-                "Shorten it, or raise context_length."
-            )
+        check_room(prompt, context_length)
         self.tokens = list(prompt)  # and then the reply
         self.options, self.vocabulary = options, vocabulary
-        self.sampler = Sampler(options, prompt)
+        self.sampler = Sampler(options, prompt, grammar)
         self.stats = Stats(prompt_tokens=len(prompt))
         self.chunks: deque[Chunk] = deque()  # emitted and not yet read
         self.row_digests: list[bytes] = []  # of the logits at each emitted position
         self.finish_reason: FinishReason | None = None
         self._end = min(context_length, len(prompt) + (options.max_tokens or context_length))
         self._exact = exact
-        self._text = TextStream(options.stop)
-        self._parts: list[str] = []
+        self._transcript = Transcript(options.stop, parser)
         self._logprobs: list[Logprob] = []
         self._created = time.perf_counter()
 
@@ -56,10 +64,10 @@ class Request:
         """How many more tokens the limits allow."""
         return self._end - len(self.tokens)
 
-    def emit(self, logits: Logits, guess: int | None = None, drafter: str | None = None) -> int:
+    def emit(self, logits: Logits, guesses: Mapping[int, str] | None = None) -> int:
         """Pick the next token from the target's logits, just as plain decoding does, and add it to the reply.
 
-        `guess` and `drafter` only label the chunk.
+        `guesses`, the drafted tokens with their drafters, only label the chunk.
         """
         token = self.sampler.pick(logits)
         self.sampler.commit(token)
@@ -69,17 +77,17 @@ class Request:
         logprobs = [self._logprob(logits, token)] if self.options.logprobs else None
         self._logprobs += logprobs or ()
 
-        ended = self.vocabulary.is_end(token)
-        text = "" if ended else self._text.push(self.vocabulary.piece(token))
-        if ended or not self.remaining:
-            text += self._text.flush()
-        if ended or self._text.stopped:
-            self.finish_reason = "stop"
+        is_end = self.vocabulary.is_end(token)
+        ended = is_end or self.sampler.ended
+        piece = b"" if is_end else self.vocabulary.piece(token)
+        text, reasoning, calls = self._transcript.push(token, piece, final=ended or not self.remaining)
+        if ended or self._transcript.stopped:
+            self.finish_reason = "tool_calls" if self._transcript.tool_calls else "stop"
         elif not self.remaining:
             self.finish_reason = "length"
-        self._parts.append(text)
         result = self._result(self.finish_reason) if self.finish_reason else None
-        self.chunks.append(Chunk(text, [token], logprobs, result, drafter if token == guess else None))
+        drafter = guesses.get(token) if guesses else None
+        self.chunks.append(Chunk(text, [token], logprobs, result, drafter, reasoning, calls))
         return token
 
     def _logprob(self, logits: Logits, token: int) -> Logprob:
@@ -91,13 +99,15 @@ class Request:
 
     def _result(self, finish_reason: FinishReason) -> Result:
         return Result(
-            text="".join(self._parts),
+            text=self._transcript.text,
             token_ids=self.tokens[self.stats.prompt_tokens :],
             finish_reason=finish_reason,
             exact=self._exact,
             logits_digest=xxhash.xxh3_128_hexdigest(b"".join(self.row_digests)),
             stats=self.stats,
             logprobs=self._logprobs if self.options.logprobs else None,
+            reasoning=self._transcript.reasoning,
+            tool_calls=self._transcript.tool_calls,
         )
 
     def add_time(self, seconds: float, prefill: bool) -> None:

@@ -4,11 +4,14 @@ import ctypes
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from localspec.engine.native import lib
 
 _CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+_MARKER = re.compile(r"<\|.+>|<.+\|>|</?(think|tool_call|tool_response)>")
+_TAG = re.compile(r"<.+>|\[.+\]")
 
 
 class Vocabulary:
@@ -31,37 +34,68 @@ class Vocabulary:
         return lib.llama_vocab_get_text(self.handle, token).decode(errors="replace") if token >= 0 else ""
 
     @cached_property
-    def _control_ids(self) -> dict[str, int]:
-        control = (t for t in range(self.size) if lib.llama_vocab_get_attr(self.handle, t) & _CONTROL)
-        return {text: token for token in control if (text := self._text(token))}
+    def _special(self) -> tuple[dict[str, int], dict[str, int]]:
+        """The control tokens, and the user-defined tokens that act as markers, by their text.
+
+        Other user-defined tokens, such as runs of spaces and HTML tags, are how a model spells plain text.
+        """
+        control, markers = {}, {}
+        for token in range(self.size):
+            kind = lib.llama_vocab_get_attr(self.handle, token)
+            if kind & (_CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED) and (text := self._text(token)):
+                if kind & _CONTROL:
+                    control[text] = token
+                elif _MARKER.fullmatch(text) or (_TAG.fullmatch(text) and text in (self.chat_template or "")):
+                    markers[text] = token
+        return control, markers
+
+    @property
+    def control_ids(self) -> dict[str, int]:
+        return self._special[0]
 
     @cached_property
-    def control_pattern(self) -> re.Pattern[str]:
-        """Matches the text of any control token."""
-        longest_first = sorted(self._control_ids, key=len, reverse=True)
+    def special_pattern(self) -> re.Pattern[str]:
+        """Matches the text of any control token or marker."""
+        longest_first = sorted(self._special[0] | self._special[1], key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def encode(self, segments: Iterable[tuple[str, bool]]) -> list[int]:
         """A prompt from (text, trusted) parts, with one BOS if the model wants it.
 
-        Only in a trusted part does a control token's text become that token.
+        Only in a trusted part does the text of a control token or a marker become that token.
         """
         parts = list(segments)
         if all(trusted for _, trusted in parts):
             tokens = self._tokenize("".join(text for text, _ in parts), control=True)
         else:
-            tokens, plain = [], ""
+            tokens, plain, ids = [], "", self._special[0] | self._special[1]
             for text, trusted in parts:
                 done = 0
-                for match in self.control_pattern.finditer(text) if trusted else ():
-                    tokens += self._tokenize(plain + text[done : match.start()], control=False)
-                    tokens.append(self._control_ids[match[0]])
+                for match in self.special_pattern.finditer(text) if trusted else ():
+                    tokens += self._as_text(plain + text[done : match.start()])
+                    tokens.append(ids[match[0]])
                     plain, done = "", match.end()
                 plain += text[done:]
-            tokens += self._tokenize(plain, control=False)
+            tokens += self._as_text(plain)
         if self._bos >= 0 and lib.llama_vocab_get_add_bos(self.handle) and tokens[:1] != [self._bos]:
             tokens.insert(0, self._bos)
         return tokens
+
+    def continuation(self, text: str) -> list[int]:
+        """The tokens of `text` in the middle of a reply: no BOS, no control token and no added space."""
+        lead = self._tokenize("\n", control=False)  # takes the space that SentencePiece puts first
+        if b"".join(map(self.piece, lead)) != b"\n":
+            tokens = self._tokenize("\n" + text, control=False)
+            if tokens[: len(lead)] == lead:
+                return tokens[len(lead) :]
+        return self._tokenize(text, control=False)
+
+    def _as_text(self, text: str) -> list[int]:
+        """llama.cpp always looks for user-defined tokens, so each marker is given to it in two parts."""
+        markers = self._special[1]
+        cuts = [match.start() + 1 for match in self.special_pattern.finditer(text) if match[0] in markers]
+        first, *rest = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+        return self._tokenize(first, control=False) + [t for part in rest for t in self.continuation(part)]
 
     def _tokenize(self, text: str, control: bool) -> list[int]:
         data, room = text.encode(), len(text) + 8

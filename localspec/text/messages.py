@@ -48,7 +48,7 @@ def _message(message: object, name: str) -> Message:
         raise PromptError(f"{name} needs a 'role', such as 'system', 'user' or 'assistant'.")
     if isinstance(content, list | tuple):
         content = "\n".join(_text_part(part, name) for part in content)
-    elif content is None and message.get("tool_calls"):
+    elif content is None and (role == "assistant" or message.get("tool_calls")):
         content = ""
     elif not isinstance(content, str):
         raise PromptError(f"{name} needs a 'content' that is a string or a list of text parts.")

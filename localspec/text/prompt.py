@@ -1,11 +1,18 @@
 """From a raw prompt or a list of messages to tokens."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from localspec.config.request import RequestOptions
 from localspec.errors import PromptError
-from localspec.text.messages import check_text, normalise
+from localspec.text import history
+from localspec.text.calls.base import CallFormat
+from localspec.text.calls.gemma_format import Gemma
+from localspec.text.calls.json_formats import Listed, Llama
+from localspec.text.dialect import Dialect, Thinking
+from localspec.text.messages import Message, check_text, normalise
 from localspec.text.template import ChatTemplate, Segment
 
 if TYPE_CHECKING:
@@ -14,15 +21,59 @@ if TYPE_CHECKING:
 Messages = Sequence[Mapping[str, Any]]
 
 _LONGEST_TOKEN = 256  # characters; a prompt that cannot fit even so is refused without tokenising it
+_BLANK_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    thinking: Thinking | None = None  # None if the reply has no reasoning to look for
+    opened: bool = False  # whether the prompt ends inside the reasoning block
 
 
 class PromptEncoder:
     def __init__(self, vocabulary: "Vocabulary", context_length: int) -> None:
         self._vocabulary, self._context_length = vocabulary, context_length
         self._template = ChatTemplate(vocabulary.chat_template, vocabulary.bos_text, vocabulary.eos_text)
+        self._warned = False
 
-    def encode(self, prompt: str | Messages, options: RequestOptions) -> list[int]:
-        segments = self._raw(prompt, options) if isinstance(prompt, str) else self._chat(prompt, options)
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(self._vocabulary.chat_template, self._vocabulary.control_ids)
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        """The template's own format, if a trial shows that it renders tools, calls and results."""
+        call = {"id": "a", "type": "function", "function": {"name": "trial_call", "arguments": {}}}
+        messages = [
+            {"role": "user", "content": "Hello"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "trial_result", "tool_call_id": "a", "name": "f"},
+        ]
+        tool = {"type": "function", "function": {"name": "trial_tool", **_BLANK_FUNCTION}}
+        text = self._trial(messages, [tool])
+        renders = all(f"trial_{what}" in text for what in ("tool", "call", "result"))
+        return self.dialect.calls if self.dialect.calls and renders else Listed()
+
+    def encode(self, prompt: str | Messages, options: RequestOptions) -> Prompt:
+        if isinstance(prompt, str):
+            return Prompt(self._tokens(self._raw(prompt, options)))
+        segments, thinking, opened = self._chat(prompt, options), self.dialect.thinking, False
+        if thinking:
+            tail = segments[-1].text.rstrip() if segments and segments[-1].trusted else ""
+            opened = tail.endswith(thinking.opener.text + thinking.label)
+            if opened and options.enable_thinking is False:  # some templates always open the block
+                segments.append(Segment(thinking.closer.text + thinking.gap, trusted=True))
+                thinking, opened = None, False
+            elif tail.endswith(thinking.closer.text):
+                thinking = None
+        elif options.enable_thinking and not self._warned:
+            self._warned = True
+            logging.getLogger("localspec").warning(
+                "enable_thinking is set, but the model's chat template has no reasoning block of a known kind."
+            )
+        return Prompt(self._tokens(segments), thinking, opened)
+
+    def _tokens(self, segments: list[Segment]) -> list[int]:
         characters = sum(len(segment.text) for segment in segments)
         if characters > _LONGEST_TOKEN * self._context_length:
             raise PromptError(
@@ -32,15 +83,48 @@ class PromptEncoder:
         return self._vocabulary.encode(segments)
 
     def _raw(self, prompt: str, options: RequestOptions) -> list[Segment]:
-        if options.system is not None:
-            raise PromptError("system needs the chat template, which a raw prompt skips. Leave one out.")
+        for name in ("system", "tools", "enable_thinking"):
+            if getattr(options, name) not in (None, ()):
+                raise PromptError(f"{name} needs the chat template, which a raw prompt skips. Leave one out.")
         check_text(prompt, "The prompt")
         return [Segment(prompt, trusted=True)]
 
     def _chat(self, prompt: Messages, options: RequestOptions) -> list[Segment]:
         if options.raw:
             raise PromptError("raw skips the chat template, so it takes a string and not messages.")
-        messages = normalise(prompt)
+        messages = history.for_templates(normalise(prompt), self.dialect.thinking)
         if options.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": options.system})
-        return self._template.render(messages, self._vocabulary.control_pattern)
+        tools = () if options.tool_choice == "none" else options.tools
+        uses_tools = tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)
+        form = self.call_format if uses_tools else None
+        if isinstance(form, Listed):
+            messages, tools = history.in_plain_text(messages, tools, self._takes_system), ()
+        elif isinstance(form, Llama):
+            messages = history.one_call_a_turn(messages)
+        variables: dict[str, Any] = {}
+        if tools:
+            variables["tools"] = [{**tool, "function": _filled(tool["function"])} for tool in tools]
+        if options.enable_thinking is not None:
+            variables["enable_thinking"] = options.enable_thinking
+        segments = self._template.render(messages, self._vocabulary.special_pattern, variables)
+        if isinstance(form, Gemma) and segments[-1].trusted and segments[-1].text.endswith("<turn|>\n"):
+            # After a turn with both text and calls, the template closes the turn and opens no other.
+            segments.append(Segment("<|turn>model\n", trusted=True))
+        return segments
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        messages = [{"role": "system", "content": "trial_system"}, {"role": "user", "content": "Hello"}]
+        return "trial_system" in self._trial(messages, None)
+
+    def _trial(self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None) -> str:
+        try:
+            return "".join(part.text for part in self._template.render(messages, None, {"tools": tools}))
+        except PromptError:
+            return ""
+
+
+def _filled(function: Message) -> Message:
+    """Templates take it for granted that a function has a description and parameters."""
+    return {**function, **{key: value for key, value in _BLANK_FUNCTION.items() if not function.get(key)}}

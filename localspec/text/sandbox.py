@@ -53,7 +53,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 def run_template(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
     """Render, allowing output and `range` loops that are generous for this many messages of this size."""
-    max_length = _ALLOWANCE + 16 * len(repr(variables["messages"]))
+    max_length = _ALLOWANCE + 16 * len(repr((variables["messages"], variables["tools"])))
     max_steps = _ALLOWANCE + 4 * len(variables["messages"]) ** 2
     length = steps = 0
 

@@ -33,12 +33,12 @@ class TextStream:
         if found:
             self.stopped = True
             return text[: min(found)[1]]
-        cut = len(text) if final else min((_opening(text, stop) for stop in self._stops), default=len(text))
+        cut = len(text) if final else min((opening(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
 
 
-def _opening(text: str, stop: str) -> int:
+def opening(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts; the length of `text` if none does."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):

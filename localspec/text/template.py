@@ -2,8 +2,9 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -33,14 +34,19 @@ class ChatTemplate:
         self._source = source or ""
         self._tokens = {"bos_token": bos, "eos_token": eos}
 
-    def render(self, messages: object, is_special: re.Pattern[str] | None = None) -> list[Segment]:
-        """The prompt for the assistant's next turn. Each match of `is_special` in a message is untrusted."""
-        checked = normalise(messages)
+    def render(
+        self,
+        messages: object,
+        is_special: re.Pattern[str] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[Segment]:
+        """The prompt for the assistant's next turn. Each match of `is_special` in the input is untrusted."""
+        given = {"messages": normalise(messages), **(variables or {})}
         stand_ins: dict[str, str] = {}
         if is_special is not None:
-            checked, stand_ins = _hide(checked, is_special, self._source + "".join(self._tokens.values()))
+            given, stand_ins = _hide(given, is_special, self._source + "".join(self._tokens.values()))
         fixed = {"add_generation_prompt": True, "tools": None, "documents": None}
-        text = run_template(self._template, {"messages": checked, **fixed, **self._tokens})
+        text = run_template(self._template, {**fixed, **given, **self._tokens})
         check_text(text, "The chat template's output")
         parts = re.split(f"([{''.join(stand_ins)}])", text) if stand_ins else [text]
         return [Segment(stand_ins.get(part, part), part not in stand_ins) for part in parts if part]
@@ -56,11 +62,11 @@ class ChatTemplate:
 
 
 def _hide(
-    messages: list[dict[str, object]], is_special: re.Pattern[str], other_text: str
-) -> tuple[list[dict[str, object]], dict[str, str]]:
+    given: dict[str, Any], is_special: re.Pattern[str], other_text: str
+) -> tuple[dict[str, Any], dict[str, str]]:
     """Replace each match by one unused character, which a template can move but cannot split or act on.
 
-    Returns the changed messages, and the text that each of those characters stands for.
+    Returns the changed variables, and the text that each of those characters stands for.
     """
     taken = set(other_text)
 
@@ -68,7 +74,7 @@ def _hide(
         taken.update(text)
         return text
 
-    map_strings(messages, note)
+    map_strings(given, note)
     free = (chr(code) for code in _PRIVATE_USE if chr(code) not in taken)
     characters: dict[str, str] = {"": ""}
 
@@ -79,5 +85,5 @@ def _hide(
             characters[match[0]] = character
         return characters[match[0]]
 
-    hidden = map_strings(messages, lambda text: is_special.sub(stand_in, text))
+    hidden = map_strings(given, lambda text: is_special.sub(stand_in, text))
     return hidden, {character: text for text, character in characters.items() if text}

@@ -1,0 +1,69 @@
+"""Writes grammars in llguidance's dialect of Lark."""
+
+import json
+
+from localspec.config.validation import SettingError
+from localspec.text.scanner import Marker
+
+MAX_CHARACTERS = 4_000_000
+ANY = "/(?s:.*)/"
+SOME = "/(?s:.+)/"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def marker(mark: Marker) -> str:
+    return literal(mark.text) if mark.token is None else f"<[{mark.token}]>"
+
+
+def free_text(without: str | None, shortest: int, longest: int | None) -> str:
+    """The body of a terminal for any text of this many characters that does not contain `without`."""
+    text = f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/"
+    return f"({text} & ~({ANY} {literal(without)} {ANY}))" if without else text
+
+
+class Lark:
+    """Collects definitions. Each method returns an expression that stands for what it defined."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._count = self._size = 0
+
+    def new_name(self, prefix: str = "r") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def define(self, name: str, body: str) -> None:
+        self._size += len(body)
+        if self._size > MAX_CHARACTERS:
+            raise SettingError("tools", "have schemas too large to enforce. Give fewer or simpler tools.")
+        self._lines.append(f"{name}: {body}")
+
+    def rule(self, *alternatives: str) -> str:
+        return self._shared("r", "", " | ".join(alternatives))
+
+    def terminal(self, body: str) -> str:
+        return self._shared("T", "", body)
+
+    def at_once(self, mark: Marker) -> str:
+        """A marker that is taken as one as soon as it is complete, though free text could go on."""
+        return self._shared("r", "[lazy]", marker(mark)) if mark.token is None else marker(mark)
+
+    def through(self, mark: Marker) -> str:
+        """Any text, up to and including the first `mark`."""
+        if mark.token is None:
+            return self._shared("r", "[lazy]", f"{ANY} {marker(mark)}")
+        return self.rule(f"{SOME}? {marker(mark)}")
+
+    def text(self, start: str) -> str:
+        return "\n".join(["%llguidance {}", f"start: {start}", *self._lines, ""])
+
+    def _shared(self, prefix: str, options: str, body: str) -> str:
+        key = (prefix + options, body)
+        if key not in self._names:
+            self._names[key] = self.new_name(prefix)
+            self.define(self._names[key] + options, body)
+        return self._names[key]

@@ -1,0 +1,91 @@
+"""Lets a parser be written as straight code that waits, by yielding, for more text."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import TypeVar
+
+from localspec.text.stream import opening
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Sink = Callable[[str], object]
+
+
+class Marker:
+    """Text with a meaning in a reply, such as `<think>`.
+
+    A control token adds no text, so the parser is given a lone surrogate in its place, which decoded text
+    cannot contain. Any other marker counts however its text is split into tokens.
+    """
+
+    def __init__(self, text: str, token: int | None = None, symbol: str | None = None) -> None:
+        self.text, self.token = text, token
+        self.symbol = symbol or text  # what the parser looks for
+
+
+class Markers:
+    """The markers of one model."""
+
+    def __init__(self, control_ids: Mapping[str, int]) -> None:
+        self._control_ids = control_ids
+        self.symbols: dict[int, str] = {}  # by token id
+
+    def __call__(self, text: str) -> Marker:
+        token = self._control_ids.get(text)
+        if token is None:
+            return Marker(text)
+        return Marker(text, token, self.symbols.setdefault(token, chr(0xD800 + len(self.symbols))))
+
+
+class Scanner:
+    """No method decides anything that later text could change, so chunk boundaries have no effect."""
+
+    def __init__(self) -> None:
+        self.text = ""  # not read yet
+        self.ended = False
+
+    def skip(self, count: int) -> None:
+        self.text = self.text[count:]
+
+    def peek(self) -> Reading[str]:
+        """The next character. At the end of the reply this never returns."""
+        while not self.text:
+            yield
+        return self.text[0]
+
+    def starts(self, candidates: Sequence[str]) -> Reading[str | None]:
+        """The candidate that the unread text begins with, if any. None may be the start of another."""
+        while True:
+            if found := next((each for each in candidates if self.text.startswith(each)), None):
+                return found
+            if self.ended or not any(each.startswith(self.text) for each in candidates):
+                return None
+            yield
+
+    def take(self, expected: str) -> Reading[bool]:
+        """Skip `expected` if it comes next."""
+        found = yield from self.starts([expected])
+        self.skip(len(found or ""))
+        return found is not None
+
+    def until(self, ends: Sequence[str], sink: Sink = len, *, flush: bool = False) -> Reading[str]:
+        """Pass on the text before the first of `ends`, and skip and return that.
+
+        If the reply ends first this never returns; `flush` then passes on an unfinished end too.
+        """
+        while True:
+            if found := [(start, end) for end in ends if (start := self.text.find(end)) >= 0]:
+                start, end = min(found)
+                sink(self.text[:start])
+                self.skip(start + len(end))
+                return end
+            held = () if flush and self.ended else ends
+            cut = min((opening(self.text, end) for end in held), default=len(self.text))
+            sink(self.text[:cut])
+            self.skip(cut)
+            yield
+
+    def before(self, end: str) -> Reading[str]:
+        """All the text before `end`, which is skipped."""
+        parts: list[str] = []
+        yield from self.until([end], parts.append)
+        return "".join(parts)

@@ -1,0 +1,30 @@
+import pytest
+from families import CONTEXT, FAMILIES, Puppet, write_family
+
+from localspec.engine.knobs import Knobs
+from localspec.engine.model import LlamaModel
+from localspec.engine.worker import on_engine_thread
+
+
+@pytest.fixture(scope="session")
+def puppets(tmp_path_factory):
+    """`puppets(family)` takes a Family or the name of one."""
+    made, models = {}, []
+
+    def puppet(family):
+        family = FAMILIES.get(family, family)
+        if family not in made:
+            path = write_family(tmp_path_factory.mktemp("family") / "model.gguf", family)
+            knobs = Knobs(n_threads=1, context_length=CONTEXT)
+            models.append(on_engine_thread(lambda: LlamaModel(path, knobs)))
+            made[family] = Puppet(models[-1].vocabulary, family.style)
+        return made[family]
+
+    yield puppet
+    for model in models:
+        model.close()
+
+
+@pytest.fixture(params=FAMILIES)
+def puppet(request, puppets):
+    return puppets(request.param)
