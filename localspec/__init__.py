@@ -18,10 +18,13 @@ from localspec.errors import (
 )
 
 if TYPE_CHECKING:
-    from localspec.decode.result import Chunk, Logprob, Result, Stats
+    from localspec.aio import AsyncRunner, AsyncStream
+    from localspec.decode.result import Chunk, Logprob, Result, Stats, ToolCall, ToolCallDelta
     from localspec.runner import Runner, Stream
 
 __all__ = [
+    "AsyncRunner",
+    "AsyncStream",
     "CancelledError",
     "Chunk",
     "ConfigError",
@@ -38,7 +41,10 @@ __all__ = [
     "Stats",
     "StorageError",
     "Stream",
+    "ToolCall",
+    "ToolCallDelta",
 ]
+_MODULES = {"AsyncRunner": "aio", "AsyncStream": "aio", "Runner": "runner", "Stream": "runner"}
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
@@ -47,6 +53,4 @@ def __getattr__(name: str) -> Any:
     """Import the rest on first use, so that `localspec --help` does not wait for llama.cpp."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(
-        import_module("localspec.runner" if name in ("Runner", "Stream") else "localspec.decode.result"), name
-    )
+    return getattr(import_module("localspec." + _MODULES.get(name, "decode.result")), name)

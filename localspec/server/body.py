@@ -1,0 +1,75 @@
+"""JSON in and out. What comes in is measured before it is parsed."""
+
+import json
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from localspec.server.errors import ApiError
+
+MAX_DEPTH = 64
+MAX_VALUES = 100_000
+_STEPS = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1, ord(","): 0}
+_OTHER_BYTES = bytes(byte for byte in range(256) if byte not in _STEPS)
+
+
+def encode(value: object) -> str:
+    """Pure ASCII: some clients break lines at U+2028, and an error may quote a lone surrogate."""
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def respond(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(encode(value), status, headers, "application/json")
+
+
+def refuse(error: ApiError) -> Response:
+    return respond(error.body(), error.status, error.headers)
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    too_large = f"The body is over the limit of {limit} bytes. Send less, or raise --max-body-bytes."
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise ApiError(413, too_large, code="request_too_large")
+    data = bytearray()
+    async for part in request.stream():
+        data += part
+        if len(data) > limit:
+            raise ApiError(413, too_large, code="request_too_large")
+    return bytes(data)
+
+
+def parse(data: bytes) -> dict[str, Any]:
+    _check_structure(data)
+    try:
+        value = json.loads(data.decode("utf-8-sig"), parse_constant=_not_json)
+    except UnicodeDecodeError:
+        raise _invalid("is not UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise _invalid(f"is not valid JSON: {error}") from None
+    except ValueError:
+        raise _invalid("has a number with too many digits") from None
+    if not isinstance(value, dict):
+        raise _invalid("must be a JSON object")
+    return value
+
+
+def _check_structure(data: bytes) -> None:
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * MAX_VALUES:  # a value and its key
+        raise _invalid(f"has more than {MAX_VALUES} values")
+    marks = b"".join(unescaped.split(b'"')[::2]).translate(None, _OTHER_BYTES)
+    if max(accumulate(map(_STEPS.__getitem__, marks[: 2 * MAX_VALUES])), default=0) > MAX_DEPTH:
+        raise _invalid(f"is nested more than {MAX_DEPTH} levels deep")
+    if len(marks) > 2 * MAX_VALUES or len(marks.translate(None, b"]}")) > MAX_VALUES:
+        raise _invalid(f"has more than {MAX_VALUES} values")
+
+
+def _not_json(word: str) -> None:
+    raise _invalid(f"is not valid JSON: {word} is not a number")
+
+
+def _invalid(problem: str) -> ApiError:
+    return ApiError(400, f"The body {problem}.", code="invalid_json")

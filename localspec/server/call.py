@@ -1,0 +1,90 @@
+"""One request to a completion route, checked as far as it can be without the model."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from localspec.config.request import RequestOptions
+from localspec.config.validation import SettingError, brief
+from localspec.server import fields
+from localspec.server.errors import bad, explain
+from localspec.server.options import read_options, section
+from localspec.text.messages import check_text, normalise
+from localspec.text.prompt import Messages
+
+MAX_CHOICES = 128
+LEGACY_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
+
+
+@dataclass(frozen=True)
+class Call:
+    prompts: list[str] | list[Messages]
+    n: int  # choices for each prompt
+    options: dict[str, Any]
+    names: dict[str, str]  # the client's word for each option, and for "prompt"
+    seed: int | None
+    stream: bool
+    include_usage: bool
+    echo: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.prompts) * self.n
+
+    def choices(self) -> Iterator[tuple[str | Messages, dict[str, Any]]]:
+        """The prompt and options of each choice. Seeds count up, or all would be the same."""
+        for prompt in self.prompts:
+            for offset in range(self.n):
+                seed = None if self.seed is None else (self.seed + offset) % 2**64
+                yield prompt, {**self.options, "seed": seed}
+
+
+def read_call(given: Mapping[str, Any], chat: bool, defaults: RequestOptions) -> Call:
+    body = {name: value for name, value in given.items() if value is not None}
+    fields.check_fields(body, fields.CHAT if chat else fields.LEGACY)
+    source = "messages" if chat else "prompt"
+    if source not in body:
+        raise bad(source, "is required.", "missing_required_parameter")
+    prompts: Any = [_messages(body[source])] if chat else _prompts(body[source])
+    options, names = read_options(body, chat)
+    if not chat:
+        options.setdefault("max_tokens", defaults.max_tokens or LEGACY_MAX_TOKENS)
+    try:
+        merged = defaults.merged(**options)
+    except SettingError as error:
+        raise explain(error, names) from None
+
+    n = body.get("n", 1)
+    if type(n) is not int or n < 1:
+        raise bad("n", f"must be a whole number of at least 1, not {brief(n)}.")
+    if n * len(prompts) > MAX_CHOICES:
+        raise bad("n", f"times the number of prompts must be at most {MAX_CHOICES}.")
+    if body.get("best_of", 1) not in (1, n):
+        raise bad("best_of", "is supported only when it equals n.", "unsupported_parameter")
+    echo = _switch(body, "echo")
+    if echo and merged.logprobs:
+        problem = "cannot be combined with logprobs: those of the prompt are not computed."
+        raise bad("echo", problem, "unsupported_parameter")
+    known = ("include_usage", "include_obfuscation")
+    usage = _switch(section(body.get("stream_options", {}), "stream_options", known), "include_usage")
+    names["prompt"] = source
+    return Call(prompts, n, options, names, merged.seed, _switch(body, "stream"), usage, echo)
+
+
+def _switch(body: Mapping[str, Any], name: str) -> bool:
+    value = body.get(name, False)
+    if not isinstance(value, bool):
+        raise bad(name, f"must be true or false, not {brief(value)}.")
+    return value
+
+
+def _messages(value: Any) -> Any:
+    normalise(value)  # refuses before a model is loaded for nothing
+    return value
+
+
+def _prompts(value: object) -> list[str]:
+    prompts = value if isinstance(value, list) else [value]
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        raise bad("prompt", "must be a text or a list of texts. Token ids are not supported.")
+    return [check_text(prompt) for prompt in prompts]

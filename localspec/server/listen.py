@@ -1,0 +1,113 @@
+"""The socket, and the server's life from the first load to a clean exit."""
+
+import asyncio
+import errno
+import os
+import signal
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from localspec.errors import ConfigError
+from localspec.models.progress import Progress, silent
+from localspec.server.app import build_app
+from localspec.server.catalog import Catalog
+from localspec.server.errors import log
+from localspec.server.exchange import Service
+from localspec.server.guard import is_loopback
+from localspec.server.metrics import Metrics
+from localspec.server.pool import Pool
+from localspec.server.settings import ServerSettings
+
+GRACE_SECONDS = 2  # for open requests to finish after SIGTERM
+_LAST_SECONDS = 2  # then, for their clients to take the error
+
+
+class Server(uvicorn.Server):
+    """Holds its port once made. `run` serves until a signal comes or `should_exit` is set."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        settings: ServerSettings,
+        progress: Progress = silent,
+        on_ready: Callable[[], None] = lambda: None,
+    ) -> None:
+        pool = Pool(catalog, settings, progress)
+        self.service = Service(settings, pool, Metrics(pool.models))
+        self.interrupted = False
+        self._on_ready = on_ready
+        config = uvicorn.Config(
+            build_app(self.service),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            workers=1,
+            timeout_keep_alive=75,  # longer than clients keep a connection, so they are the ones to close
+            timeout_graceful_shutdown=GRACE_SECONDS + _LAST_SECONDS,
+        )
+        super().__init__(config)
+        self._socket = _bind(settings.host, settings.port)
+        address, port = self._socket.getsockname()[:2]
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        if not is_loopback(address) and not settings.api_key:
+            log.warning("Anyone who can reach %s can use this server. Consider --api-key.", self.url)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        watcher = asyncio.create_task(self.service.pool.watch())
+        try:
+            await super().serve([self._socket])
+        finally:
+            watcher.cancel()
+            self._socket.close()
+            await self.service.stop()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """A lone model is loaded now, so that a bad one ends the command. Early clients are kept waiting."""
+        pool = self.service.pool
+        if len(pool.models) == 1:
+            loading = asyncio.create_task(pool.load(pool.models[0]))
+            while not loading.done() and not self.should_exit:
+                await asyncio.wait([loading], timeout=0.1)
+            if loading.cancel():
+                return
+            loading.result()
+        await super().startup(sockets)
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        closing = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([closing], timeout=0 if self.interrupted else GRACE_SECONDS)
+        await self.service.stop()
+        await closing
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """uvicorn's own raises the signal again at the end, which makes a clean exit look like a kill."""
+        self.interrupted |= sig == signal.SIGINT
+        if self.should_exit:  # the next one kills
+            signal.signal(sig, signal.SIG_DFL)
+        self.should_exit = True
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.create_server(address[:2], family=family)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        if number == errno.EADDRINUSE:
+            raise ConfigError(f"Port {port} of {host} is in use. Choose another with --port.") from None
+        reason = os.strerror(number) if number > 0 else "Unknown address"
+        raise ConfigError(
+            f"Cannot listen on {host}, port {port}: {reason}. Check --host and --port."
+        ) from None
+    # asyncio turns off Nagle's delay only on sockets that name their protocol.
+    return socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP, listener.detach())

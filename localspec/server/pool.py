@@ -1,0 +1,187 @@
+"""Admits requests, loads models when they are asked for, and unloads those that nobody holds."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from localspec.aio import AsyncRunner, in_thread
+from localspec.config.layer import normal_key
+from localspec.config.settings import RunnerSettings
+from localspec.config.validation import brief
+from localspec.errors import CancelledError
+from localspec.models.progress import Progress, silent
+from localspec.server import memory
+from localspec.server.catalog import Catalog
+from localspec.server.errors import ApiError, internal, log
+from localspec.server.settings import ServerSettings
+
+_CHECK_SECONDS = 5.0
+
+
+@dataclass(eq=False)
+class Served:
+    name: str
+    settings: RunnerSettings
+    runner: AsyncRunner | None = None
+    admitted: int = 0  # choices that are running or waiting
+    holders: int = 0  # those of them that have the runner
+    size: int = 0  # estimated bytes
+    loads: int = 0
+    last_used: float = 0.0
+    pace: float = 1.0  # recent seconds for a request, waiting included
+    fetching: "asyncio.Future[int] | None" = None
+
+    @property
+    def running(self) -> int:
+        return min(self.holders, self.settings.n_parallel)
+
+
+class Pool:
+    def __init__(self, catalog: Catalog, settings: ServerSettings, progress: Progress = silent) -> None:
+        self.models = [Served(name, model) for name, model in catalog.items()]
+        self._settings, self._progress = settings, progress
+        self._budget = settings.max_memory * 1e9 if settings.max_memory else memory.default_budget()
+        self._changing = asyncio.Lock()  # held to load or unload
+        self._released = asyncio.Event()
+        self._crowded = False  # a model waits for room, so the loaded ones take no new holders
+        self._opening: AsyncRunner | None = None
+        self._closed = False
+
+    def find(self, name: str | None) -> Served:
+        for model in self.models:
+            if name is not None and normal_key(name) == normal_key(model.name):
+                return model
+        if name in (None, "", "default"):
+            return self.models[0]
+        names = ", ".join(model.name for model in self.models)
+        message = f"The model {brief(name)} is not served here. Use one of: {names}."
+        raise ApiError(404, message, param="model", code="model_not_found")
+
+    @asynccontextmanager
+    async def lease(self, model: Served, choices: int) -> AsyncIterator[AsyncRunner]:
+        """The model's runner, which stays loaded for the length of the block."""
+        places = model.settings.n_parallel + self._settings.max_queue
+        if model.admitted >= places:
+            wait = {"Retry-After": str(min(60, math.ceil(model.pace / places) or 1))}
+            message = f"The queue of {model.name} is full. Try again, or raise --max-queue."
+            raise ApiError(429, message, code="queue_full", headers=wait)
+        started, held = time.monotonic(), 0
+        model.admitted += choices
+        try:
+            try:
+                runner = await self.load(model)
+            except Exception as error:
+                raise internal(f"{model.name} could not be loaded", error, "model_not_loaded") from None
+            model.holders += (held := choices)
+            yield runner
+        finally:
+            model.admitted -= choices
+            model.holders -= held
+            model.last_used = time.monotonic()
+            model.pace += (model.last_used - started - model.pace) / 4
+            self._released.set()
+
+    async def load(self, model: Served) -> AsyncRunner:
+        if model.runner and not self._crowded:
+            return model.runner
+        if not model.runner:
+            await self._fetch(model)
+        async with self._changing:
+            if not model.runner:
+                await self._make_room(model)
+                await _to_the_end(self._open(model))
+            assert model.runner
+            return model.runner
+
+    async def watch(self) -> None:
+        """Unload idle models, until cancelled."""
+        limit = self._settings.idle_seconds or math.inf
+        while True:
+            await asyncio.sleep(max(0.05, min(_CHECK_SECONDS, limit / 4)))
+            async with self._changing:
+                while unused := [model for model in self._unheld() if not model.admitted]:
+                    if time.monotonic() - unused[0].last_used < limit and memory.spare_bytes() >= 0:
+                        break
+                    await self._unload(unused[0])
+
+    async def close(self) -> None:
+        """A download or a load that is under way fails at its next report of progress."""
+        self._closed = True
+        if self._opening:
+            await self._opening.close()
+        async with self._changing:
+            for model in self.models:
+                await self._unload(model)
+
+    async def _fetch(self, model: Served) -> None:
+        """A download is shared by all who wait, and goes on without them: it may outlast any client."""
+        if not model.fetching or model.fetching.done():
+            work = in_thread(lambda: memory.fetch_and_estimate(model.settings, self._report))
+            model.fetching = asyncio.wrap_future(work)
+            model.fetching.add_done_callback(_retrieve)
+        model.size = await asyncio.shield(model.fetching)
+
+    def _report(self, what: str, done: int, total: int | None) -> None:
+        if self._closed:
+            raise CancelledError("The server is shutting down.")
+        self._progress(what, done, total)
+
+    def _report_downloads(self, what: str, done: int, total: int | None) -> None:
+        if what not in ("load", "prefill"):
+            self._progress(what, done, total)
+
+    async def _make_room(self, wanted: Served) -> None:
+        """Unload others until it fits, waiting for those in use. A model that is alone is always tried."""
+        try:
+            while loaded := [model for model in self.models if model.runner]:
+                if wanted.size <= min(self._budget - sum(m.size for m in loaded), memory.spare_bytes()):
+                    return
+                self._crowded = True
+                if unheld := self._unheld():
+                    await self._unload(unheld[0])
+                else:
+                    self._released.clear()
+                    await self._released.wait()
+        finally:
+            self._crowded = False
+
+    def _unheld(self) -> list[Served]:
+        """The loaded models that nobody holds, the least recently used first."""
+        return sorted((m for m in self.models if m.runner and not m.holders), key=lambda m: m.last_used)
+
+    async def _open(self, model: Served) -> None:
+        self._opening = AsyncRunner.from_settings(model.settings, self._report_downloads)
+        try:
+            model.runner = await self._opening.open()
+        finally:
+            self._opening = None
+        model.loads += 1
+        model.last_used = time.monotonic()
+
+    async def _unload(self, model: Served) -> None:
+        runner, model.runner = model.runner, None
+        try:
+            if runner:
+                await _to_the_end(runner.close())
+        except Exception as error:
+            log.warning("While unloading %s: %s", model.name, error)
+
+
+async def _to_the_end(work: Awaitable[None]) -> None:
+    """Let `work` finish even if the caller is cancelled, so that the count of memory stays true."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(_retrieve)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.wait([task])
+        raise
+
+
+def _retrieve(future: "asyncio.Future[object]") -> None:
+    """Keeps asyncio from logging a failure whose waiters have all left."""
+    if not future.cancelled():
+        future.exception()

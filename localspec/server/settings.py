@@ -1,0 +1,55 @@
+"""Where the server listens, whom it answers, and its limits."""
+
+import re
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from localspec.config.validation import Checked, brief
+
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
+_HOST = re.compile(r"\*|[\w.-]+|\[[0-9a-f:.]+\]")
+
+
+class ServerSettings(Checked):
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65535)] = 7732  # 0: any free port
+    api_key: str | None = Field(default=None, repr=False)
+    allow_host: tuple[str, ...] = ()
+    allow_origin: tuple[str, ...] = ()
+    max_queue: Annotated[int, Field(ge=0)] = 32  # for each model, beyond its n_parallel
+    max_body_bytes: Annotated[int, Field(ge=1)] = 4 * 2**20
+    idle_seconds: Annotated[float, Field(ge=0)] = 600  # 0: never unload a model for being idle
+    max_memory: Annotated[float, Field(gt=0)] | None = None  # GB for all loaded models
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: str | None) -> str | None:
+        if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+            raise ValueError("must be one or more ASCII characters, without spaces.")
+        return key
+
+    @field_validator("allow_host")
+    @classmethod
+    def _host_names(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        names = tuple(host_name(name) for name in given)
+        for written, name in zip(given, names, strict=True):
+            if not _HOST.fullmatch(name):
+                raise ValueError(f"must be a name such as desk.local, or *, not {brief(written)}.")
+        return names
+
+    @field_validator("allow_origin")
+    @classmethod
+    def _origins(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        origins = tuple(origin.strip().lower().removesuffix("/") for origin in given)
+        for written, origin in zip(given, origins, strict=True):
+            if not _ORIGIN.fullmatch(origin):
+                raise ValueError(
+                    f"must be an origin such as http://localhost:3000, or *, not {brief(written)}."
+                )
+        return origins
+
+
+def host_name(header: str) -> str:
+    """The value of a Host header, without its port."""
+    return re.sub(r":[0-9]*$", "", header.strip().lower()).removesuffix(".")
