@@ -11,21 +11,29 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, str]]
 
-_COLOURS = {"ngram": 32, "suffix": 36, "recycle": 33, "draft_model": 35}  # green, cyan, yellow, magenta
-_OTHER_COLOUR = 34
+# Green, cyan, yellow, magenta, red and blue.
+_COLOURS = {"ngram": 32, "suffix": 36, "recycle": 33, "draft_model": 35, "grammar": 31, "prediction": 34}
+_HEAD_COLOUR = 35  # a head takes the draft model's place
+_PER_REQUEST = ("grammar", "prediction")  # in the legend only if they guessed a token
 
 
 def print_answer(
     runner: "Runner", prompt: str | Messages, *, as_json: bool, stream: bool, highlight: bool = False
 ) -> str:
-    """Generate with the runner's default options, print the answer, and return its text."""
+    """Generate with the runner's default options, print the answer, and return its text.
+
+    A model's reasoning goes to stderr, and is not part of that text.
+    """
     result, held = None, []
     drafters = runner.describe()["drafters"] if highlight else ()
-    colours = {name: _COLOURS.get(name, _OTHER_COLOUR) for name in drafters}
+    colours = {name: _COLOURS.get(name, _HEAD_COLOUR) for name in drafters if name not in _PER_REQUEST}
     with closing(runner.stream(prompt)) as chunks:
         for chunk in chunks:
+            if highlight and chunk.drafter:
+                colours.setdefault(chunk.drafter, _COLOURS.get(chunk.drafter, _HEAD_COLOUR))
             colour = colours.get(chunk.drafter, 0) if highlight else None
             if stream and not as_json:
+                terminal.aside(chunk.reasoning)
                 terminal.write(chunk.text, colour)
             else:
                 held.append((chunk.text, colour))
@@ -35,7 +43,8 @@ def print_answer(
     fields = result.to_dict()
     if as_json:
         terminal.write_json(fields)
-    else:
+    elif not stream:
+        terminal.aside(result.reasoning)
         for text, colour in held:
             terminal.write(text, colour)
     terminal.finish_line()

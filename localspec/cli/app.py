@@ -12,6 +12,7 @@ from localspec.cli import terminal
 from localspec.cli.bench import bench
 from localspec.cli.check import check
 from localspec.cli.run import run
+from localspec.cli.serve import serve
 from localspec.cli.show import show
 from localspec.cli.store import list_, pull, rm
 from localspec.cli.sweep import sweep
@@ -21,6 +22,7 @@ from localspec.errors import InputError, LocalSpecError
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run,
+    "serve": serve,
     "check": check,
     "verify": verify,
     "pull": pull,

@@ -3,20 +3,23 @@
 import typer
 
 from localspec.cli import terminal
-from localspec.cli.flags import SOURCE_FLAGS, Flags, JsonOption, ModelArgument, with_flags
+from localspec.cli.flags import METHOD_FLAG, SOURCE_FLAGS, Flags, JsonOption, ModelArgument, with_flags
 
 
-@with_flags(SOURCE_FLAGS)
+@with_flags(SOURCE_FLAGS, [METHOD_FLAG])
 def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False) -> None:
-    """Say whether a model and a draft can speculate.
+    """Say whether a model and a draft or head can speculate.
 
     Loads no weights. Exits with 2 if they are refused.
     """
+    from localspec.config.tuned import in_force
     from localspec.models.gate import judge
 
     settings = flags.settings(model)
-    target, draft = settings.target.ref, settings.speculative.draft_for(settings.target.ref)
-    verdict = judge(target, draft.ref if draft else None)
+    target, draft, speculative = settings.target.ref, in_force(settings).draft, settings.speculative
+    verdict = judge(
+        target, draft.ref if draft else None, speculative.method if speculative.method_given else None
+    )
     if as_json:
         names = {"target": target.name, "draft": draft.ref.name if draft else None}
         terminal.write_json({"ok": verdict.ok, "known": verdict.known, "reason": verdict.reason, **names})

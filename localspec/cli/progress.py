@@ -1,4 +1,4 @@
-"""Progress of downloads and conversions, on stderr."""
+"""Progress of downloads, conversions, loading and long prompts, on stderr."""
 
 import sys
 
@@ -6,6 +6,7 @@ from localspec.cli import terminal
 
 _SMALL_FILE = 10**6  # bytes; over before it could be watched
 _STEP_WITHOUT_TOTAL = 10**7  # bytes
+_PASSING = {"load": "Loading the model", "prefill": "Reading the prompt"}  # shown only while they last
 
 
 class Progress:
@@ -15,6 +16,9 @@ class Progress:
         self._shown: tuple[str, int] | None = None
 
     def __call__(self, what: str, done: int, total: int | None) -> None:
+        if what in _PASSING:
+            self._show_passing(what, done, total)
+            return
         if total and total < _SMALL_FILE:
             return
         live = sys.stderr.isatty()
@@ -33,3 +37,18 @@ class Progress:
         if previous and previous[0] != what:
             terminal.end_lines()
         terminal.status(line)
+
+    def _show_passing(self, what: str, done: int, total: int | None) -> None:
+        """These come with every run, so they leave no line behind, and a log gets none."""
+        if not sys.stderr.isatty():
+            return
+        showing = self._shown is not None and self._shown[0] in _PASSING
+        if total and done >= total:
+            if showing:
+                self._shown = None
+                terminal.clear_status()
+            return
+        if not showing:
+            terminal.end_lines()
+        self._shown = what, done
+        terminal.status(_PASSING[what] + (f": {100 * done // total}%" if total and done else ""))

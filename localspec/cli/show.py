@@ -37,7 +37,7 @@ def _describe(settings: "RunnerSettings") -> dict[str, Any]:
     speculative = settings.speculative
     draft = in_force(settings).draft
     has_target = local_path(settings.target.ref) is not None
-    if has_target and (draft is None or local_path(draft.ref)):
+    if has_target and (draft is None or local_path(draft.ref) or _is_local_head(draft)):
         return _loaded(settings)
     if has_target:
         plain = speculative.model_copy(update={"method": "none", "draft": None})
@@ -52,6 +52,13 @@ def _describe(settings: "RunnerSettings") -> dict[str, Any]:
         "target": target,
         "draft": _recorded(draft) if draft else None,
     }
+
+
+def _is_local_head(draft: "ModelSettings") -> bool:
+    from localspec.models.heads.detect import ORDINARY, identify
+
+    found = identify(draft.ref)
+    return found.checkpoint is not None and found.method != ORDINARY
 
 
 def _loaded(settings: "RunnerSettings") -> dict[str, Any]:

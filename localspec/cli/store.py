@@ -20,12 +20,31 @@ def pull(
             show_default=False,
         ),
     ] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(
+            "--target", metavar="MODEL", help="The model to convert a head for.", show_default=False
+        ),
+    ] = None,
 ) -> None:
-    """Download or convert a model, and print its path."""
+    """Download or convert a model or a head, and print its path."""
     from localspec.models.fetch import fetch
+    from localspec.models.heads.detect import ORDINARY
+    from localspec.models.heads.resolve import obtain, resolve_head
     from localspec.models.ref import DEFAULT_MODEL, resolve
 
-    terminal.write(f"{fetch(resolve(DEFAULT_MODEL if model is None else model), Progress())}\n")
+    ref, progress = resolve(DEFAULT_MODEL if model is None else model), Progress()
+    if target is not None:
+        head = resolve_head(None, ref, fetch(resolve(target), progress), progress)
+        if head is None:
+            raise InputError(f"{ref.name} is not a head, so it needs no --target.")
+        path = head[1]
+    elif (found := obtain(ref, None, progress)).checkpoint and found.method != ORDINARY:
+        terminal.note(f"notice: {ref.name} is a head for {found.method}. --target MODEL also converts it.")
+        path = found.checkpoint.files[0].parent
+    else:
+        path = fetch(ref, progress)
+    terminal.write(f"{path}\n")
 
 
 def list_(as_json: JsonOption = False) -> None:

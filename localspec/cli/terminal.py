@@ -13,6 +13,7 @@ from contextlib import suppress
 # needs no state, so a sequence that is split between chunks is harmless too.
 _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 _VISIBLE[ord("\r")] = ""
+_DIM = 2
 
 
 class _Cursor:
@@ -21,6 +22,7 @@ class _Cursor:
     lock = threading.RLock()
     in_answer = False
     in_progress = False
+    in_aside = False
 
 
 def set_up() -> None:
@@ -44,10 +46,20 @@ def write(text: str, colour: int | None = None) -> None:
     """
     if text:
         with _Cursor.lock:
-            _end_progress()
+            _end_stderr_line()
             sys.stdout.write(text if colour is None and not sys.stdout.isatty() else _paint(text, colour))
             sys.stdout.flush()
             _Cursor.in_answer = not text.endswith("\n")
+
+
+def aside(text: str) -> None:
+    """Write text that is no part of the answer to stderr now, dimmed on a terminal."""
+    if text:
+        with _Cursor.lock:
+            if not _Cursor.in_aside:
+                end_lines()
+            _to_stderr(_paint(text, _DIM if sys.stderr.isatty() else None))
+            _Cursor.in_aside = not text.endswith("\n")
 
 
 def finish_line() -> None:
@@ -90,10 +102,18 @@ def status(line: str) -> None:
         _Cursor.in_progress = True
 
 
+def clear_status() -> None:
+    """Erase the status, if one is showing."""
+    with _Cursor.lock:
+        if _Cursor.in_progress:
+            _Cursor.in_progress = False
+            _to_stderr("\r\x1b[K")
+
+
 def end_lines() -> None:
     """Move the terminal's cursor to the start of a fresh line."""
     with _Cursor.lock:
-        _end_progress()
+        _end_stderr_line()
         if sys.stdout.isatty():
             finish_line()
 
@@ -107,9 +127,9 @@ def _paint(text: str, colour: int | None) -> str:
     return f"\x1b[{colour}m{visible}\x1b[0m" if colour else visible
 
 
-def _end_progress() -> None:
-    if _Cursor.in_progress:
-        _Cursor.in_progress = False
+def _end_stderr_line() -> None:
+    if _Cursor.in_progress or _Cursor.in_aside:
+        _Cursor.in_progress = _Cursor.in_aside = False
         _to_stderr("\n")
 
 

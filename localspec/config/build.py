@@ -103,8 +103,8 @@ def _build(file: Layer | None, overrides: Layer, n_parallel: int) -> RunnerSetti
     target = ModelSettings(ref=source.resolve() if source.name else resolve(DEFAULT_MODEL), knobs=knobs)
     parts = {"target": target, "request": request, "speculative": settle(file, overrides, target)}
     built = {name: Given(value, name) for name, value in parts.items()}
-    given = {"n_parallel": Given(n_parallel, "n_parallel"), **base.runner, **overrides.runner}
-    settings = validate(RunnerSettings, {**given, **built})
+    default = {"n_parallel": Given(n_parallel, "n_parallel")}
+    settings = validate(RunnerSettings, {**default, **base.runner, **overrides.runner, **built})
     if (limit := settings.speculative.disable_by_batch_size) and limit > settings.n_parallel:
         log.warning(
             "n_parallel is %d, so disable_by_batch_size, %d, has no effect.", settings.n_parallel, limit

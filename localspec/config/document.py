@@ -6,7 +6,7 @@ from localspec.config.layer import Layer, ModelLayer, entries, normal_key, put
 from localspec.config.request import RequestOptions
 from localspec.config.request_files import load_constraint_files, with_constraints
 from localspec.config.sections import MODEL_KEYS, model_entries, read_model_key, read_speculative
-from localspec.config.speculation import SpeculativeFields
+from localspec.config.speculative_fields import SpeculativeFields
 from localspec.config.validation import Given, SettingError, brief, did_you_mean, unknown_key, validate
 from localspec.engine.knobs import Knobs
 

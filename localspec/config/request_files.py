@@ -13,8 +13,14 @@ MAX_BYTES = 4 * 2**20
 
 def with_constraints(base: Values, top: Values) -> Values:
     """`top` over `base`. A request has one constraint, so any in `top` replaces any in `base`."""
-    replaced = any(top[name].value not in (False, "false") for name in CONSTRAINTS if name in top)
+    replaced = any(_constrains(name, item.value) for name, item in top.items())
     return {name: item for name, item in base.items() if not (replaced and name in CONSTRAINTS)} | top
+
+
+def _constrains(name: str, value: object) -> bool:
+    if name == "json_object":
+        return str(value).lower() not in ("false", "no", "off", "0")
+    return name in CONSTRAINTS and value != ""
 
 
 def load_constraint_files(request: Values, base_dir: Path) -> Values:

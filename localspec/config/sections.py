@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from localspec.config.layer import SELECTOR, Layer, ModelLayer, entries, put
-from localspec.config.speculation import SpeculativeFields
+from localspec.config.speculative_fields import SpeculativeFields
 from localspec.config.validation import Given, SettingError
 from localspec.engine.knobs import Knobs
 

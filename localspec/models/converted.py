@@ -14,11 +14,13 @@ from urllib.parse import quote
 
 from localspec import storage
 from localspec.errors import ModelFileError
+from localspec.models.heads.files import WEIGHT_SUFFIXES
 from localspec.models.progress import Progress
 from localspec.models.quants import CONVERSION_DEFAULT
 from localspec.models.ref import ModelRef
 
 FORMAT_VERSION = 1
+HEAD_SUFFIX = ".head.gguf"  # a head has one such file for each target
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def path_of(ref: ModelRef) -> Path | None:
     """Where this model's conversion is or would be. None if it has nothing to convert."""
     if ref.folder:
         real = ref.folder.resolve()
-        name, folder = real.name, root() / f"{real.name}-{_digest(str(real))}" / _fingerprint(real)
+        name, folder = real.name, root() / f"{real.name}-{digest(str(real))}" / _fingerprint(real)
     elif source := ref.safetensors:
         name = source.repo.partition("/")[2]
         folder = root() / source.repo.replace("/", "--") / quote(source.revision or "main", safe="")
@@ -72,13 +74,13 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 def _fingerprint(folder: Path) -> str:
     """Changes when the checkpoint does, so that a retrained model is converted again."""
-    kinds = (".safetensors", ".json", ".model", ".jinja")
+    kinds = (*WEIGHT_SUFFIXES, ".json", ".model", ".jinja")
     try:
         files = [(p.name, p.stat()) for p in sorted(folder.iterdir()) if p.suffix in kinds and p.is_file()]
     except OSError as error:
         raise ModelFileError(f"Cannot read {folder}: {error.strerror or error}.") from error
-    return _digest(repr([(name, status.st_size, status.st_mtime_ns) for name, status in files]))
+    return digest(repr([(name, status.st_size, status.st_mtime_ns) for name, status in files]))
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]

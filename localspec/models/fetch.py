@@ -90,6 +90,10 @@ def _convert(ref: ModelRef, progress: Progress) -> Path:
     path = converted.path_of(ref)
     if path is None:
         raise ConfigError(f"{ref.name} has no source.")
+    if ref.folder and not any(ref.folder.glob("*.safetensors")):
+        raise ModelFileError(
+            f"{ref.folder} has no safetensors weights. Only a head is read from PyTorch files."
+        )
     try:
         with converted.locked(path, ref.name, progress):
             if path.is_file():

@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localspec.engine.header import Header, read_header
-from localspec.errors import ModelFileError
+from localspec.errors import IncompatibleError, ModelFileError
 from localspec.models import vocabulary
 from localspec.models.fetch import local_path
+from localspec.models.heads import fit
+from localspec.models.heads.detect import ORDINARY, Draft, identify, of_header
+from localspec.models.heads.files import HEAD_ARCHITECTURES
 from localspec.models.ref import ModelRef
 
 # llama.cpp can be asked about these only with the weights loaded: it gives them no KV cache.
@@ -15,7 +18,7 @@ _NOT_GENERATORS = {
     "eurobert", "gemma-embedding", "gemma-embedding2", "llama-embed", "wavtokenizer-dec", "clef", "kokoro",
     "tiny-voca",
 }  # fmt: skip
-_DRAFT_HEADS = {"eagle3", "dflash", "gemma4-assistant"}
+_DRAFT_HEADS = {*HEAD_ARCHITECTURES, "dflash"}
 _MAX_LAYERS = 512  # llama.cpp aborts beyond this
 
 
@@ -47,25 +50,32 @@ class _Facts:
         return f"{self.ref.name} ({self.architecture})" if self.architecture else self.ref.name
 
 
-def judge(target: ModelRef, draft: ModelRef | None) -> Verdict:
-    """Can this target speculate, and with this draft? Nothing is downloaded.
+def judge(target: ModelRef, draft: ModelRef | None, method: str | None = None) -> Verdict:
+    """Can this target speculate, and with this draft or head? `method` is the one stated, if any.
 
-    A model that is not present is judged by what the registry records, and passes where nothing is
-    recorded. So judge again after `fetch`. A damaged file raises `ModelFileError`.
+    Nothing is downloaded. A model that is not present is judged by what the registry records, and passes
+    where nothing is recorded. So judge again after `fetch`. A damaged file raises `ModelFileError`.
     """
     models = [_facts(ref) for ref in (target, draft) if ref]
-    for role, model in zip(("target", "draft"), models, strict=False):
-        if problem := _cannot_speculate(model):
-            return Verdict(False, f"The {role} {model.ref.name} {problem}.")
+    if problem := _cannot_speculate(models[0]):
+        return Verdict(False, f"The target {target.name} {problem}.")
+    try:
+        found = identify(draft, None if method == "auto" else method) if draft else None
+    except IncompatibleError as error:
+        return Verdict(False, str(error))
+    if draft and found and found.method != ORDINARY:
+        return _judge_head(models[0], draft, found)
+    if not draft and method == "mtp":
+        return _judge_mtp_layers(models[0])
+    if draft and (problem := _cannot_speculate(models[1])):
+        return Verdict(False, f"The draft {draft.name} {problem}.")
     if len(models) == 2 and (difference := _vocabulary_difference(*models)):
         return Verdict(False, f"The tokenizers of {target} and {draft} differ: {difference}.")
 
     pair = f"{models[0]} can speculate" + "".join(f" with {model}" for model in models[1:])
     absent = [model for model in models if model.header is None]
     if unknown := [model.ref.name for model in absent if not model.architecture]:
-        return Verdict(
-            True, f"Nothing is known yet about {unknown[0]}. Pull it and check again.", known=False
-        )
+        return _unknown(unknown[0])
     if absent:
         return Verdict(True, f"{pair}, going by the registry. The files are checked once downloaded.")
     return Verdict(True, f"{pair}{': their tokenizers match' if draft else ''}.")
@@ -76,6 +86,35 @@ def require_runnable(path: Path) -> None:
     header = read_header(path)
     if problem := _cannot_run(header.architecture, header):
         raise ModelFileError(f"{path} {problem}.")
+
+
+def _unknown(name: str) -> Verdict:
+    return Verdict(True, f"Nothing is known yet about {name}. Pull it and check again.", known=False)
+
+
+def _judge_head(target: _Facts, ref: ModelRef, head: Draft) -> Verdict:
+    if target.architecture is None:
+        return _unknown(target.ref.name)
+    if problem := fit.target_problem(head.method, target.architecture, target.ref.name):
+        return Verdict(False, problem)
+    if target.header and (problem := fit.head_problem(head, ref.name, target.header)):
+        return Verdict(False, problem)
+    pair = f"{target} can speculate with the {head.method} head {ref.name}"
+    if target.header and (head.header or head.checkpoint):
+        return Verdict(True, f"{pair}: no mismatch shows in their headers.")
+    if not (ref.entry and ref.entry.architecture):
+        return _unknown(target.ref.name if head.header or head.checkpoint else ref.name)
+    if difference := _vocabulary_difference(target, _Facts(ref, None)):
+        return Verdict(False, f"The tokenizers of {target.ref} and {ref} differ: {difference}.")
+    return Verdict(True, f"{pair}, going by the registry. The files are checked once downloaded.")
+
+
+def _judge_mtp_layers(target: _Facts) -> Verdict:
+    if target.header is None:
+        return _unknown(target.ref.name)
+    if problem := fit.mtp_layers_problem(target.header, target.ref.name):
+        return Verdict(False, problem)
+    return Verdict(True, f"{target} can speculate with its own MTP layers.")
 
 
 def _facts(ref: ModelRef) -> _Facts:
@@ -108,6 +147,8 @@ def _cannot_run(architecture: str, header: Header | None) -> str | None:
         return None
     if not header.tensors:
         return "holds no weights"
+    if of_header(header) == "mtp":
+        return "holds only MTP layers, which cannot run as a model of their own"
     layers = metadata.get(f"{architecture}.block_count")
     if not isinstance(layers, int) or not 0 < layers <= _MAX_LAYERS:
         return f"is damaged: its layer count is {layers}"

@@ -8,6 +8,7 @@ from typing import Literal
 
 from localspec.errors import ConfigError, ModelFileError
 from localspec.models import external, registry
+from localspec.models.heads.files import WEIGHT_SUFFIXES
 from localspec.models.hints import did_you_mean
 from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, is_quant, model_files, parse_quant
 from localspec.models.registry import Entry, Source
@@ -27,7 +28,7 @@ class ModelRef:
     entry: Entry | None = None
     quant: str | None = None
     path: Path | None = None  # a GGUF file
-    folder: Path | None = None  # a safetensors checkpoint
+    folder: Path | None = None  # a checkpoint
     gguf: Source | None = None
     safetensors: Source | None = None
 
@@ -149,7 +150,8 @@ def _from_path(name: str, path: Path, quant: str | None, revision: str | None) -
         if quant:
             raise ConfigError(f"{name} is a GGUF file, so its quantisation cannot be chosen.")
         return ModelRef(name, "file", path=path)
-    if not (path / "config.json").is_file() or not any(path.glob("*.safetensors")):
+    has_weights = any(file.suffix.lower() in WEIGHT_SUFFIXES for file in path.glob("*"))
+    if not (path / "config.json").is_file() or not has_weights:
         inside = min(path.glob("*.gguf"), default=None)
         hint = f"Name a file in it, such as {inside.name}" if inside else "Name a GGUF file instead"
         raise ModelFileError(f"{path} is a folder without config.json and safetensors weights. {hint}.")

@@ -10,6 +10,7 @@ from localspec.engine.header import read_header, shard_names
 from localspec.errors import InputError, ModelFileError, StorageError
 from localspec.models import cache, converted, external, registry
 from localspec.models.fetch import local_path
+from localspec.models.heads.files import WEIGHT_SUFFIXES
 from localspec.models.progress import silent
 from localspec.models.quants import choose_file, model_files, quant_of
 from localspec.models.ref import ModelRef, resolve
@@ -60,7 +61,7 @@ def remove(ref: ModelRef) -> list[Path]:
                 raise InputError(f"{ref.path} was given by path, and localspec only removes models by name.")
             return _remove_converted(ref.path.resolve())
         path = converted.path_of(ref)
-        removed = _remove_converted(path) if path and path.parent.is_dir() else []
+        removed = _remove_converted(path, with_heads=True) if path and path.parent.is_dir() else []
         for source in (ref.gguf, ref.safetensors):
             removed += cache.delete_unfinished(source.repo) if source else []
         if ref.gguf and (found := cache.find_gguf(ref.gguf, ref.quant)):
@@ -75,18 +76,22 @@ def remove(ref: ModelRef) -> list[Path]:
     return removed
 
 
-def _remove_converted(path: Path) -> list[Path]:
+def _remove_converted(path: Path, with_heads: bool = False) -> list[Path]:
     """With the last conversion of a checkpoint goes the checkpoint, if localspec downloaded it."""
     with converted.locked(path, path.name, silent):
-        removed = [path] if path.is_file() else []
-        path.unlink(missing_ok=True)
+        heads = sorted(path.parent.glob(f"*{converted.HEAD_SUFFIX}")) if with_heads else []
+        removed = [file for file in (path, *heads) if file.is_file()]
+        for file in removed:
+            file.unlink()
         if any(path.parent.glob("*.gguf")):
             return removed
         manifest = converted.read_manifest(path.parent)
         shutil.rmtree(path.parent)
     if not manifest or not manifest.downloaded:
         return removed
-    weights = sorted(Path(manifest.downloaded).glob("*.safetensors"))
+    snapshot = Path(manifest.downloaded)
+    weights = sorted(snapshot.glob("*.safetensors"))
+    weights = weights or sorted(file for file in snapshot.glob("*") if file.suffix in WEIGHT_SUFFIXES)
     if weights and not cache.is_writable(weights[0]):
         logging.getLogger("localspec").warning("The checkpoint stays in %s.", manifest.downloaded)
         return removed
@@ -97,6 +102,9 @@ def _remove_converted(path: Path) -> list[Path]:
 def _stored() -> Iterator[tuple[str, str, Path]]:
     """Origin, name and path of the converted files and of the GGUF files in the Hugging Face cache."""
     for path, manifest in converted.all_files():
+        if path.name.endswith(converted.HEAD_SUFFIX):
+            yield "converted", manifest.source if _converts_into(manifest.source, path) else str(path), path
+            continue
         name = f"{manifest.source}:{quant_of(path.name)}"
         yield "converted", name if _path_of(name) == path else str(path), path
     for repo in cache.repos():
@@ -117,6 +125,14 @@ def _by_key(path: Path, entries: dict[str, Entry]) -> tuple[str, Entry] | None:
         if any(repo in str(path) for repo in repos) and _path_of(name) == path:
             return name, entry
     return None
+
+
+def _converts_into(name: str, head: Path) -> bool:
+    try:
+        path = converted.path_of(resolve(name))
+    except InputError:
+        return False
+    return path is not None and path.parent == head.parent
 
 
 def _path_of(name: str) -> Path | None:

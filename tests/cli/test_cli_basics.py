@@ -15,7 +15,11 @@ from localspec.config.request import RequestOptions
 from localspec.engine.knobs import Knobs
 
 DOCS = Path(__file__).parents[2] / "docs"
-MEASURING = ("bench", "verify", "sweep", "tune")
+OWN_PAGES = {
+    **dict.fromkeys(("bench", "verify", "sweep", "tune"), "measuring.md"),
+    "serve": "server.md",
+    "trim": "trim.md",
+}
 
 
 def code_words(page):
@@ -56,7 +60,7 @@ def test_bad_usage_exits_with_2(arguments):
         (["--n-draft", "0"], "--n-draft must be at least 1"),
         (["--temperature", "nan"], "--temperature must be a finite number"),
         (["--cache-type-k", "q9"], "--cache-type-k must be 'f16'"),
-        (["--method", "medusa"], "--method asks for the medusa method, which is not available"),
+        (["--method", "medusa"], "--method is medusa, but no head is given"),
         (["--stop", ""], "--stop must be non-empty"),
         (["--raw", "--system", "x"], "cannot be used with --raw"),
         (["-m", ""], "--model must be a model key or a path"),
@@ -78,16 +82,15 @@ def test_every_setting_has_a_flag():
     assert keys >= {
         prefix + knob for knob in Knobs.model_fields for prefix in ("", "speculative_config.draft.")
     }
-    assert {flag.key for flag in flags.REQUEST_FLAGS + flags.LOGPROB_FLAGS} == set(
-        RequestOptions.model_fields
-    )
+    options = {flag.key for flag in flags.REQUEST_FLAGS + flags.SHAPING_FLAGS + flags.LOGPROB_FLAGS}
+    assert options == set(RequestOptions.model_fields) - {"tools", "tool_choice", "parallel_tool_calls"}
 
 
-@pytest.mark.parametrize("name", ["run", "check", "pull", "list", "show", "rm", *MEASURING])
+@pytest.mark.parametrize("name", COMMANDS)
 def test_the_docs_name_every_flag(name):
     command = typer.main.get_command(build_app()).commands[name]
     names = {name for item in command.params for name in item.opts + item.secondary_opts if name[0] == "-"}
-    pages = ["cli.md", "measuring.md"] if name in MEASURING else ["cli.md"]
+    pages = ["cli.md", OWN_PAGES.get(name, "cli.md")]
     assert not (names | {name}).difference(*map(code_words, pages))
 
 

@@ -122,7 +122,7 @@ def test_revision_reaches_the_draft():
         ({"quantization": "q4_0"}, "quantization describes the draft model"),
         ({"method": "draftmodel"}, "Did you mean draft_model"),
         ({"method": "ngram_gpu"}, "ngram_gpu method, which is not available"),
-        ({"method": "deepseek_mtp"}, "mtp method, which is not available"),
+        ({"method": "dflash"}, "dflash method, which is not available"),
         (SMALL, "speculative_config must be a mapping"),
     ],
 )
@@ -284,7 +284,7 @@ def test_letter_case_and_hyphens(load):
         ("inference: {prompt_cache: {enabled: 7}}", "prompt_cache.enabled must be true or false"),
         (speculative("enabeld: true"), "Did you mean enabled"),
         (speculative("n_draft: 0"), "inference.speculative.n_draft must be at least 1"),
-        (speculative("enabled: true, mtp: true"), "mtp method, which is not available"),
+        (speculative("enabled: true, mtp: true, method: ngram"), "mtp is true, but the method is ngram"),
         ("generation: {default_temperature: .nan}", "default_temperature must be a number"),
         ("generation: {default_top_p: 0.5, top_p: 0.6}", "the same setting"),
     ],

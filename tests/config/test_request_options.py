@@ -9,7 +9,7 @@ from localspec.errors import ConfigError
 
 def test_keyword_types_match_the_models():
     assert set(RequestKwargs.__annotations__) == set(RequestOptions.model_fields)
-    assert set(KnobKwargs.__annotations__) == {*Knobs.model_fields, "exact", "on_incompatible"}
+    assert set(KnobKwargs.__annotations__) == {*Knobs.model_fields, "n_parallel", "exact", "on_incompatible"}
 
 
 def test_merged_keeps_the_rest_and_leaves_the_original():

@@ -29,9 +29,10 @@ class HeadCheckpoint:
         files = weight_files([path.name for path in folder.iterdir() if path.is_file()], self.name)
         if not files:
             raise ModelFileError(f"{self.name} has no weights: no .safetensors, .bin or .pt file.")
-        for file in files:
-            read = read_file if file.lower().endswith(".safetensors") else read_torch_file
-            self._tensors.update(read(folder / file))
+        self.files = [folder / name for name in ("config.json", *files)]
+        for file in self.files[1:]:
+            read = read_file if file.suffix.lower() == ".safetensors" else read_torch_file
+            self._tensors.update(read(file))
         self.shapes = {key: stored.shape for key, stored in self._tensors.items()}
 
     def tensor(self, name: str) -> NDArray[Any]:

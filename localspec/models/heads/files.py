@@ -1,11 +1,18 @@
-"""Which files of a folder or a repository hold a head's weights."""
+"""How to know a head's files: the weights in a folder or a repository, and the architectures in GGUF."""
 
 import re
 from collections.abc import Iterable
 
 from localspec.errors import ModelFileError
 
+# The method that each architecture drafts by.
+HEAD_ARCHITECTURES = {
+    **{method: method for method in ("medusa", "mlp_speculator", "eagle", "eagle3")},
+    "gemma4-assistant": "mtp",
+}
+
 _KINDS = ((".safetensors",), (".bin", ".pt", ".pth"))  # the first that is present wins
+WEIGHT_SUFFIXES = (*_KINDS[0], *_KINDS[1])
 _USUAL = ("medusa_lm_head", "model", "pytorch_model")
 _TRAINER_STATE = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|random_states")
 _SHARD = re.compile(r"(.+)-(\d{1,5})-of-(\d{1,5})")
