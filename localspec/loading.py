@@ -1,164 +1,64 @@
-"""From settings to loaded models: the gate, downloads, the self-test and the drafters."""
+"""From settings to loaded models: the gate, downloads, and what kind of drafter a draft turns out to be."""
 
 import logging
-import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from localspec.config.request import RequestOptions
-from localspec.config.settings import ModelSettings, RunnerSettings
-from localspec.config.tuned import InForce, in_force
-from localspec.decode.loop import Decoder
-from localspec.decode.planner import Planner
-from localspec.decode.request import Request
-from localspec.drafters.base import Drafter
-from localspec.drafters.draft_model import DraftModel
-from localspec.drafters.ngram import Ngram
-from localspec.drafters.recycle import Recycle
-from localspec.drafters.reply_cache import ReplyCache
-from localspec.drafters.suffix import Suffix
-from localspec.engine import params, selftest
-from localspec.engine.header import read_header
-from localspec.engine.model import LlamaModel
+from localspec.config.settings import HEAD_METHODS, ModelSettings, RunnerSettings
+from localspec.config.tuned import in_force
+from localspec.drafting import Source
 from localspec.engine.worker import on_engine_thread
-from localspec.errors import IncompatibleError, LocalSpecError
-from localspec.models.fetch import fetch
+from localspec.errors import ConfigError, IncompatibleError, LocalSpecError
+from localspec.loaded import Loaded
+from localspec.models.fetch import fetch, local_path
 from localspec.models.gate import judge, require_runnable
-from localspec.models.progress import Progress
-from localspec.text.prompt import Messages, PromptEncoder
+from localspec.models.progress import Progress, silent
+
+__all__ = ["Loaded", "load"]
 
 log = logging.getLogger("localspec")
-
-
-class Loaded:
-    """The models of one runner. Make it on the engine's thread."""
-
-    def __init__(
-        self, chosen: InForce, speculate: bool, path: Path, draft: tuple[ModelSettings, Path] | None
-    ) -> None:
-        started = time.perf_counter()
-        self.settings = settings = chosen.settings
-        self._timings, self._tuned_file = chosen.timings, chosen.file
-        self.draft_name = draft[0].ref.name if draft else None
-        rows = settings.speculative.num_speculative_tokens + 1 if speculate else 1
-        self.target = LlamaModel(path, settings.target.knobs, max(rows, selftest.ROWS))
-        self.draft: LlamaModel | None = None
-        self._stored: tuple[ReplyCache, Suffix] | None = None
-        try:
-            self.exact = _check_exact(settings, self.target)
-            if draft:
-                self.draft = _open_draft(settings, *draft, self.target)
-            model_free = settings.speculative.model_free if speculate else ()
-            self.methods = (*model_free, "draft_model") if draft else model_free
-            self._pass_seconds = _one_row_seconds(self.target) if self.methods else 0.0
-            self._step_seconds = _one_row_seconds(self.draft) if self.draft else 0.0
-        except BaseException:
-            self.close()
-            raise
-        self._prompts = PromptEncoder(self.target.vocabulary, self.target.context_length)
-        self.seconds = time.perf_counter() - started
-
-    def request(self, prompt: str | Messages, options: RequestOptions) -> Request:
-        tokens, target = self._prompts.encode(prompt, options), self.target
-        request = Request(tokens, options, target.vocabulary, target.context_length, exact=self.exact)
-        request.stats.load_seconds = self.seconds
-        return request
-
-    def decoder(self, methods: Sequence[str] | None = None) -> Decoder:
-        """A decoder with fresh drafters for these methods, by default all that the settings call for."""
-        speculative = self.settings.speculative
-        drafters = [self._drafter(method) for method in (self.methods if methods is None else methods)]
-        planner = Planner(
-            drafters,
-            self._pass_seconds,
-            speculative.num_speculative_tokens,
-            adaptive=speculative.adaptive,
-            max_length=speculative.max_model_len,
-            timings=self._timings,
-        )
-        return Decoder(self.target, planner if drafters else None, reuse_prompts=self.settings.prompt_cache)
-
-    def lasting_decoder(self) -> Decoder:
-        """The decoder for a user's requests: it starts from the suffix cache, and `close` saves that."""
-        decoder, path = self.decoder(), self.settings.speculative.suffix.cache
-        for drafter in decoder.planner.drafters if decoder.planner else ():
-            if path and isinstance(drafter, Suffix):
-                tokens = self.target.header.metadata["tokenizer.ggml.tokens"]
-                cache = ReplyCache(path, tokens.raw(), self.target.n_vocab)
-                drafter.remember(cache.read())
-                self._stored = cache, drafter
-        return decoder
-
-    def _drafter(self, method: str) -> Drafter:
-        speculative = self.settings.speculative
-        if method == "ngram":
-            return Ngram(speculative.prompt_lookup_min, speculative.prompt_lookup_max)
-        if method == "suffix":
-            return Suffix(speculative.suffix)
-        if method == "recycle":
-            return Recycle()
-        assert self.draft
-        return DraftModel(self.draft, self.target.n_vocab, self._step_seconds, self.settings.prompt_cache)
-
-    def models(self) -> list[LlamaModel]:
-        return [self.target, self.draft] if self.draft else [self.target]
-
-    def interrupt(self, on: bool) -> None:
-        for model in self.models():
-            model.interrupt(on)
-
-    def close(self) -> None:
-        for model in self.models():
-            model.close()
-        if self._stored:
-            (cache, suffix), self._stored = self._stored, None
-            cache.write(suffix.replies())
-
-    def describe(self) -> dict[str, Any]:
-        speculative = self.settings.speculative
-        return {
-            "method": speculative.method if self.methods else "none",
-            "drafters": list(self.methods),
-            "exact": self.exact,
-            "n_draft": speculative.num_speculative_tokens,
-            "adaptive": speculative.adaptive,
-            "tuned": self._tuned_file and str(self._tuned_file),
-            "target": _describe(self.target, self.settings.target.ref.name),
-            "draft": self.draft and _describe(self.draft, self.draft_name),
-        }
-
-
-def _describe(model: LlamaModel, name: str | None) -> dict[str, Any]:
-    return {
-        "name": name,
-        "path": str(model.path),
-        "architecture": model.header.metadata.get("general.architecture"),
-        "settings": model.knobs.model_dump(mode="json"),
-        "kernels": model.kernel_paths(),
-    }
 
 
 def load(settings: RunnerSettings, progress: Progress | None) -> Loaded:
     """Fetch and load what the settings name. On failure nothing stays loaded."""
     chosen = in_force(settings)
     speculate, draft = settings.speculative.method != "none", chosen.draft
-    # The gate is asked twice: from recorded facts, to refuse before a long download, and then from the files.
+    refs = [settings.target.ref, *([draft.ref] if draft else [])]
+    present = all(local_path(ref) for ref in refs)
+    # The gate is asked from recorded facts, to refuse before a long download, and then from the files.
     if speculate:
         speculate, draft = _admit(settings, draft)
-    target_path = fetch(settings.target.ref, progress)
-    require_runnable(target_path)
-    draft, draft_path = _fetch_draft(settings, draft, progress)
-    if speculate:
-        speculate, draft = _admit(settings, draft)
-    drafting = (draft, draft_path) if draft and draft_path else None
-    return on_engine_thread(lambda: Loaded(chosen, speculate, target_path, drafting))
+    path = fetch(settings.target.ref, progress)
+    require_runnable(path)
+    source = _fetch_source(settings, draft, path, progress) if speculate else None
+    if speculate and not present:
+        speculate, admitted = _admit(settings, draft if source else None)
+        source = source if speculate and (admitted or not draft) else None
+
+    report, size = progress or silent, path.stat().st_size
+    report("load", 0, size)
+    try:
+        loaded = on_engine_thread(lambda: Loaded(chosen, speculate, path, source))
+    except IncompatibleError as error:
+        if not source or source.method == "draft_model" or settings.speculative.on_incompatible == "error":
+            raise
+        log.warning("%s Running without speculation.", error)
+        loaded = on_engine_thread(lambda: Loaded(chosen, False, path, None))
+    try:
+        report("load", size, size)
+    except BaseException:
+        loaded.close()
+        raise
+    return loaded
+
+
+def _stated_method(settings: RunnerSettings) -> str | None:
+    return settings.speculative.method if settings.speculative.method_given else None
 
 
 def _admit(settings: RunnerSettings, draft: ModelSettings | None) -> tuple[bool, ModelSettings | None]:
     """Whether to speculate, and with which draft model."""
     speculative, target = settings.speculative, settings.target.ref
-    verdict = judge(target, draft.ref if draft else None)
+    verdict = judge(target, draft.ref if draft else None, _stated_method(settings))
     if verdict.ok:
         return True, draft
     reason = verdict.reason.rstrip(".")
@@ -172,43 +72,36 @@ def _admit(settings: RunnerSettings, draft: ModelSettings | None) -> tuple[bool,
     return False, None
 
 
-def _fetch_draft(
-    settings: RunnerSettings, draft: ModelSettings | None, progress: Progress | None
-) -> tuple[ModelSettings | None, Path | None]:
+def _fetch_source(
+    settings: RunnerSettings, draft: ModelSettings | None, target: Path, progress: Progress | None
+) -> Source | None:
+    speculative = settings.speculative
+    if speculative.draft or speculative.method in HEAD_METHODS:
+        return _named_source(settings, draft, target, progress)
     try:
-        return draft, fetch(draft.ref, progress) if draft else None
+        return (
+            Source("draft_model", draft.ref.name, fetch(draft.ref, progress), draft.knobs) if draft else None
+        )
     except LocalSpecError as error:
-        if settings.speculative.draft:
-            raise
         log.warning("The recommended draft model is not used. %s", error)
-        return None, None
+        return None
 
 
-def _check_exact(settings: RunnerSettings, target: LlamaModel) -> bool:
-    reason = selftest.why_not_exact(target)
-    if reason is None:
-        return True
-    message = f"Exact output cannot be promised for {settings.target.ref.name}, because {reason}."
-    if settings.exact:
-        raise IncompatibleError(f"{message} Turn exact off to run it anyway.")
-    log.warning("%s", message)
-    return False
+def _named_source(
+    settings: RunnerSettings, draft: ModelSettings | None, target: Path, progress: Progress | None
+) -> Source | None:
+    from localspec.models.heads.resolve import resolve_head
 
-
-def _open_draft(settings: RunnerSettings, draft: ModelSettings, path: Path, target: LlamaModel) -> LlamaModel:
-    """Unless it has its own, a draft takes the target's threads and as much context as it can use."""
-    context = min(target.context_length, settings.speculative.max_model_len or target.context_length)
-    inherited = {
-        "context_length": draft.knobs.context_length
-        or min(context, params.longest_context(read_header(path))),
-        "n_threads": draft.knobs.n_threads or target.knobs.n_threads,
-    }
-    return LlamaModel(path, draft.knobs.model_copy(update=inherited))
-
-
-def _one_row_seconds(model: LlamaModel) -> float:
-    started = time.perf_counter()
-    model.score([0], 1)
-    seconds = time.perf_counter() - started
-    model.rollback(0)
-    return seconds
+    speculative = settings.speculative
+    if not draft and speculative.method != "mtp":  # the gate has turned it down
+        return None
+    head = resolve_head(_stated_method(settings), draft.ref if draft else None, target, progress)
+    name = (draft or settings.target).ref.name
+    if head is None:
+        assert draft
+        return Source("draft_model", name, fetch(draft.ref, progress), draft.knobs)
+    if isinstance(speculative.draft_vocab, Path):
+        raise ConfigError(
+            f"draft_vocab trims a draft model, but {name} is a head for {head[0]}. Leave it out."
+        )
+    return Source(head[0], name, head[1], speculative.draft_knobs)

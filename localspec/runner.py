@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from typing_extensions import Self, Unpack
@@ -49,7 +50,7 @@ class Stream(Iterator[Chunk]):
 
 
 class Runner:
-    """A loaded model and its drafters. Threads may share one: their requests run in turn."""
+    """A loaded model and its drafters. Threads may share one: `n_parallel` requests run at once."""
 
     def __init__(
         self,
@@ -59,7 +60,10 @@ class Runner:
         progress: Progress | None = None,
         **knobs: Unpack[KnobKwargs],
     ) -> None:
-        """Load `model`, after downloading it if need be. `progress(what, done, total)` follows downloads."""
+        """Load `model`, after downloading it if need be.
+
+        `progress(what, done, total)` follows downloads and "load" in bytes, and each "prefill" in tokens.
+        """
         self._start(build.from_keywords(model, speculative_config, knobs), progress)
 
     @classmethod
@@ -78,7 +82,9 @@ class Runner:
 
     def _start(self, settings: RunnerSettings, progress: Progress | None) -> None:
         self._loaded = loaded = load(settings, progress)
-        self._queue = RequestQueue(loaded.lasting_decoder(), loaded.interrupt)
+        self._queue = RequestQueue(
+            loaded.lasting_decoder(progress and partial(progress, "prefill")), loaded.interrupt
+        )
         self._tokenizing = threading.RLock()
         self._release = weakref.finalize(self, _release, self._queue, loaded)
 

@@ -5,6 +5,7 @@ A round is three guesses and one look at the logits of a four-row pass. Times ar
 
 import statistics
 import time
+from itertools import pairwise
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def measure(drafter: Drafter, text: list[int], vocabulary: int, temperature: flo
         started = time.perf_counter()
         for depth in range(DRAFT):
             drafter.guess(tokens, ahead[:depth], sampler)
-        drafter.observe([tokens[-1], *ahead], scores)
+        drafter.observe(list(pairwise(tokens[-2:] + ahead)), scores)
         rounds.append(time.perf_counter() - started)
         tokens += ahead[:EMITTED]
     return begin, statistics.median(rounds)
@@ -52,7 +53,7 @@ def main() -> None:
             suffix = Suffix(auto.suffix)
             drafters: list[Drafter] = [Recycle()]
             if (vocabulary, temperature) == (49_152, 0):  # the others depend on neither
-                suffix.remember([text[at : at + 500] for at in range(0, CONTEXT, 500)])
+                suffix.replies.remember([text[at : at + 500] for at in range(0, CONTEXT, 500)])
                 drafters += [Ngram(auto.prompt_lookup_min, auto.prompt_lookup_max), suffix]
             for drafter in drafters:
                 begin, each = measure(drafter, text, vocabulary, temperature)

@@ -28,11 +28,13 @@ class Record:
 def open_mode(name: str, loaded: Loaded) -> Mode:
     ours = {"plain": (), **{method: (method,) for method in loaded.methods}}
     if loaded.methods:
-        ours[loaded.settings.speculative.method] = loaded.methods
+        ours[loaded.describe()["method"]] = loaded.methods
     if model_free := tuple(method for method in loaded.methods if method in MODEL_FREE):
         ours["no-draft"] = model_free
+    if loaded.methods:
+        ours["chain"] = loaded.methods
     if name in ours:
-        return Ours(name, loaded, ours[name])
+        return Ours(name, loaded, ours[name], trees=name != "chain")
     if name in ("stock", "stock-lookup"):
         return Stock(loaded, lookup=name != "stock")
     if name in SETTINGS:
@@ -45,7 +47,7 @@ def open_mode(name: str, loaded: Loaded) -> Mode:
 
 def default_modes(loaded: Loaded, with_server: bool = False) -> list[str]:
     others = ["stock", "stock-lookup", *(server_modes(loaded) if with_server else ())]
-    return [*others, "plain"] + [loaded.settings.speculative.method] * bool(loaded.methods)
+    return [*others, "plain"] + [loaded.describe()["method"]] * bool(loaded.methods)
 
 
 def check_prompts(loaded: Loaded, prompts: Sequence[Prompt], options: RequestOptions) -> None:

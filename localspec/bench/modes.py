@@ -40,15 +40,15 @@ class Mode(Protocol):
 class Ours:
     """localspec with some drafters. Modes of one `Loaded` share its models, and so its prompt cache."""
 
-    def __init__(self, name: str, loaded: Loaded, methods: Sequence[str]) -> None:
+    def __init__(self, name: str, loaded: Loaded, methods: Sequence[str], trees: bool = True) -> None:
         self.name, self.plain = name, "plain" if methods else None
-        self._loaded, self._methods = loaded, methods
-        self._decoders = [loaded.decoder(methods)]
+        self._loaded, self._methods, self._trees = loaded, methods, trees
+        self._decoders = [loaded.decoder(methods, trees=trees)]
         self.decoder = self._decoders[0]
 
     def prepare(self, repeat: int, cold: bool) -> None:
         while len(self._decoders) <= repeat:
-            self._decoders.append(self._loaded.decoder(self._methods))
+            self._decoders.append(self._loaded.decoder(self._methods, trees=self._trees))
         self.decoder = self._decoders[repeat]
         for model in self._loaded.models() if cold else ():
             model.rollback(0)

@@ -20,9 +20,8 @@ _NEXT_CHANCE = 0.8  # assumed for the position after the one in question
 
 
 class Budget:
-    def __init__(self, drafter: CostlyDrafter, clock: Callable[[], float] = time.perf_counter) -> None:
-        self.drafter = drafter
-        self.costs = Costs(drafter.step_seconds)
+    def __init__(self, step_seconds: float, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.costs = Costs(step_seconds)
         self.trial = 0  # rounds left
         self._clock = clock
         self._tried = False
@@ -64,16 +63,18 @@ class Budget:
         profit = (value if self._profit is None else self._profit) - speed * self._per_token(cached)
         return self.trial > 0 or profit * to_come > speed * seconds
 
-    def ask(self, tokens: list[int], pending: list[int], sampler: Sampler, unread: int) -> Guess | None:
+    def ask(
+        self, drafter: CostlyDrafter, tokens: list[int], pending: list[int], sampler: Sampler, unread: int
+    ) -> Guess | None:
         started = self._clock()
-        guess = self.drafter.guess(tokens, pending, sampler)
+        guess = drafter.guess(tokens, pending, sampler)
         self.costs.observe(unread, len(tokens) + len(pending) - unread, self._clock() - started)
         self._idle_seconds, self._tried = 0.0, True
         return guess
 
-    def read(self, tokens: list[int], unread: int) -> None:
+    def read(self, drafter: CostlyDrafter, tokens: list[int], unread: int) -> None:
         started = self._clock()
-        self.drafter.read(tokens)
+        drafter.read(tokens)
         self.costs.observe(unread, len(tokens) - unread, self._clock() - started)
 
     def note_answer(self, chance_before: float, chance_after: float) -> None:

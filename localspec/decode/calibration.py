@@ -15,6 +15,8 @@ _PRIOR = {
     "free": (0.3, 1.25, -2.5, -0.6),
     "free beside costly": (0.3, 0.9, -0.85, -0.35),
     "costly": (0.35, 0.95, -2.3, -0.45),
+    "grammar": (1.0, 1.0, -1.5, -1.0),
+    "runner-up": (-0.2, 1.0, 0.0, 0.0),
 }
 _PRIOR_VARIANCE = (3.0, 0.1, 0.5, 0.1)
 _LEAST_VARIANCE = 0.01  # of the prior's: weights keep following a change of subject
@@ -48,7 +50,8 @@ class Calibration:
 
         The free drafters see much the same evidence, so they share one vote.
         """
-        free = "free beside costly" if costly else "free", 1 / max(len(guesses) - bool(costly), 1)
+        voters = len(guesses) - bool(costly) - ("grammar" in guesses)
+        free = "free beside costly" if costly else "free", 1 / max(voters, 1)
         odds = {name: log_odds(guess.confidence) for name, guess in guesses.items()}
         found: dict[int, Candidate] = {}
         for backer in sorted(odds, key=odds.__getitem__, reverse=True):
@@ -57,10 +60,20 @@ class Calibration:
                 continue
             features: Features = {}
             for name, guess in guesses.items():
-                role, share = ("costly", 1.0) if name == costly else free
+                role, share = (
+                    ("costly", 1.0) if name == costly else (name, 1.0) if name == "grammar" else free
+                )
                 term = 0 if guess.token == token else 2
                 features[name, role, term], features[name, role, term + 1] = share, share * odds[name]
             found[token] = Candidate(token, self._chance(features), backer, features)
+        left = max(1 - sum(candidate.chance for candidate in found.values()), 0.01)
+        for name in sorted(guesses, key=lambda name: name != costly):
+            guess = guesses[name]
+            for token, confidence in guess.others:
+                if token not in found:  # it gets its share of what the first guesses leave
+                    share = min(confidence / max(1 - guess.confidence, 1e-6), 1.0)
+                    features = {(name, "runner-up", 0): 1.0, (name, "runner-up", 1): log_odds(left * share)}
+                    found[token] = Candidate(token, self._chance(features), name, features)
         return sorted(found.values(), key=lambda candidate: -candidate.chance)
 
     def learn(self, candidates: Iterable[Candidate], truth: int) -> None:

@@ -3,68 +3,121 @@
 import time
 from collections.abc import Callable
 
-from localspec.decode.planner import Draft, Planner
+from localspec.decode.draft import Draft
+from localspec.decode.planner import Planner
 from localspec.decode.request import Request
-from localspec.engine.protocol import Model, common_prefix
+from localspec.decode.seating import Seating
+from localspec.engine.protocol import Part, Scored, Target
+from localspec.errors import LocalSpecError
+
+PROMPT_CHUNK = 128  # tokens of prompt in one pass: the step of progress, and what a new request waits for
+SHARED_CHUNK = 48  # the same while other requests are decoding, which wait for it
 
 
 class Decoder:
-    """Serves one request at a time. Between rounds the target has cached every token but the newest."""
+    """Serves a request for each of the target's slots. Between rounds a slot holds all tokens but the newest."""
 
     def __init__(
         self,
-        target: Model,
+        target: Target,
         planner: Planner | None,
         *,
+        slots: int = 1,
         reuse_prompts: bool = True,
+        prompt_chunk: int = PROMPT_CHUNK,
+        progress: Callable[[int, int], None] | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.target, self.planner, self.reuse_prompts = target, planner, reuse_prompts
-        self._clock = clock
+        """`progress(done, total)` follows the tokens of each prompt."""
+        self.target, self.planner, self.slots = target, planner, slots
+        self._seating = Seating(target, slots, reuse_prompts)
+        self._prompt_chunk, self._progress, self._clock = prompt_chunk, progress, clock
 
-    def advance(self, request: Request) -> None:
-        """Emit at least one more token."""
-        planner = self.planner
-        first = not request.stats.completion_tokens
-        started = self._clock()
-        if first:
-            self._read_prompt(request, planner)
-        else:
-            self._round(request, planner)
-        if planner and request.finish_reason:
-            planner.finish(request)
-        request.add_time(self._clock() - started, prefill=first)
+    def advance(self, *requests: Request, waiting: int = 0) -> dict[Request, LocalSpecError]:
+        """One pass for these requests. Any other that was under way is given up.
 
-    def _read_prompt(self, request: Request, planner: Planner | None) -> None:
-        self.target.rollback(
-            common_prefix(self.target.tokens, request.tokens[:-1]) if self.reuse_prompts else 0
-        )
-        cached = request.stats.cached_tokens = len(self.target.tokens)
-        started = self._clock()
-        logits = self.target.score(request.tokens[cached:], 1)
+        Returns the requests that failed by a fault of their own, or raises if there is just one request.
+        """
+        started, planner, target = self._clock(), self.planner, self.target
+        before_first = [not request.stats.completion_tokens for request in requests]
+        for request in self._seating.seat(requests):
+            if planner:
+                planner.begin(self._seating.slot[request], request)
+        seated = {self._seating.slot[request]: request for request in requests}
+        decoding = {slot: request for slot, request in seated.items() if self._is_decoding(slot, request)}
+        reading = self._prompt_parts({s: r for s, r in seated.items() if s not in decoding}, bool(decoding))
+
+        drafts = {slot: Draft(request.tokens[-1]) for slot, request in decoding.items()}
         if planner:
-            planner.begin(request, cached, self._clock() - started)
-        request.emit(logits[0])
+            planner.draft(decoding, drafts, reading, len(requests) + waiting)
+        parts = [
+            Part(s, draft.tokens, len(draft.nodes), draft.parents) for s, draft in drafts.items()
+        ] + reading
 
-    def _round(self, request: Request, planner: Planner | None) -> None:
-        draft = planner.draft(request) if planner else Draft()
-        scored = [request.tokens[-1], *draft.tokens]
+        pass_started = self._clock()
+        results = target.score_parts(parts)
+        seconds = self._clock() - pass_started
 
-        started = self._clock()
-        logits = self.target.score(scored, len(scored))
-        seconds = self._clock() - started
+        failures = {}
+        for part, scored in zip(parts, results, strict=True):
+            try:
+                if part.slot in drafts:
+                    self._accept(part, seated[part.slot], drafts[part.slot], scored)
+                else:
+                    self._after_reading(part, seated[part.slot], scored)
+            except LocalSpecError as error:
+                target.rollback(len(target.cached[part.slot]), part.slot)  # drops its tree
+                if len(requests) == 1:
+                    raise
+                failures[seated[part.slot]] = error
+        if planner:
+            planner.end_round(seconds)
+        for request, prefill in zip(requests, before_first, strict=True):
+            if planner and request.finish_reason:
+                planner.finish(self._seating.slot[request], request)
+            request.add_time(self._clock() - started, prefill=prefill)
+        return failures
 
-        emitted: list[int] = []
-        accepted = 0
-        for row, guess, drafter in zip(logits, [*draft.tokens, None], [*draft.drafters, None], strict=True):
-            emitted.append(request.emit(row, guess, drafter))
-            accepted += emitted[-1] == guess
-            if emitted[-1] != guess or request.finish_reason:
+    def _accept(self, part: Part, request: Request, draft: Draft, scored: Scored) -> None:
+        """Follow the target's own picks down the draft, for as long as it has them."""
+        known, node, visited = len(request.tokens), draft.nodes[0], []
+        while True:
+            visited.append(node)
+            child = node.children.get(request.emit(scored.logits[node.index], node.drafters))
+            if not child or request.finish_reason:
                 break
-        self.target.rollback(len(request.tokens) - 1)
+            node = child
+        if part.parents:
+            self.target.keep_branch(part.slot, node.index)
+        self.target.rollback(len(request.tokens) - 1, part.slot)
 
-        if planner:
-            planner.learn(request, draft, emitted, scored, logits, seconds)
+        if self.planner:
+            self.planner.learn(part.slot, request, known, draft, visited, scored)
             request.stats.spec_verify_ct += 1
-            request.stats.spec_draft_token_num += len(draft.tokens)
-            request.stats.spec_accept_token_num += accepted
+            request.stats.spec_draft_token_num += len(draft.nodes) - 1
+            request.stats.spec_accept_token_num += len(visited) - (child is None)
+
+    def _is_decoding(self, slot: int, request: Request) -> bool:
+        return (
+            request.stats.completion_tokens > 0 and len(self.target.cached[slot]) == len(request.tokens) - 1
+        )
+
+    def _prompt_parts(self, reading: dict[int, Request], shared: bool) -> list[Part]:
+        """The next tokens of the oldest prompts."""
+        parts, room = [], min(SHARED_CHUNK, self._prompt_chunk) if shared else self._prompt_chunk
+        for slot, request in reading.items():
+            if room:
+                cached = self._seating.reuse(request)
+                tokens = request.tokens[cached : cached + room]
+                parts.append(Part(slot, tokens, int(cached + len(tokens) == len(request.tokens))))
+                room -= len(tokens)
+        return parts
+
+    def _after_reading(self, part: Part, request: Request, scored: Scored) -> None:
+        done = len(self.target.cached[part.slot])
+        if self.planner:
+            self.planner.read(part.slot, request, done, scored.states)
+        if self._progress and not request.stats.completion_tokens:
+            self._progress(done, len(request.tokens))
+        if part.rows:
+            request.emit(scored.logits[0])

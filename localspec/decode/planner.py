@@ -1,163 +1,199 @@
-"""Builds each round's draft for the most tokens per second.
+"""Builds each round's drafts for the most tokens per second.
 
-At the current speed every second is worth some tokens. A row joins the pass if the chance of its token being
-reached and accepted is worth more than the row's time, and a costly drafter is asked if its answer is
-expected to gain more than its own time. When nothing pays, the draft is empty, which is plain decoding.
+At the current speed every second is worth some tokens. The likeliest guess of any request, on any branch,
+joins the pass for as long as the chance of its being reached and accepted is worth more than a row's time.
+When nothing pays, the drafts are empty, which is plain decoding.
 """
 
+import heapq
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
 
+from localspec.decode.asking import Asker
 from localspec.decode.budget import Budget
-from localspec.decode.calibration import Calibration, Candidate
 from localspec.decode.costs import Costs, Timing
+from localspec.decode.draft import Draft, Node
 from localspec.decode.request import Request
 from localspec.drafters.base import CostlyDrafter, Drafter
-from localspec.engine.protocol import Logits
+from localspec.engine.protocol import Part, Scored, States
 
-_SPEED_MEMORY = 0.99  # for each round
+_GAIN_MEMORY = 0.96  # for each round
 _PLAIN_EVERY = 8  # rounds, while drafting gains less than _CLEAR_GAIN: the cost of one row must stay known
 _CLEAR_GAIN = 1.25
-_USUAL_REPLY = 200.0  # tokens, until replies have been seen
+_RUNNERS_UP = 2
+_ASK = -1  # in place of a candidate's rank: the node's drafters have yet to be asked
 
 
 @dataclass
-class Draft:
-    tokens: list[int] = field(default_factory=list)
-    drafters: list[str] = field(default_factory=list)  # who guessed each token
-    # For each position, perhaps one past the last token: a guess that was left out is still a lesson.
-    candidates: list[list[Candidate]] = field(default_factory=list)
+class Limits:
+    max_draft: int = 16  # tokens for one request in one round
+    adaptive: bool = True  # False: draft all that the limits allow
+    max_depth: int | None = None
+    max_length: int | None = None  # no drafting past this many tokens
+    tree: frozenset[tuple[int, ...]] | None = None  # the only paths of ranks that may be drafted
+    branches: int = 0  # side branches in one pass
+    rows: int = 2**31  # of logits, in one pass
+    context_length: int = 2**31
+    busy: int | None = None  # no drafting with this many requests running or waiting
 
 
 class Planner:
-    """pass_seconds: a first estimate of a one-row pass. Unless `adaptive`, drafts are `max_draft` long."""
+    """teams: each slot's drafters. pass_seconds: a first estimate of a one-row pass."""
 
     def __init__(
         self,
-        drafters: Sequence[Drafter],
+        teams: Sequence[Sequence[Drafter]],
         pass_seconds: float,
-        max_draft: int,
+        limits: Limits,
         *,
-        adaptive: bool = True,
-        max_length: int | None = None,
         timings: Sequence[Timing] = (),
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.drafters, self.max_draft, self.adaptive = list(drafters), max_draft, adaptive
+        self.teams, self.limits, self._clock = teams, limits, clock
         self.costs = Costs(pass_seconds, timings)
-        self._max_length, self._clock = max_length, clock
-        self._free = [drafter for drafter in drafters if not isinstance(drafter, CostlyDrafter)]
-        self._budget = next((Budget(d, clock) for d in drafters if isinstance(d, CostlyDrafter)), None)
-        self._calibration = Calibration()
-        self._recent_tokens, self._recent_seconds = 1.0, pass_seconds
-        self._usual_reply = _USUAL_REPLY
-        self._round_started = 0.0
+        budget = next((Budget(d.step_seconds, clock) for d in teams[0] if isinstance(d, CostlyDrafter)), None)
+        self._asker = Asker(teams, budget, limits.adaptive)
+        self._plain_seconds = self._spent_seconds = pass_seconds  # for recent tokens: plainly, and as it went
         self._rounds_since_plain = 0
         self._has_drafted = False  # the very first guess is always scored, to time a second row
+        self._round = _Round()
 
-    def begin(self, request: Request, cached: int, prefill_seconds: float) -> None:
-        """The target has read the prompt. A costly drafter reads it too, if that will pay."""
-        tokens = request.tokens
-        self.costs.observe(len(tokens) - cached, cached, prefill_seconds)
-        for drafter in self.drafters:
-            drafter.begin(tokens)
-        if self._budget and self._room(request) > 1 and (unread := self._budget.drafter.unread(tokens, [])):
-            value = self._budget.value(0.0, 1.0, self._row_prices(0, len(tokens)), self._speed(), len(tokens))
-            if self._keeps_up(self._budget, request, unread, value):
-                self._budget.read(tokens, unread)
+    def begin(self, slot: int, request: Request) -> None:
+        limits = self.limits
+        if limits.tree:
+            request.sampler.runners_up = max(ranks[-1] for ranks in limits.tree)
+        elif limits.branches and limits.adaptive:
+            request.sampler.runners_up = _RUNNERS_UP
+        for drafter in self.teams[slot]:
+            drafter.begin(request.tokens)
 
-    def draft(self, request: Request) -> Draft:
-        self._round_started = self._clock()
-        draft, reach = Draft(), 1.0
-        if self.adaptive and self._rounds_since_plain >= _PLAIN_EVERY and not self._gains_clearly(request):
-            return draft
-        for depth in range(self._room(request)):
-            prices = self._row_prices(depth, len(request.tokens) - 1)
-            if self.adaptive and depth and reach <= prices[0]:
+    def read(self, slot: int, request: Request, done: int, states: States | None) -> None:
+        """The target has read the prompt up to `done`. At its end a costly drafter reads it too, if that pays."""
+        if not self._round.requests:
+            self._round.cached = max(done - self._round.reading, 0)
+        if states is not None and len(states):
+            for drafter in self.teams[slot]:
+                drafter.absorb(done - len(states), states)
+        if done == len(request.tokens) and self._depth(request) > 1 and not self._round.resting:
+            speed = self._speed(max(self._round.requests, 1), done)
+            self._asker.offer_prompt(slot, request, self._prices(1, done, speed), speed)
+
+    def draft(
+        self, requests: Mapping[int, Request], drafts: Mapping[int, Draft], reading: Sequence[Part], load: int
+    ) -> None:
+        """Fill in each slot's draft. `reading` shares the pass; `load` counts waiting requests too."""
+        limits = self.limits
+        now = self._round = _Round(
+            self._clock(), len(requests), resting=bool(limits.busy and load >= limits.busy)
+        )
+        now.reading = sum(len(part.tokens) for part in reading)
+        now.cached = sum(len(request.tokens) - 1 for request in requests.values()) // max(len(requests), 1)
+        overdue = limits.adaptive and self._rounds_since_plain >= _PLAIN_EVERY and self._gain() < _CLEAR_GAIN
+        if requests and not now.resting and not overdue:
+            self._grow(requests, drafts, limits.rows - len(requests) - sum(part.rows for part in reading))
+
+    def _grow(self, requests: Mapping[int, Request], drafts: Mapping[int, Draft], spare_rows: int) -> None:
+        """Best first. A node is as promising as its own chance until its drafters have been asked."""
+        limits, now, order = self.limits, self._round, count()
+        speed, branches = self._speed(now.requests, now.cached), limits.branches
+        prices = self._prices(now.rows, now.cached, speed)
+        heap = [(-1.0, next(order), slot, draft.nodes[0], _ASK) for slot, draft in drafts.items()]
+        while heap and now.drafted < spare_rows:
+            priority, _, slot, node, rank = heapq.heappop(heap)
+            request, draft, at_root = requests[slot], drafts[slot], rank == _ASK and not node.index
+            if limits.adaptive and -priority <= prices[0] and self._has_drafted and not at_root:
                 break
-            candidates = self._candidates(request, draft.tokens, reach, prices)
-            draft.candidates.append(candidates)
-            if not candidates or request.vocabulary.is_end(candidates[0].token):
-                break  # the row before an end token already yields it
-            reach *= candidates[0].chance
-            if self.adaptive and reach <= prices[0] and self._has_drafted:
-                break
-            self._has_drafted = True
-            draft.tokens.append(candidates[0].token)
-            draft.drafters.append(candidates[0].drafter)
-        return draft
+            if not self._has_room(request, draft, node):
+                continue
+            if rank == _ASK:
+                node.candidates = self._asker.candidates(slot, request, node, prices, speed)
+                for rank, candidate in enumerate(node.candidates):
+                    if self._may_draft(request, node, rank):
+                        heapq.heappush(heap, (-node.reach * candidate.chance, next(order), slot, node, rank))
+            elif branches or not node.children:
+                branches -= bool(node.children)
+                child = draft.add(node, rank)
+                heapq.heappush(heap, (-child.reach, next(order), slot, child, _ASK))
+                now.drafted += 1
+                self._has_drafted = True
+                prices = self._prices(now.rows, now.cached, speed)
+
+    def _has_room(self, request: Request, draft: Draft, node: Node) -> bool:
+        """For a child of this node. Side branches take cells of the cache too."""
+        limits = self.limits
+        most = min(limits.max_draft, limits.context_length - len(request.tokens))
+        in_tree = not limits.tree or any(ranks[:-1] == node.ranks for ranks in limits.tree)
+        return len(draft.nodes) <= most and len(node.path) < self._depth(request) and in_tree
+
+    def _may_draft(self, request: Request, node: Node, rank: int) -> bool:
+        limits, token = self.limits, node.candidates[rank].token
+        if (*node.ranks, rank) not in limits.tree if limits.tree else rank and not limits.adaptive:
+            return False
+        # The row before a reply's last token already yields it.
+        return not request.vocabulary.is_end(token) and not request.sampler.ends([*node.path, token])
+
+    def _depth(self, request: Request) -> int:
+        """A pass also yields the token after its draft, so the draft stops one short of every limit."""
+        limits = self.limits
+        depth = min(limits.max_depth or limits.max_draft, request.remaining - 1)
+        return depth if limits.max_length is None else min(depth, limits.max_length - len(request.tokens) - 1)
 
     def learn(
-        self,
-        request: Request,
-        draft: Draft,
-        emitted: list[int],
-        scored: list[int],
-        logits: Logits,
-        seconds: float,
+        self, slot: int, request: Request, known: int, draft: Draft, visited: list[Node], scored: Scored
     ) -> None:
-        """The target took `seconds` over `scored`, and the round emitted these tokens."""
-        self.costs.observe(len(scored), len(request.tokens) - len(emitted) - 1, seconds)
-        self._rounds_since_plain = self._rounds_since_plain + 1 if draft.tokens else 0
-        for candidates, token in zip(draft.candidates, emitted, strict=False):
-            self._calibration.learn(candidates, token)
-        for drafter in self.drafters:
-            drafter.observe(scored, logits)
-        elapsed = self._clock() - self._round_started
-        self._recent_tokens = _SPEED_MEMORY * self._recent_tokens + len(emitted)
-        self._recent_seconds = _SPEED_MEMORY * self._recent_seconds + elapsed
-        if self._budget:
-            self._budget.end_round(len(emitted), elapsed, self._calibration.trust(self._budget.drafter.name))
+        """The request had `known` tokens before this round, and each visited node has added one."""
+        self._round.emitted += len(visited)
+        for node, token in zip(visited, request.tokens[known:], strict=True):
+            self._asker.calibration.learn(node.candidates, token)
+        contexts = draft.contexts(request.tokens[known - 2])
+        for drafter in self.teams[slot]:
+            drafter.observe(contexts, scored.logits)
+            if scored.states is not None:
+                drafter.absorb(known - 1, scored.states[[node.index for node in visited]])
 
-    def finish(self, request: Request) -> None:
-        if request.finish_reason == "stop":
-            self._usual_reply += (request.stats.completion_tokens - self._usual_reply) / 8
-        for drafter in self.drafters:
+    def end_round(self, pass_seconds: float) -> None:
+        now, asker = self._round, self._asker
+        self.costs.observe(now.rows, now.cached, pass_seconds)
+        if now.reading or now.resting or not now.emitted:
+            return
+        self._rounds_since_plain = self._rounds_since_plain + 1 if now.drafted else 0
+        elapsed = self._clock() - now.started
+        plain = now.emitted * self.costs.seconds(now.requests, now.cached) / now.requests
+        self._plain_seconds = _GAIN_MEMORY * self._plain_seconds + plain
+        self._spent_seconds = _GAIN_MEMORY * self._spent_seconds + elapsed
+        if asker.budget:
+            asker.budget.end_round(now.emitted, elapsed, asker.calibration.trust(asker.costly[0].name))
+
+    def finish(self, slot: int, request: Request) -> None:
+        if request.finish_reason != "length":
+            self._asker.note_reply(request.stats.completion_tokens)
+        for drafter in self.teams[slot]:
             drafter.finish(request.tokens)
 
-    def _candidates(
-        self, request: Request, pending: list[int], reach: float, prices: tuple[float, float]
-    ) -> list[Candidate]:
-        tokens, budget = request.tokens, self._budget
-        asked = ((drafter.name, drafter.guess(tokens, pending, request.sampler)) for drafter in self._free)
-        guesses = {name: guess for name, guess in asked if guess}
-        candidates = self._calibration.candidates(guesses)
-        if not budget or (unread := budget.drafter.unread(tokens, pending)) is None:
-            return candidates
-        chance = candidates[0].chance if candidates else 0.0
-        value = budget.value(chance, reach, prices, self._speed(), len(tokens))
-        budget.note_value(value)
-        if not self._keeps_up(budget, request, unread, value):
-            return candidates
-        if self.adaptive and value <= 0 and not (budget.trial and not pending):
-            return candidates
-        if guess := budget.ask(tokens, pending, request.sampler, unread):
-            name = budget.drafter.name
-            candidates = self._calibration.candidates({**guesses, name: guess}, costly=name)
-            budget.note_answer(chance, candidates[0].chance)
-        return candidates
+    def _gain(self) -> float:
+        """The recent speed over that of plain decoding."""
+        return self._plain_seconds / self._spent_seconds
 
-    def _keeps_up(self, budget: Budget, request: Request, unread: int, value: float) -> bool:
-        done = request.stats.completion_tokens
-        to_come = min(request.remaining, max(self._usual_reply - done, done, self._usual_reply / 2))
-        return not self.adaptive or budget.should_catch_up(
-            unread, len(request.tokens), to_come, self._speed(), value
-        )
+    def _speed(self, requests: int, cached: int) -> float:
+        return max(self._gain(), 1.0) * requests / self.costs.seconds(requests, cached)
 
-    def _room(self, request: Request) -> int:
-        """A pass also yields the token after its draft, so the draft stops one short of every limit."""
-        room = min(self.max_draft, request.remaining - 1)
-        return room if self._max_length is None else min(room, self._max_length - len(request.tokens) - 1)
+    def _prices(self, rows: int, cached: int, speed: float) -> tuple[float, float]:
+        """In tokens: of the next row of the pass, and of the one after it."""
+        return speed * self.costs.extra_row(rows, cached), speed * self.costs.extra_row(rows + 1, cached)
 
-    def _gains_clearly(self, request: Request) -> bool:
-        return self._speed() * self.costs.seconds(1, len(request.tokens)) > _CLEAR_GAIN
 
-    def _speed(self) -> float:
-        return self._recent_tokens / self._recent_seconds
+@dataclass
+class _Round:
+    started: float = 0.0
+    requests: int = 0  # that are decoding
+    resting: bool = False  # under load
+    cached: int = 0  # their mean length
+    reading: int = 0  # tokens of prompts
+    drafted: int = 0
+    emitted: int = 0
 
-    def _row_prices(self, drafted: int, cached: int) -> tuple[float, float]:
-        speed = max(self._speed(), 1 / self.costs.seconds(1, cached))
-        return speed * self.costs.extra_row(drafted + 1, cached), speed * self.costs.extra_row(
-            drafted + 2, cached
-        )
+    @property
+    def rows(self) -> int:
+        return self.requests + self.reading + self.drafted

@@ -2,8 +2,9 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
 
 from localspec.decode.loop import Decoder
 from localspec.decode.request import Request
@@ -15,11 +16,13 @@ from localspec.errors import CancelledError
 @dataclass(eq=False)
 class Ticket:
     request: Request
+    chunks: deque[Chunk] = field(default_factory=deque)  # of finished rounds, not yet read
+    finished: bool = False
     error: BaseException | None = None
 
 
 class RequestQueue:
-    """Whoever waits for a chunk runs the rounds of the oldest request, even if that is another reader's.
+    """Whoever waits for a chunk runs the rounds of the oldest requests, even if those are other readers'.
 
     So nothing runs while nobody reads, and a reader that has paused or gone cannot block the others.
     `interrupt(on)` makes the models' passes end early.
@@ -30,52 +33,61 @@ class RequestQueue:
         self._lock = threading.RLock()  # taken directly: Ctrl-C can split the entry of a Condition
         self._changed = threading.Condition(self._lock)
         self._waiting: deque[Ticket] = deque()
-        self._running: Ticket | None = None
+        self._running: list[Ticket] = []
         self._closed = False
 
     def next_chunk(self, ticket: Ticket) -> Chunk | None:
         """The request's next chunk, or None after its last. It joins the queue at the first call."""
-        request = ticket.request
         while True:
             with self._lock:
-                if self._closed and not request.finish_reason:
+                if self._closed and not ticket.finished:
                     ticket.error = ticket.error or CancelledError("The runner was closed.")
                 if ticket.error:
                     raise ticket.error
-                if self._running is not ticket and (request.chunks or request.finish_reason):
-                    return request.chunks.popleft() if request.chunks else None
+                if ticket.chunks or ticket.finished:
+                    return ticket.chunks.popleft() if ticket.chunks else None
                 if ticket not in self._waiting:
                     self._waiting.append(ticket)
                 if self._running:
                     self._changed.wait()
                     continue
-            on_engine_thread(self._advance, lambda: self.cancel(ticket))
+            on_engine_thread(lambda: self._advance(ticket), lambda: self.cancel(ticket))
 
-    def _advance(self) -> None:
-        """One round of the oldest request. On the engine's thread, Ctrl-C cannot split its bookkeeping."""
+    def _advance(self, reader: Ticket) -> None:
+        """One round of the oldest requests. On the engine's thread, Ctrl-C cannot split its bookkeeping."""
         with self._lock:
-            if self._closed or self._running or not self._waiting:
+            if self._closed or self._running or reader.chunks or reader not in self._waiting:
                 return
-            ticket = self._running = self._waiting[0]
+            running = self._running = list(islice(self._waiting, self._decoder.slots))
+            waiting = len(self._waiting) - len(running)
             self._interrupt(False)
+        failures: Mapping[Request, Exception] = {}
         try:
-            self._decoder.advance(ticket.request)
+            failures = self._decoder.advance(*(ticket.request for ticket in running), waiting=waiting)
         except Exception as error:
-            ticket.error = ticket.error or error
+            failures = {ticket.request: error for ticket in running}
         finally:
             with self._lock:
-                self._running = None
-                if (ticket.error or ticket.request.finish_reason) and ticket in self._waiting:
-                    self._waiting.remove(ticket)
+                self._running = []
+                for ticket in running:
+                    self._hand_over(ticket, failures.get(ticket.request))
                 self._changed.notify_all()
 
+    def _hand_over(self, ticket: Ticket, error: Exception | None) -> None:
+        request = ticket.request
+        ticket.chunks += request.chunks
+        request.chunks.clear()
+        ticket.error, ticket.finished = ticket.error or error, bool(request.finish_reason)
+        if (ticket.error or ticket.finished) and ticket in self._waiting:
+            self._waiting.remove(ticket)
+
     def cancel(self, ticket: Ticket) -> None:
-        """Stop the request's work, even in the middle of a pass."""
+        """Stop the request's work: even in the middle of a pass, unless another request shares that."""
         with self._lock:
             ticket.error = ticket.error or CancelledError("The request was cancelled.")
             if ticket in self._waiting:
                 self._waiting.remove(ticket)
-            if self._running is ticket:
+            if self._running and all(other.error for other in self._running):
                 self._interrupt(True)
             self._changed.notify_all()
 
@@ -84,7 +96,7 @@ class RequestQueue:
         with self._lock:
             self._closed = True
             self._interrupt(True)
-            if self._running:
-                self._running.error = CancelledError("The runner was closed.")
+            for ticket in self._running:
+                ticket.error = CancelledError("The runner was closed.")
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._running is None)
+            self._changed.wait_for(lambda: not self._running)

@@ -29,30 +29,25 @@ class Recycle(Drafter):
     def __init__(self, max_contexts: int = MAX_CONTEXTS) -> None:
         self._max_contexts = max_contexts
         self._table: OrderedDict[tuple[int, ...], tuple[int, Ranked]] = OrderedDict()  # visits, candidates
-        self._before: list[int] = []  # the token before the coming pass, if it is known
 
     def begin(self, prompt: Sequence[int]) -> None:
-        self._before = []
+        """It keeps nothing for a request, so one can serve every slot."""
 
     def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
-        self._before = tokens[-2:-1]
         pair = tuple((tokens[-2:] + pending)[-2:])
         for context in (pair, pair[-1:]):
             if known := self._table.get(context):
                 visits, ranked = known
-                token, chance = sampler.guess_among(ranked, len(pending))
-                return Guess(token, chance * visits / (visits + _DOUBT[len(context)]))
+                token, chance, others = sampler.guess_among(ranked, len(pending))
+                trust = visits / (visits + _DOUBT[len(context)])
+                return Guess(token, chance * trust, tuple((other, p * trust) for other, p in others))
         return None
 
-    def observe(self, scored: Sequence[int], logits: Logits) -> None:
-        before = self._before
-        for token, ranked in zip(scored, likeliest(logits), strict=True):
+    def observe(self, contexts: Sequence[tuple[int, int]], logits: Logits) -> None:
+        for pair, ranked in zip(contexts, likeliest(logits), strict=True):
             if ranked:
-                self._learn((token,), ranked)
-                if before:
-                    self._learn((*before, token), ranked)
-            before = [token]
-        self._before = []
+                self._learn(pair[1:], ranked)
+                self._learn(pair, ranked)
 
     def _learn(self, context: tuple[int, ...], ranked: Ranked) -> None:
         visits, old = self._table.pop(context, (0, []))

@@ -1,5 +1,6 @@
 """Suffix decoding (arXiv 2411.04975): what most often followed this text, here or in earlier replies."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
@@ -12,47 +13,20 @@ MAX_CACHED_TOKENS = 200_000
 _USUAL_WIDTH = 32  # when no depth is set
 
 
-class Suffix(Drafter):
-    """Keeps one index of the request and one of earlier replies. The longer match decides."""
-
-    name = "suffix"
+class Replies:
+    """An index of earlier replies, which the drafters of all slots share."""
 
     def __init__(self, settings: SuffixSettings, max_tokens: int = MAX_CACHED_TOKENS) -> None:
         self._settings, self._max_tokens = settings, max_tokens
         depth = settings.max_tree_depth
-        width = _USUAL_WIDTH if depth is None else min(max(depth - 1, 1), MAX_WIDTH)
-        self._request, self._earlier = ContextIndex(width), ContextIndex(width)
+        self.index = ContextIndex(_USUAL_WIDTH if depth is None else min(max(depth - 1, 1), MAX_WIDTH))
         self._replies: deque[tuple[Sequence[int], int]] = deque()  # each with its first position
         self._next_position = 0
-        self._prompt_length = 0
-        self._path: list[Guess] = []  # this round's guesses, each with its share of the matches
-
-    def begin(self, prompt: Sequence[int]) -> None:
-        self._prompt_length = len(prompt)
-        self._request = ContextIndex(self._request.width)
-        self._request.follow(prompt)
-
-    def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
-        del self._path[len(pending) :]
-        self._request.follow(tokens)
-        length, occurrences = self._longest(self._request.query(tokens, pending))
-        if not length or not self._may_extend(length, len(pending)):
-            return None
-        votes: dict[int, int] = {}
-        for _, token in occurrences:
-            votes[token] = votes.get(token, 0) + 1
-        token, total = max(votes, key=votes.__getitem__), len(occurrences)
-        if self._settings.min_token_prob and not self._likely(pending, token, votes[token] / total):
-            return None
-        return Guess(token, match_confidence(length, votes[token], total))
-
-    def finish(self, tokens: list[int]) -> None:
-        self.remember([tokens[self._prompt_length :]])
 
     def remember(self, replies: Iterable[Sequence[int]]) -> None:
         """Add replies, oldest first, and forget the oldest ones that exceed a limit."""
         fresh: deque[tuple[Sequence[int], int]] = deque()
-        size = len(self._earlier)
+        size = len(self.index)
         for reply in replies:
             if len(kept := reply[-self._max_tokens :]) > 1:
                 fresh.append((kept, self._next_position))
@@ -65,19 +39,61 @@ class Suffix(Drafter):
                 size -= len(stale[-1][0])
             else:
                 size -= len(fresh.popleft()[0])
-        self._earlier.remove(stale)
-        self._earlier.add(fresh)
+        self.index.remove(stale)
+        self.index.add(fresh)
         self._replies += fresh
 
-    def replies(self) -> list[Sequence[int]]:
+    def all(self) -> list[Sequence[int]]:
         """The replies that are remembered, oldest first."""
         return [reply for reply, _ in self._replies]
+
+
+class Suffix(Drafter):
+    """Searches one index of the request and one of earlier replies. The longer match decides."""
+
+    name = "suffix"
+
+    def __init__(self, settings: SuffixSettings, replies: Replies | None = None) -> None:
+        self._settings = settings
+        self.replies = replies or Replies(settings)
+        self._request = ContextIndex(self.replies.index.width)
+        self._prompt_length = 0
+        self._shares: dict[
+            tuple[int, ...], float
+        ] = {}  # this round's guesses by path: their part of the matches
+
+    def begin(self, prompt: Sequence[int]) -> None:
+        self._prompt_length = len(prompt)
+        self._request = ContextIndex(self._request.width)
+        self._request.follow(prompt)
+
+    def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
+        if not pending:
+            self._shares.clear()
+        self._request.follow(tokens)
+        length, occurrences = self._longest(self._request.query(tokens, pending))
+        if not length or not self._may_extend(length, len(pending)):
+            return None
+        votes: dict[int, int] = {}
+        for _, token in occurrences:
+            votes[token] = votes.get(token, 0) + 1
+        token, total = max(votes, key=votes.__getitem__), len(occurrences)
+        if self._settings.min_token_prob and not self._likely(pending, token, votes[token] / total):
+            return None
+        others: tuple[tuple[int, float], ...] = ()
+        if sampler.runners_up and len(votes) > 1:
+            ranked = sorted(votes, key=votes.__getitem__, reverse=True)[1 : 1 + sampler.runners_up]
+            others = tuple((other, match_confidence(length, votes[other], total)) for other in ranked)
+        return Guess(token, match_confidence(length, votes[token], total), others)
+
+    def finish(self, tokens: list[int]) -> None:
+        self.replies.remember([tokens[self._prompt_length :]])
 
     def _longest(self, query: bytes) -> Match:
         """Over both indexes. The order breaks ties between tokens: this request first, then the latest."""
         length, occurrences = self._request.longest(query) or (0, [])
         occurrences.sort(reverse=True)
-        if earlier := self._earlier.longest(query, length or 1):
+        if earlier := self.replies.index.longest(query, length or 1):
             earlier.occurrences.sort(reverse=True)
             if earlier.length > length:
                 return earlier
@@ -86,10 +102,9 @@ class Suffix(Drafter):
 
     def _likely(self, pending: list[int], token: int, share: float) -> bool:
         """Whether the shares of our guesses in the draft, multiplied, stay at the least probability."""
-        chance = share
-        for guessed, drafted in zip(self._path, pending, strict=False):
-            chance *= guessed.confidence if guessed.token == drafted else 1.0
-        self._path += [Guess(-1, 1.0)] * (len(pending) - len(self._path)) + [Guess(token, share)]
+        path = (*pending, token)
+        self._shares[path] = share
+        chance = math.prod(self._shares.get(path[: end + 1], 1.0) for end in range(len(path)))
         return chance >= self._settings.min_token_prob
 
     def _may_extend(self, length: int, drafted: int) -> bool:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from localspec.engine import params
+from localspec.engine.batch import Batch, Row
 from localspec.engine.header import read_header, validate
 from localspec.engine.kernels import binding
 from localspec.engine.knobs import Knobs
 from localspec.engine.machine import memory_bytes
 from localspec.engine.native import captured_errors, encode_path, lib, reason
-from localspec.engine.protocol import Logits
+from localspec.engine.protocol import Logits, Model, Part, Scored, States, Tap
+from localspec.engine.slots import Slots
 from localspec.engine.vocabulary import Vocabulary
 from localspec.errors import CancelledError, ConfigError, EngineError, ModelFileError
 
@@ -25,29 +27,44 @@ _REPACK_SHARE = 0.8  # of the machine's memory: a larger model stays in its file
 
 
 class LlamaModel:
-    """Implements `Model`. Use it from one thread at a time; only `interrupt` is safe from any.
+    """Implements `Target`, and `Model` for its first slot. Only `interrupt` is safe from a second thread.
 
-    max_rows: the most logit rows that one `score` may ask for.
+    max_rows: the most logit rows that one pass may ask for.
+    slots, branches: requests that it holds at once, each with a whole context; side branches of their trees.
     stock_kernels: leave our kernels out, to measure llama.cpp's own.
+    load_mtp: also load the file's multi-token prediction layers.
     """
 
     def __init__(
-        self, path: Path, knobs: Knobs, max_rows: int = 1, *, stock_kernels: bool = False, sequences: int = 1
+        self,
+        path: Path,
+        knobs: Knobs,
+        max_rows: int = 1,
+        *,
+        slots: int = 1,
+        branches: int = 0,
+        stock_kernels: bool = False,
+        load_mtp: bool = False,
     ) -> None:
         self.path = validate(path)
         self.header = read_header(self.path)
-        self.knobs = params.settle(knobs, self.header, self.path.name)
+        self.knobs = params.settle(knobs, self.header, self.path.name, slots)
         self.context_length = self.knobs.context_length
         self.weight_bytes = sum(tensor.n_bytes for tensor in self.header.tensors)
-        self.max_rows = max_rows
-        self.tokens: list[int] = []
+        self.max_rows, self.max_branches = max_rows, branches
+        self.load_mtp = load_mtp
+        self.cached: list[list[int]] = [[]]
         self.hook: binding.Hook | None = None
-        self._model: Any = None
-        self._context: Any = None
+        self.tap: Tap | None = None
+        self.handle: Any = None  # llama_model
+        self.context: Any = None  # llama_context
         self._interrupted = ctypes.c_uint64()
         try:
-            self._load(None if stock_kernels or self.knobs.gpu_layers else binding.chosen_instruction_set())
-            self._open_context(sequences)
+            isa = None if stock_kernels or self.knobs.gpu_layers else binding.chosen_instruction_set()
+            self._load(isa, load_mtp)
+            if lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle):
+                slots, self.max_branches = 1, 0  # its state cannot be shared or split
+            self._open_context(slots)
             self.score([0], 1)  # repacks the weights
             self.rollback(0)
         except BaseException:
@@ -56,7 +73,7 @@ class LlamaModel:
         if self.hook and self.hook.lock_failed:
             log.warning("use_mlock could not lock all of %s. Raise the locked-memory limit.", self.path.name)
 
-    def _load(self, isa: str | None) -> None:
+    def _load(self, isa: str | None, load_mtp: bool) -> None:
         if isa:
             fits = self.weight_bytes < _REPACK_SHARE * memory_bytes()
             self.hook = binding.Hook(
@@ -64,106 +81,137 @@ class LlamaModel:
             )
         with captured_errors() as errors:
             settings = params.model_params(self.knobs, stock_kernels=not isa)
-            self._model = lib.llama_model_load_from_file(encode_path(self.path), settings)
-        if not self._model:
+            settings.load_mtp = load_mtp
+            self.handle = lib.llama_model_load_from_file(encode_path(self.path), settings)
+        if not self.handle:
             raise ModelFileError(f"Cannot load {self.path}: {reason(errors)}.")
-        self.vocabulary = Vocabulary(self._model)
+        self.vocabulary = Vocabulary(self.handle)
         self.n_vocab = self.vocabulary.size
-        self._keeps_state = lib.llama_model_is_recurrent(self._model) or lib.llama_model_is_hybrid(
-            self._model
-        )
 
-    def _open_context(self, sequences: int) -> None:
-        settings = params.context_params(self.knobs, self.max_rows, sequences)
+    def _open_context(self, slots: int) -> None:
+        settings = params.context_params(self.knobs, self.max_rows, slots, self.max_branches)
         settings.abort_callback = ctypes.cast(binding.library().ls_flag_is_set, lib.ggml_abort_callback)
         settings.abort_callback_data = ctypes.addressof(self._interrupted)
         if self.hook:
             settings.cb_eval = ctypes.cast(binding.library().ls_offer, lib.ggml_backend_sched_eval_callback)
             settings.cb_eval_user_data = self.hook.pointer
         with captured_errors() as errors:
-            self._context = lib.llama_init_from_model(self._model, settings)
-        if not self._context:
+            self.context = lib.llama_init_from_model(self.handle, settings)
+        if not self.context:
             raise ConfigError(
                 f"Cannot run {self.path.name} with these settings: {reason(errors)}. "
                 "Check cache_type_k, cache_type_v and context_length."
             )
-        self._memory = lib.llama_get_memory(self._context)
+        self._memory = lib.llama_get_memory(self.context)
         if not self._memory:
             raise ModelFileError(f"{self.path.name} is an embedding model and cannot generate text.")
         read_back = {
-            "n_batch": lib.llama_n_batch(self._context),
-            "n_ubatch": lib.llama_n_ubatch(self._context),
-            "n_threads": lib.llama_n_threads(self._context),
+            "n_batch": lib.llama_n_batch(self.context),
+            "n_ubatch": lib.llama_n_ubatch(self.context),
+            "n_threads": lib.llama_n_threads(self.context),
         }
         self.knobs = self.knobs.model_copy(update=read_back)
-        self._batch = _Batch(self.knobs.n_batch)
+        self._batch = Batch(self.knobs.n_batch, 1 + self.max_branches)
+        self._slots = Slots(self.handle, self._memory, slots, self.max_branches)
+        self.cached = self._slots.cached
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.cached[0]
+
+    def slot(self, index: int) -> Model:
+        return _Slot(self, index)
 
     def score(self, tokens: Sequence[int], rows: int) -> Logits:
-        if (
-            not 0 <= rows <= min(len(tokens), self.max_rows)
-            or len(self.tokens) + len(tokens) > self.context_length
-        ):
-            raise EngineError(f"Cannot score {len(tokens)} tokens for {rows} rows after {len(self.tokens)}.")
-        parts = [np.empty((0, self.n_vocab), np.float32)]
-        for start in range(0, len(tokens), self.knobs.n_batch):
-            chunk = tokens[start : start + self.knobs.n_batch]
-            wanted = min(len(chunk), max(0, start + len(chunk) - (len(tokens) - rows)))
-            try:
-                logits = self.decode(chunk, len(self.tokens), wanted)
-            except BaseException:
-                self._drop_cells(len(self.tokens))
-                raise
-            self.tokens += chunk
-            if wanted == rows > 0:
-                return logits
-            parts.append(logits.copy())
-        return np.concatenate(parts)
+        return self.score_parts([Part(0, tokens, rows)])[0].logits
 
-    def decode(self, tokens: Sequence[int], position: int, rows: int, sequence: int = 0) -> Logits:
-        """One call of llama.cpp, with at most `n_batch` tokens. Unlike `score`, it keeps no record."""
-        if not self._context:
+    def score_parts(self, parts: Sequence[Part]) -> list[Scored]:
+        self._check(parts)
+        try:
+            logits, states = self._run([row for part in parts for row in self._slots.rows_of(part)])
+        except BaseException:
+            for part in parts:
+                self._slots.undo(part.slot)
+            raise
+        scored, row, state = [], 0, 0
+        for part in parts:
+            self._slots.commit(part)
+            count = part.rows if self.tap and not self.tap.every_row else len(part.tokens)
+            own = None if states is None else states[state : state + count]
+            scored.append(Scored(logits[row : row + part.rows], own))
+            row, state = row + part.rows, state + count
+        return scored
+
+    def _check(self, parts: Sequence[Part]) -> None:
+        if not self.context:
             raise EngineError("The model is closed.")
+        fits = sum(part.rows for part in parts) <= self.max_rows
+        for slot, tokens, rows, _ in parts:
+            cached = len(self.cached[slot])
+            if not (fits and 0 <= rows <= len(tokens) <= self.context_length - cached):
+                raise EngineError(f"Cannot score {len(tokens)} tokens for {rows} rows after {cached}.")
+
+    def _run(self, rows: list[Row]) -> tuple[Logits, States | None]:
+        """The logits of the output rows, and the states that the tap wants, in as many calls as it takes."""
+        tap = self.tap
+        flag_all = bool(tap and tap.every_row and tap.outputs_only)
+        size = self.knobs.n_ubatch if tap else self.knobs.n_batch
+        size = min(size, self.max_rows) if flag_all else size
+        all_logits, all_states = [], []
+        for start in range(0, len(rows), size):
+            call = rows[start : start + size]
+            wanted = [at for at, row in enumerate(call) if row.output]
+            if flag_all and len(wanted) < len(call):
+                logits = self._decode([row._replace(output=True) for row in call], len(call))[wanted]
+            else:
+                logits = self._decode(call, len(wanted))
+            all_logits.append(logits.copy() if start + size < len(rows) else logits)
+            if tap:
+                states = tap.read(len(call), len(call) if flag_all else len(wanted))
+                all_states.append(states if tap.every_row or tap.outputs_only else states[wanted])
+        filled = [logits for logits in all_logits if len(logits)] or [np.empty((0, self.n_vocab), np.float32)]
+        return _joined(filled), _joined(all_states) if all_states else None
+
+    def _decode(self, rows: Sequence[Row], outputs: int) -> Logits:
         with captured_errors() as errors:
-            status = lib.llama_decode(self._context, self._batch.fill(tokens, position, rows, sequence))
+            status = lib.llama_decode(self.context, self._batch.fill(rows))
         if self.hook and self.hook.ran_out_of_memory():
             raise EngineError(f"Out of memory while running {self.path.name}.")
         if status == _ABORTED:
             raise CancelledError("The request was cancelled.")
         if status:
             raise EngineError(f"llama.cpp failed to run {self.path.name} (code {status}): {reason(errors)}.")
-        if not rows:
+        if not outputs:
             return np.empty((0, self.n_vocab), np.float32)
-        floats = ctypes.c_float * (rows * self.n_vocab)
-        data = floats.from_address(ctypes.addressof(lib.llama_get_logits(self._context).contents))
-        logits: Logits = np.frombuffer(memoryview(data), np.float32).reshape(rows, self.n_vocab)
+        floats = ctypes.c_float * (outputs * self.n_vocab)
+        data = floats.from_address(ctypes.addressof(lib.llama_get_logits(self.context).contents))
+        logits: Logits = np.frombuffer(memoryview(data), np.float32).reshape(outputs, self.n_vocab)
         if self.vocabulary.suppressed:
             logits[:, self.vocabulary.suppressed] = -np.inf
         return logits
 
-    def rollback(self, length: int) -> None:
-        if length < len(self.tokens):
-            self._drop_cells(length)
+    def keep_branch(self, slot: int, last: int) -> None:
+        self._slots.keep_branch(slot, last)
 
-    def _drop_cells(self, length: int) -> None:
-        if self._keeps_state or not lib.llama_memory_seq_rm(self._memory, 0, length, -1):
-            lib.llama_memory_clear(self._memory, True)
-            length = 0
-        del self.tokens[length:]
-        if lib.llama_memory_seq_pos_max(self._memory, 0) != len(self.tokens) - 1:
-            raise EngineError(f"llama.cpp did not roll {self.path.name} back to {length} tokens.")
+    def rollback(self, length: int, slot: int = 0) -> None:
+        if self.context:
+            self._slots.rollback(length, slot)
+
+    def share(self, source: int, slot: int, length: int) -> None:
+        self._slots.share(source, slot, length)
 
     def interrupt(self, on: bool = True) -> None:
         """While on, passes end at once with CancelledError."""
         self._interrupted.value = on
 
     def set_threads(self, n_threads: int) -> None:
-        lib.llama_set_n_threads(self._context, n_threads, n_threads)
+        lib.llama_set_n_threads(self.context, n_threads, n_threads)
         self.knobs = self.knobs.model_copy(update={"n_threads": n_threads})
 
     def bytes_read(self, cached: int) -> int:
         """What one row reads: the weights that it uses, and `cached` cells like those held now."""
         sizes = {tensor.name: tensor.n_bytes for tensor in self.header.tensors}
-        prefix = self.header.metadata.get("general.architecture")
+        prefix = self.header.architecture
         used, experts = (
             self.header.metadata.get(f"{prefix}.expert_{key}count") or 1 for key in ("used_", "")
         )
@@ -172,7 +220,7 @@ class LlamaModel:
             n * used // experts if "_exps." in name else n for name, n in sizes.items() if name not in lookups
         )
         return int(
-            weights + lib.llama_state_seq_get_size(self._context, 0) * cached // max(len(self.tokens), 1)
+            weights + lib.llama_state_seq_get_size(self.context, 0) * cached // max(len(self.tokens), 1)
         )
 
     def _matrix_types(self) -> list[str]:
@@ -190,52 +238,42 @@ class LlamaModel:
         return {"isa": self.hook.isa, "attention": attention, "tensor_types": dict(self.hook.paths)}
 
     def copy_cache_from(self, other: "LlamaModel") -> None:
-        other.copy_cache_to(self._context)
-        self.tokens = list(other.tokens)
+        other.copy_cache_to(self.context)
+        self.tokens[:] = other.tokens
 
     def copy_cache_to(self, context: Any) -> None:
         """Replace the cache of another llama.cpp context that has the same model and cache settings."""
-        state = (ctypes.c_uint8 * lib.llama_state_seq_get_size(self._context, 0))()
-        size = lib.llama_state_seq_get_data(self._context, state, len(state), 0)
+        state = (ctypes.c_uint8 * lib.llama_state_seq_get_size(self.context, 0))()
+        size = lib.llama_state_seq_get_data(self.context, state, len(state), 0)
         if not lib.llama_state_seq_set_data(context, state, size, 0):
             raise EngineError(f"llama.cpp could not copy the cache of {self.path.name}.")
 
     def close(self) -> None:
-        if self._context:
-            lib.llama_free(self._context)
+        if self.context:
+            lib.llama_free(self.context)
         if self.hook:
             self.hook.close()
-        if self._model:
-            lib.llama_model_free(self._model)
-        self._context = self._model = None
-        self.tokens = []
+        if self.handle:
+            lib.llama_model_free(self.handle)
+        self.context = self.handle = None
+        for tokens in self.cached:
+            tokens.clear()
 
 
-class _Batch:
-    """A llama_batch over numpy arrays, for consecutive tokens of one sequence."""
+def _joined(arrays: list[Logits]) -> Logits:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
-    def __init__(self, size: int) -> None:
-        self._tokens, self._positions = np.zeros(size, np.int32), np.zeros(size, np.int32)
-        self._steps, self._ones = np.arange(size, dtype=np.int32), np.ones(size, np.int32)
-        self._outputs = np.zeros(size, np.int8)
-        self._sequence = ctypes.c_int32()
-        self._sequences = np.full(size, ctypes.addressof(self._sequence), np.uintp)
-        self._batch = lib.llama_batch()
-        arrays: dict[str, Any] = {
-            "token": self._tokens,
-            "pos": self._positions,
-            "n_seq_id": self._ones,
-            "seq_id": self._sequences,
-            "logits": self._outputs,
-        }
-        for name, array in arrays.items():
-            setattr(self._batch, name, array.ctypes.data_as(type(getattr(self._batch, name))))
 
-    def fill(self, tokens: Sequence[int], position: int, rows: int, sequence: int) -> Any:
-        count = self._batch.n_tokens = len(tokens)
-        self._tokens[:count] = tokens
-        np.add(self._steps[:count], position, out=self._positions[:count])
-        self._outputs[: count - rows] = 0
-        self._outputs[count - rows : count] = 1
-        self._sequence.value = sequence
-        return self._batch
+class _Slot:
+    """Implements `Model` for one slot."""
+
+    def __init__(self, model: LlamaModel, index: int) -> None:
+        self.n_vocab, self.context_length = model.n_vocab, model.context_length
+        self.tokens = model.cached[index]
+        self._model, self._index = model, index
+
+    def score(self, tokens: Sequence[int], rows: int) -> Logits:
+        return self._model.score_parts([Part(self._index, tokens, rows)])[0].logits
+
+    def rollback(self, length: int) -> None:
+        self._model.rollback(length, self._index)

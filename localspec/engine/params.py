@@ -25,9 +25,9 @@ _BLAS_ROWS = 32  # from this many rows on, a BLAS backend takes the product and 
 _NO_DEVICES = (ctypes.c_void_p * 1)()
 
 
-def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
+def settle(knobs: Knobs, header: Header, name: str, slots: int = 1) -> Knobs:
     """The knobs that will be in force. Refuses those that this model or this build cannot take."""
-    context = knobs.context_length or min(_trained_context(header), DEFAULT_CONTEXT)
+    context = knobs.context_length or min(trained_context(header), DEFAULT_CONTEXT)
     if context > (longest := longest_context(header)):
         raise ConfigError(f"context_length must be at most {longest} for {name}, not {context}.")
     if knobs.cache_type_v not in _FLOAT_CACHES and not knobs.flash_attn:
@@ -47,10 +47,11 @@ def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
         )
         gpu_layers = 0
     # llama.cpp writes to the whole cache as it loads, so the system would kill us rather than refuse.
-    cache, memory = context * _cache_bytes_per_token(knobs, header), memory_bytes()
+    cache, memory = slots * context * cache_bytes_per_token(knobs, header), memory_bytes()
     if not gpu_layers and cache > memory:
+        times = f" times n_parallel {slots}" if slots > 1 else ""
         raise ConfigError(
-            f"context_length {context} needs a cache of {cache / 2**30:.1f} GiB for {name}, "
+            f"context_length {context}{times} needs a cache of {cache / 2**30:.1f} GiB for {name}, "
             f"and there are {memory / 2**30:.1f} GiB of memory. Lower it, or quantise the cache."
         )
     n_ubatch = knobs.n_ubatch or 512
@@ -66,7 +67,7 @@ def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
 
 
 def _key_sizes(header: Header) -> list[int]:
-    prefix = header.metadata.get("general.architecture")
+    prefix = header.architecture
     keys = ("attention.key_length", "attention.key_length_swa", "attention.head_count", "embedding_length")
     size, windowed, heads, width = (header.metadata.get(f"{prefix}.{key}") for key in keys)
     if size is None and isinstance(width, int) and isinstance(heads, int) and heads:
@@ -74,10 +75,10 @@ def _key_sizes(header: Header) -> list[int]:
     return [value for value in (size, windowed) if isinstance(value, int)]
 
 
-def _cache_bytes_per_token(knobs: Knobs, header: Header) -> float:
+def cache_bytes_per_token(knobs: Knobs, header: Header) -> float:
     """From the widths of the key and value projections. Layers of any other kind count as nothing."""
     shapes = {tensor.name: tensor.shape for tensor in header.tensors if len(tensor.shape) == 2}
-    shared = header.metadata.get(f"{header.metadata.get('general.architecture')}.attention.shared_kv_layers")
+    shared = header.metadata.get(f"{header.architecture}.attention.shared_kv_layers")
     blocks = [name.removesuffix("output.weight") for name in shapes if name.endswith(".attn_output.weight")]
     blocks.sort(key=lambda block: (len(block), block))
     width = 0.0
@@ -89,15 +90,27 @@ def _cache_bytes_per_token(knobs: Knobs, header: Header) -> float:
     return width * (_CACHE_BITS[knobs.cache_type_k] + _CACHE_BITS[knobs.cache_type_v]) / 8
 
 
-def _trained_context(header: Header) -> int:
-    trained = header.metadata.get(f"{header.metadata.get('general.architecture')}.context_length")
+def trained_context(header: Header) -> int:
+    trained = header.metadata.get(f"{header.architecture}.context_length")
     return trained if isinstance(trained, int) and trained > 0 else DEFAULT_CONTEXT
 
 
 def longest_context(header: Header) -> int:
     """A model with a table of positions, like GPT-2, has none past its training length."""
     has_table = any(tensor.name == "position_embd.weight" for tensor in header.tensors)
-    return _trained_context(header) if has_table else sys.maxsize
+    return trained_context(header) if has_table else sys.maxsize
+
+
+def why_rows_cannot_mix(knobs: Knobs, header: Header, slots: int) -> str | None:
+    """None if a pass can hold several sequences, of requests or of a tree, without changing any one's bits."""
+    if not knobs.flash_attn:
+        return "flash_attn is off"
+    context = knobs.context_length or min(trained_context(header), DEFAULT_CONTEXT)
+    switch = header.metadata.get(f"{header.architecture}.rope.scaling.original_context_length")
+    has_two = any(tensor.name.endswith("rope_factors_long.weight") for tensor in header.tensors)
+    if has_two and isinstance(switch, int) and context <= switch < context * slots:
+        return "a larger cache would switch its rope factors"
+    return None
 
 
 def model_params(knobs: Knobs, stock_kernels: bool) -> Any:
@@ -114,12 +127,12 @@ def model_params(knobs: Knobs, stock_kernels: bool) -> Any:
     return params
 
 
-def context_params(knobs: Knobs, max_rows: int, sequences: int) -> Any:
+def context_params(knobs: Knobs, max_rows: int, slots: int, branches: int) -> Any:
     params = lib.llama_context_default_params()
-    params.n_ctx = knobs.context_length
+    params.n_ctx = knobs.context_length * slots
     params.n_batch, params.n_ubatch = knobs.n_batch, knobs.n_ubatch
-    params.n_seq_max = sequences
-    params.n_outputs_max = max(max_rows, sequences)
+    params.n_seq_max = slots + branches
+    params.n_outputs_max = max(max_rows, slots + branches)
     params.n_threads = params.n_threads_batch = knobs.n_threads
     params.flash_attn_type = int(knobs.flash_attn)
     params.type_k, params.type_v = _CACHE_TYPES[knobs.cache_type_k], _CACHE_TYPES[knobs.cache_type_v]

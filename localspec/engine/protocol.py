@@ -13,7 +13,10 @@ States = NDArray[np.float32]  # hidden states, [positions, width]
 class Model(Protocol):
     n_vocab: int
     context_length: int
-    tokens: list[int]  # what the cache holds; only `score` and `rollback` change it
+
+    @property
+    def tokens(self) -> list[int]:
+        """What the cache holds. Only `score` and `rollback` change it."""
 
     def score(self, tokens: Sequence[int], rows: int) -> Logits:
         """Append `tokens` to the cache. Returns [rows, n_vocab]: the logits after each of the last `rows`.
@@ -36,13 +39,16 @@ class Part(NamedTuple):
 
 class Scored(NamedTuple):
     logits: Logits  # [rows, n_vocab], valid until the next pass
-    states: States | None = None  # with a tap: of the part's last tokens, at least `rows` of them
+    states: States | None = (
+        None  # with a tap: of every token if it wants `every_row`, else of the last `rows`
+    )
 
 
 class Target(Protocol):
     """A model with a slot for each request that it can serve at once."""
 
     n_vocab: int
+    context_length: int  # of each slot
     cached: list[list[int]]  # the tokens in each slot
     max_rows: int  # of logits, in one pass
     max_branches: int  # of all the trees in one pass, beyond the first of each

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -12,6 +13,7 @@ from localspec import storage
 from localspec.engine.kernels import binding
 from localspec.engine.machine import cpu_name
 from localspec.engine.model import LlamaModel
+from localspec.engine.protocol import Part
 from localspec.errors import StorageError
 
 ROWS = 9  # llama.cpp's own kernels change at 2, 4 and 8 rows
@@ -25,15 +27,24 @@ def why_not_exact(model: LlamaModel) -> str | None:
         return "it runs on a GPU"
     if not model.hook:
         return f"{binding.CHOICE_VARIABLE} turns our kernels off"
-    marker = storage.home() / "selftest" / f"v{_FORMAT}" / fingerprint(model)
+    return None if _passes(rows_agree, model) else "its logits depend on the batch size, even on our kernels"
+
+
+def can_mix_rows(model: LlamaModel) -> bool:
+    """Whether an exact model stays so with a tree or a second request in the pass. Empties its cache."""
+    return _passes(sequences_agree, model)
+
+
+def _passes(test: Callable[[LlamaModel], bool], model: LlamaModel) -> bool:
+    marker = storage.home() / "selftest" / f"v{_FORMAT}" / f"{fingerprint(model)}-{test.__name__}"
     with suppress(OSError):
         if marker.exists():
-            return None
-    if not rows_agree(model):
-        return "its logits depend on the batch size, even on our kernels"
+            return True
+    if not test(model):
+        return False
     with suppress(StorageError), storage.atomic_path(marker) as partial:  # only a pass is remembered
         partial.touch()
-    return None
+    return True
 
 
 def rows_agree(model: LlamaModel) -> bool:
@@ -48,10 +59,32 @@ def rows_agree(model: LlamaModel) -> bool:
     return together.tobytes() == apart.tobytes()
 
 
+def sequences_agree(model: LlamaModel) -> bool:
+    """Score a chain alone, and then as a side branch and beside another slot, as far as the model has those."""
+    if model.context_length < ROWS:
+        return False
+    a, b, c, d, other = ((7919 * i + 13) % model.n_vocab for i in range(5))
+    model.rollback(0)
+    alone = model.score([a, b, c, d], 4).copy()
+    model.rollback(0)
+    beside = [Part(1, [other, b], 0)] if len(model.cached) > 1 else []
+    if model.max_branches:
+        tree = Part(0, [a, other, b, c], 4, [-1, 0, 0, 2])
+        mixed = model.score_parts([*beside, tree])[-1].logits[[0, 2, 3]]
+        model.keep_branch(0, 3)
+    else:
+        mixed = model.score_parts([*beside, Part(0, [a, b, c], 3)])[-1].logits.copy()
+    agree = alone.tobytes() == mixed.tobytes() + model.score([d], 1).tobytes()
+    for slot in range(len(model.cached)):
+        model.rollback(0, slot)
+    return agree
+
+
 def fingerprint(model: LlamaModel) -> str:
     """Names this file, these settings, these libraries and this CPU."""
     files = [(str(shard), shard.stat().st_size, shard.stat().st_mtime_ns) for shard in model.header.shards]
-    facts = [files, model.knobs.model_dump(), model.kernel_paths(), _libraries(), cpu_name()]
+    shape = len(model.cached) > 1, model.max_branches > 0
+    facts = [files, model.knobs.model_dump(), shape, model.kernel_paths(), _libraries(), cpu_name()]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from localspec.config.request import RequestOptions
 from localspec.decode.loop import Decoder
-from localspec.decode.planner import Planner
+from localspec.decode.planner import Limits, Planner
 from localspec.decode.request import Request
 from localspec.drafters.base import Drafter, Guess
 from localspec.drafters.draft_model import DraftModel
+from localspec.engine.protocol import Scored
 from localspec.errors import EngineError
 
 VOCAB = 50
@@ -64,6 +65,61 @@ class ScriptedModel:
         del self.tokens[length:]
 
 
+class ScriptedTarget(ScriptedModel):
+    """Always right. It has slots and trees, and refuses what the real one would."""
+
+    max_rows, max_branches = 1000, 64
+
+    def __init__(self, clock, extra, slots):
+        super().__init__(clock, 1.0, extra)
+        self.cached, self.trees, self.parts = [self.tokens] + [[] for _ in range(slots - 1)], {}, []
+
+    def score_parts(self, parts):
+        assert not self.trees
+        self.parts.append(parts)
+        self.passes.append(sum(len(part.tokens) for part in parts))
+        self.clock.now += self.first + self.extra * (self.passes[-1] - 1)
+        scored = []
+        for slot, tokens, rows, parents in parts:
+            unscored = len(tokens) - rows
+            before, texts = self.cached[slot] + tokens[:unscored], []
+            for token, parent in zip(tokens[unscored:], parents or range(-1, rows - 1), strict=True):
+                texts.append([*(texts[parent] if parent >= 0 else before), token])
+            logits = np.zeros((rows, VOCAB), np.float32)
+            for row, text in zip(logits, texts, strict=True):
+                row[truth(text)] = 6
+            if parents:
+                self.trees[slot] = texts
+            else:
+                self.cached[slot] += tokens
+            scored.append(Scored(logits))
+        return scored
+
+    def keep_branch(self, slot, last):
+        self.cached[slot][:] = self.trees.pop(slot)[last]
+
+    def rollback(self, length, slot=0):
+        self.trees.pop(slot, None)
+        del self.cached[slot][length:]
+
+    def share(self, source, slot, length):
+        self.cached[slot][:] = self.cached[source][:length]
+
+
+class Torn(Drafter):
+    """Free. The truth is its first guess or its runner-up, at even odds."""
+
+    name = "torn"
+
+    def begin(self, prompt):
+        pass
+
+    def guess(self, tokens, pending, sampler):
+        seen = tokens + pending
+        pair = [truth(seen), (truth(seen) + 1) % VOCAB][:: 1 if roll(seen, "torn") < 0.5 else -1]
+        return Guess(pair[0], 0.5, ((pair[1], 0.49),)[: sampler.runners_up])
+
+
 class Lookup(Drafter):
     """Free. Guesses where `knows(position)`, is right with the chance `accuracy`, and claims `confidence`."""
 
@@ -83,26 +139,34 @@ class Lookup(Drafter):
 class Rig:
     """A target whose one-row pass takes 1 s, with a planner. `draft` is (first, extra, accuracy)."""
 
-    def __init__(self, *free, extra_row=0.1, draft=None, max_draft=16, **options):
+    def __init__(self, *free, extra_row=0.1, draft=None, slots=1, **limits):
         self.clock = Clock()
-        self.target = ScriptedModel(self.clock, 1.0, extra_row)
-        self.draft = draft and ScriptedModel(self.clock, *draft)
-        drafters = [*free, DraftModel(self.draft, VOCAB, self.draft.first)] if draft else free
-        self.planner = Planner(drafters, 1.0, max_draft, clock=self.clock, **options)
-        self.decoder = Decoder(self.target, self.planner, clock=self.clock)
+        self.target = ScriptedTarget(self.clock, extra_row, slots)
+        drafts = [draft and ScriptedModel(self.clock, *draft) for _ in range(slots)]
+        self.draft = drafts[0]
+        teams = [[*free, DraftModel(model, VOCAB, model.first)] if model else free for model in drafts]
+        self.planner = Planner(teams, 1.0, Limits(**limits), clock=self.clock)
+        self.decoder = Decoder(self.target, self.planner, slots=slots, prompt_chunk=1000, clock=self.clock)
         self.requests = 0
 
-    def run(self, max_tokens=200, prompt_length=20):
+    def request(self, max_tokens=200, prompt_length=20, prefix=()):
         self.requests += 1
-        prompt = random.Random(self.requests).choices(range(VOCAB), k=prompt_length)
-        request = Request(prompt, RequestOptions(temperature=0, max_tokens=max_tokens), Words(), 100_000)
-        while not request.finish_reason:
-            self.decoder.advance(request)
-        expected = list(prompt)
-        for _ in range(max_tokens):
-            expected.append(truth(expected))
-        assert request.tokens == expected
-        return request
+        prompt = [*prefix, *random.Random(self.requests).choices(range(VOCAB), k=prompt_length)]
+        return Request(prompt, RequestOptions(temperature=0, max_tokens=max_tokens), Words(), 100_000)
+
+    def run(self, max_tokens=200, prompt_length=20):
+        return self.serve([self.request(max_tokens, prompt_length)])[0]
+
+    def serve(self, requests):
+        while queue := [request for request in requests if not request.finish_reason]:
+            running = queue[: self.decoder.slots]
+            assert not self.decoder.advance(*running, waiting=len(queue) - len(running))
+        for request in requests:
+            expected = request.tokens[: request.stats.prompt_tokens]
+            for _ in range(request.options.max_tokens):
+                expected.append(truth(expected))
+            assert request.tokens == expected
+        return requests
 
     def speed(self, requests=1, **options):
         """Decoded tokens per simulated second. Plain decoding has 1."""

@@ -5,12 +5,15 @@ from collections import Counter
 
 import pytest
 
+from localspec.config.request import RequestOptions
 from localspec.config.settings import SuffixSettings
 from localspec.drafters.index import MAX_SAMPLE, ContextIndex, match_confidence
 from localspec.drafters.ngram import Ngram
-from localspec.drafters.suffix import Suffix
+from localspec.drafters.suffix import Replies, Suffix
+from localspec.sampling.sampler import Sampler
 
 ALPHABET = [0, 1, 255, 256, 257, 65536, 151935]
+GREEDY = Sampler(RequestOptions(temperature=0), [])
 
 
 def naive_longest(texts, context, width):
@@ -40,7 +43,7 @@ def rounds(rng, drafter):
 def draft(drafter, tokens, limit=200):
     drafter.begin(tokens)
     pending = []
-    while len(pending) < limit and (guess := drafter.guess(tokens, pending, None)):
+    while len(pending) < limit and (guess := drafter.guess(tokens, pending, GREEDY)):
         pending.append(guess.token)
     return pending
 
@@ -53,12 +56,12 @@ def test_ngram_copies_from_the_latest_longest_match(seed):
     drafter = Ngram(shortest, longest)
     for tokens, pending in rounds(rng, drafter):
         length, found = naive_longest([tokens], tokens + pending, longest)
-        guess = drafter.guess(tokens, pending, None)
+        guess = drafter.guess(tokens, pending, GREEDY)
         if length < shortest:
             assert guess is None
         elif len(found) <= MAX_SAMPLE:
             after = [token for *_, token in found]
-            assert guess == (after[-1], match_confidence(length, after.count(after[-1]), len(after)))
+            assert guess[:2] == (after[-1], match_confidence(length, after.count(after[-1]), len(after)))
         else:
             assert guess.token in {token for *_, token in found}
 
@@ -71,7 +74,7 @@ def test_suffix_takes_the_commonest_token_after_the_longest_match(seed):
     for _ in range(4):
         for tokens, pending in rounds(rng, drafter):
             length, found = naive_longest([*replies, tokens], tokens + pending, 32)
-            guess, votes = drafter.guess(tokens, pending, None), Counter(token for *_, token in found)
+            guess, votes = drafter.guess(tokens, pending, GREEDY), Counter(token for *_, token in found)
             if not found:
                 assert guess is None
             elif len(found) <= MAX_SAMPLE:
@@ -82,7 +85,7 @@ def test_suffix_takes_the_commonest_token_after_the_longest_match(seed):
         drafter.begin(tokens[:5])
         drafter.finish(tokens)
         replies = [*replies, tokens[5:]][-kept:] if kept else []
-        assert drafter.replies() == replies
+        assert drafter.replies.all() == replies
 
 
 def test_a_window_wider_than_the_index_is_compared_whole():
@@ -118,17 +121,17 @@ def test_suffix_limits_its_draft(limits, length):
 @pytest.mark.parametrize(("least", "expected"), [(0.8, []), (0.7, [2]), (0.5, [2, 3])])
 def test_suffix_multiplies_frequencies_along_the_draft(least, expected):
     drafter = Suffix(SuffixSettings(min_token_prob=least))
-    drafter.remember([[1, 2, 3], [1, 2, 3], [1, 2, 4], [1, 5]])
+    drafter.replies.remember([[1, 2, 3], [1, 2, 3], [1, 2, 4], [1, 5]])
     assert draft(drafter, [1]) == expected
 
 
 def test_suffix_forgets_the_oldest_replies_beyond_its_tokens():
-    drafter = Suffix(SuffixSettings(), max_tokens=6)
+    drafter = Suffix(SuffixSettings(), Replies(SuffixSettings(), max_tokens=6))
     for reply in ([1, 2, 3], [4, 5, 6], [7, 8]):
-        drafter.remember([reply])
+        drafter.replies.remember([reply])
     assert (draft(drafter, [1]), draft(drafter, [4])) == ([], [5, 6])
-    drafter.remember([list(range(10, 20))])
-    assert drafter.replies() == [list(range(14, 20))]
+    drafter.replies.remember([list(range(10, 20))])
+    assert drafter.replies.all() == [list(range(14, 20))]
 
 
 def test_confidence_grows_with_length_count_and_agreement():

@@ -35,18 +35,18 @@ def test_rows_that_are_not_finite_teach_nothing_and_logits_are_unchanged():
 def test_two_tokens_beat_one_and_agreement_raises_confidence():
     drafter = Recycle()
     assert drafter.guess([1, 2], [], GREEDY) is None
-    drafter.observe([2], rows(10))
+    drafter.observe([(1, 2)], rows(10))
     for _ in range(3):
-        drafter.observe([3, 2], rows(2, 11))
+        drafter.observe([(9, 3), (3, 2)], rows(2, 11))
     once, often, alone = (drafter.guess([first], [2], GREEDY) for first in (1, 3, 4))
     assert (once.token, often.token, alone.token) == (10, 11, 11)
     assert alone.confidence < once.confidence < often.confidence < 1
 
 
 def test_the_context_seen_longest_ago_is_forgotten():
-    drafter = Recycle(max_contexts=2)
+    drafter = Recycle(max_contexts=4)
     for token in (1, 2, 1, 3):
-        drafter.observe([token], rows(token + 10))
+        drafter.observe([(0, token)], rows(token + 10))
     assert [bool(drafter.guess([token], [], GREEDY)) for token in (1, 2, 3)] == [True, False, True]
 
 
@@ -57,7 +57,7 @@ def test_a_known_distribution_is_sampled_as_the_target_will(options):
         logits = np.full((1, 1000), -100, np.float32)
         logits[0, rng.choice(1000, CANDIDATES, replace=False)] = rng.uniform(0, 2, CANDIDATES)
         drafter, sampler = Recycle(), Sampler(RequestOptions(seed=seed, **options), [])
-        drafter.observe([5], logits)
+        drafter.observe([(1, 5)], logits)
         guess = drafter.guess([1], [5], sampler)
         sampler.commit(5)
         assert guess.token == sampler.pick(logits[0]) and 0 < guess.confidence < 1

@@ -53,8 +53,8 @@ def test_replies_outlive_the_runner_but_benchmarks_leave_them_alone(tiny, tmp_pa
     assert passes[1] < passes[0] / 2
     stored = (tmp_path / "replies").read_bytes()
     loaded = load(from_keywords(tiny(), config, {"n_threads": 1}), None)
-    [drafter] = loaded.decoder().planner.drafters
-    assert drafter.replies() == []
-    drafter.remember([[1, 2]])
+    replies = loaded.decoder().planner.teams[0][0].replies
+    assert replies.all() == []
+    replies.remember([[1, 2]])
     loaded.close()
     assert (tmp_path / "replies").read_bytes() == stored

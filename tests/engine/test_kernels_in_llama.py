@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from localspec.engine import model as model_module
 from localspec.engine.knobs import Knobs
 from localspec.engine.model import LlamaModel
-from localspec.engine.native import lib
 
 REPACKED = "f32 f16 bf16 q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl mxfp4 q2_k q3_k q4_k q5_k q6_k iq4_xs".split()  # noqa: SIM905
 GRIDDED = "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s".split()  # noqa: SIM905
@@ -20,9 +19,9 @@ PATHS |= {"tq1_0": "row by row", "tq2_0": "row by row"}
 TOKENS = np.random.default_rng(1).integers(4, 384, 70).tolist()
 
 
-def opened(path, stock=False, sequences=1, **knobs):
+def opened(path, stock=False, slots=1, **knobs):
     knobs = Knobs(**{"n_threads": 2, "context_length": 256, **knobs})
-    return closing(LlamaModel(path, knobs, len(TOKENS), stock_kernels=stock, sequences=sequences))
+    return closing(LlamaModel(path, knobs, len(TOKENS), stock_kernels=stock, slots=slots))
 
 
 def in_pieces(model, sizes):
@@ -93,12 +92,12 @@ def test_attention_matches_stock_for_each_head_size(tiny, head_size, n_head_kv):
 @pytest.mark.parametrize("stock", [False, True])
 def test_attention_does_not_depend_on_which_cells_hold_the_sequence(tiny, arch, cache, stock):
     """Another sequence takes the low cells and leaves, so our later tokens land before our earlier ones."""
-    with opened(tiny(arch), stock, sequences=2, cache_type_k=cache, cache_type_v=cache) as model:
+    with opened(tiny(arch), stock, slots=2, cache_type_k=cache, cache_type_v=cache) as model:
         expected = in_pieces(model, [30])[30:]
         model.rollback(0)
-        model.decode(TOKENS[::-1], 0, 0, sequence=1)
+        model.slot(1).score(TOKENS[::-1], 0)
         model.score(TOKENS[:30], 30)
-        lib.llama_memory_seq_rm(model._memory, 1, 10, -1)
+        model.rollback(10, 1)
         moved = model.score(TOKENS[30:], 40)
         assert (moved.tobytes() == expected.tobytes()) is not stock  # the stock kernel shows that cells moved
 

@@ -42,7 +42,7 @@ def sweep(target, draft, prompt_lengths, samplings, widths=WIDTHS):
                 for width in widths:
                     options = {"max_tokens": width + 4, **sampling}
                     expected = finish(alone, prompt, options)
-                    helped.planner.max_draft = width
+                    helped.planner.limits.max_draft = width
                     result = finish(helped, prompt, options)
                     assert result.stats.spec_draft_token_num >= width
                     yield expected, result

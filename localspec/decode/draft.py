@@ -1,0 +1,48 @@
+"""One request's draft for one round: a tree whose root is the newest token. Mostly it is a chain."""
+
+from dataclasses import dataclass, field
+
+from localspec.decode.calibration import Candidate
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    index: int  # its row within the request's part of the pass
+    token: int
+    parent: int = -1
+    path: list[int] = field(default_factory=list)  # the drafted tokens down to this one
+    ranks: tuple[int, ...] = ()  # of each of them among its parent's candidates
+    reach: float = 1.0  # the chance that all of them are accepted
+    candidates: list[Candidate] = field(
+        default_factory=list
+    )  # for the next token; one left out is a lesson too
+    children: dict[int, "Node"] = field(default_factory=dict)
+    drafters: dict[int, str] = field(default_factory=dict)  # who guessed each child
+
+
+class Draft:
+    def __init__(self, newest: int) -> None:
+        self.nodes = [Node(0, newest)]
+
+    @property
+    def tokens(self) -> list[int]:
+        return [node.token for node in self.nodes]
+
+    @property
+    def parents(self) -> list[int] | None:
+        """None for a chain."""
+        branched = any(node.parent != node.index - 1 for node in self.nodes)
+        return [node.parent for node in self.nodes] if branched else None
+
+    def add(self, parent: Node, rank: int) -> Node:
+        """Draft one of the parent's candidates."""
+        token, chance, drafter, _ = parent.candidates[rank]
+        path, ranks = [*parent.path, token], (*parent.ranks, rank)
+        node = Node(len(self.nodes), token, parent.index, path, ranks, parent.reach * chance)
+        parent.children[token], parent.drafters[token] = node, drafter
+        self.nodes.append(node)
+        return node
+
+    def contexts(self, before: int) -> list[tuple[int, int]]:
+        """Each row's token with the one before it. `before` precedes the root."""
+        return [(self.nodes[node.parent].token if node.index else before, node.token) for node in self.nodes]

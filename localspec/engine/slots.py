@@ -1,0 +1,94 @@
+"""What a context has cached: a sequence for each slot, and spare sequences for the branches of trees."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from localspec.engine.batch import Row, chain_rows, count_branches, tree_rows
+from localspec.engine.native import lib
+from localspec.engine.protocol import Part
+from localspec.errors import EngineError
+
+
+class Slots:
+    """The cache is unified, so sequences share the cells that they have in common and a copy moves no data."""
+
+    def __init__(self, model: Any, memory: Any, slots: int, branches: int) -> None:
+        self.cached: list[list[int]] = [[] for _ in range(slots)]
+        self._memory = memory
+        self._spare = list(range(slots, slots + branches))
+        self._trees: dict[int, tuple[Part, list[Row]]] = {}
+        self._window: int = lib.llama_model_n_swa(model)
+        self._keeps_state = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
+
+    def rows_of(self, part: Part) -> list[Row]:
+        """Place a part after its slot's tokens. Follow with `commit`, or with `undo` if the pass fails."""
+        slot, position = part.slot, len(self.cached[part.slot])
+        if slot in self._trees:
+            self.undo(slot)
+        if part.parents is None:
+            return chain_rows(part.tokens, position, slot, part.rows)
+        if (extra := count_branches(part.parents) - 1) > len(self._spare):
+            raise EngineError(f"Cannot score a tree of {extra + 1} branches.")
+        taken = [self._spare.pop() for _ in range(extra)]
+        for sequence in taken:
+            lib.llama_memory_seq_cp(self._memory, slot, sequence, -1, -1)
+        rows = tree_rows(part.tokens, part.parents, position, [slot, *taken])
+        self._trees[slot] = part, rows
+        return rows
+
+    def commit(self, part: Part) -> None:
+        if part.parents is None:
+            self.cached[part.slot] += part.tokens
+
+    def undo(self, slot: int) -> None:
+        self._keep(slot, len(self.cached[slot]))
+
+    def keep_branch(self, slot: int, last: int) -> None:
+        part, rows = self._trees[slot]
+        assert part.parents
+        start, branch, at = len(self.cached[slot]), [], last
+        while at >= 0:
+            branch.append(part.tokens[at])
+            at = part.parents[at]
+        if slot not in rows[last].sequences:
+            lib.llama_memory_seq_rm(self._memory, slot, start, -1)
+            lib.llama_memory_seq_cp(self._memory, rows[last].sequences[0], slot, start, -1)
+        self.cached[slot] += reversed(branch)
+        self._keep(slot, start + len(branch))
+
+    def rollback(self, length: int, slot: int) -> None:
+        if length < len(self.cached[slot]) or slot in self._trees:
+            self._keep(slot, min(length, len(self.cached[slot])))
+
+    def share(self, source: int, slot: int, length: int) -> None:
+        if source != slot:
+            self.rollback(0, slot)
+            lib.llama_memory_seq_cp(self._memory, source, slot, -1, len(self.cached[source]))
+            self.cached[slot][:] = self.cached[source]
+        self.rollback(length, slot)
+
+    def _keep(self, slot: int, length: int) -> None:
+        self._free_branches(slot)
+        memory = self._memory
+        if self._keeps_state:  # such a model has only one slot
+            lib.llama_memory_clear(memory, True)
+            length = 0
+        elif not lib.llama_memory_seq_rm(memory, slot, length, -1) or self._lacks_window(slot, length):
+            lib.llama_memory_seq_rm(memory, slot, -1, -1)
+            length = 0
+        del self.cached[slot][length:]
+        if lib.llama_memory_seq_pos_max(memory, slot) != length - 1:
+            raise EngineError(f"llama.cpp did not roll back to {length} tokens.")
+
+    def _lacks_window(self, slot: int, length: int) -> bool:
+        """llama.cpp reuses the cells behind a sliding window when it comes across them, even with swa_full."""
+        if not self._window:
+            return False
+        return not 0 <= lib.llama_memory_seq_pos_min(self._memory, slot) <= max(0, length - self._window + 1)
+
+    def _free_branches(self, slot: int) -> None:
+        tree = self._trees.pop(slot, None)
+        taken: Sequence[int] = tree[1][0].sequences[1:] if tree else ()
+        for sequence in taken:
+            lib.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        self._spare += taken
