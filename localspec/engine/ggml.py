@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from ctypes import POINTER, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from localspec.engine.native import lib
 from localspec.errors import EngineError
 
 _ACCELERATOR = 3  # ggml_backend_dev_type
+_TYPE_COUNT = 44  # GGML_TYPE_COUNT of the pinned release
 
 
 class TypeTraits(ctypes.Structure):
@@ -32,6 +33,42 @@ class InitParams(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 
 
+class FileParams(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
+
+
+class Plan(ctypes.Structure):
+    _fields_ = (
+        ("work_size", c_size_t),
+        ("work_data", c_void_p),
+        ("n_threads", c_int),
+        ("threadpool", c_void_p),
+        ("abort_callback", c_void_p),
+        ("abort_callback_data", c_void_p),
+        ("use_ref", c_bool),
+    )
+
+
+class Node(ctypes.Structure):
+    """The start of ggml_tensor, as in kernels/ggml_abi.h. Making a `Hook` checks this layout."""
+
+    _fields_ = (
+        ("type", c_int32),
+        ("buffer", c_void_p),
+        ("ne", c_int64 * 4),
+        ("nb", c_size_t * 4),
+        ("op", c_int32),
+        ("op_params", c_int32 * 16),
+        ("flags", c_int32),
+        ("src", c_void_p * 10),
+        ("view_src", c_void_p),
+        ("view_offs", c_size_t),
+        ("data", c_void_p),
+    )
+
+
+_UNARY = (c_void_p, c_void_p, c_void_p)  # the result, the context and a tensor
+_BINARY = (*_UNARY, c_void_p)
 _SHAPE = (c_int, c_int64, c_int64, c_int64, c_int64)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_init": (c_void_p, InitParams),
@@ -46,6 +83,35 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_dev_count": (c_size_t,),
     "ggml_backend_dev_get": (c_void_p, c_size_t),
     "ggml_backend_dev_type": (c_int, c_void_p),
+    "gguf_init_from_file": (c_void_p, c_char_p, FileParams),
+    "gguf_free": (None, c_void_p),
+    "gguf_get_data_offset": (c_size_t, c_void_p),
+    "gguf_get_tensor_offset": (c_size_t, c_void_p, c_int64),
+    "gguf_get_n_tensors": (c_int64, c_void_p),
+    "ggml_quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
+    "ggml_backend_cpu_buffer_from_ptr": (c_void_p, c_void_p, c_size_t),
+    "ggml_backend_buffer_set_usage": (None, c_void_p, c_int),
+    "ggml_backend_buffer_free": (None, c_void_p),
+    "ggml_tensor_overhead": (c_size_t,),
+    "ggml_graph_overhead": (c_size_t,),
+    "ggml_nbytes": (c_size_t, c_void_p),
+    "ggml_new_graph": (c_void_p, c_void_p),
+    "ggml_set_output": (None, c_void_p),
+    "ggml_build_forward_expand": (None, c_void_p, c_void_p),
+    "ggml_graph_plan": (Plan, c_void_p, c_int, c_void_p),
+    "ggml_graph_compute": (c_int, c_void_p, POINTER(Plan)),
+    "ggml_new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
+    "ggml_view_2d": (*_UNARY, c_int64, c_int64, c_size_t, c_size_t),
+    "ggml_reshape_2d": (*_UNARY, c_int64, c_int64),
+    "ggml_reshape_3d": (*_UNARY, c_int64, c_int64, c_int64),
+    "ggml_permute": (*_UNARY, c_int, c_int, c_int, c_int),
+    **dict.fromkeys(("ggml_silu", "ggml_gelu_erf"), _UNARY),
+    **dict.fromkeys(("ggml_scale", "ggml_rms_norm"), (*_UNARY, c_float)),
+    **dict.fromkeys(("ggml_add", "ggml_mul", "ggml_mul_mat", "ggml_get_rows", "ggml_swiglu_split"), _BINARY),
+    "ggml_concat": (*_BINARY, c_int),
+    "ggml_set_rows": (*_BINARY, c_void_p),
+    "ggml_rope_ext": (*_BINARY, c_void_p, c_int, c_int, c_int, *[c_float] * 6),
+    "ggml_flash_attn_ext": (*_BINARY, c_void_p, c_void_p, c_float, c_float, c_float),
 }
 
 
@@ -86,6 +152,19 @@ def op_number(name: str) -> int:
             raise EngineError(f"This build of llama.cpp has no {name} operation.")
         number += 1
     return number
+
+
+@cache
+def type_number(name: str) -> int:
+    """ggml's number for a tensor type that it has, such as "Q8_0"."""
+    traits = function("ggml_get_type_traits")
+    return next(n for n in range(_TYPE_COUNT) if (traits(n).contents.name or b"").decode().upper() == name)
+
+
+def row_bytes(kind: str, length: int) -> int | None:
+    """The size of a row in this type, or None if the type's blocks do not fill it exactly."""
+    traits = function("ggml_get_type_traits")(type_number(kind)).contents
+    return None if length % traits.block else int(length // traits.block * traits.block_bytes)
 
 
 def has_accelerator() -> bool:

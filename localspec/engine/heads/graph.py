@@ -1,0 +1,132 @@
+"""A ggml graph that is built once and run many times. All its memory is in numpy arrays."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.engine import ggml
+from localspec.engine.heads.stored import Bytes
+from localspec.engine.kernels import binding
+from localspec.errors import CancelledError, EngineError
+
+Tensor = int  # the address of a ggml_tensor
+
+_MOST_TENSORS = 2048  # GGML_DEFAULT_GRAPH_SIZE
+_ABORTED = 1  # ggml_status
+_ALIGNMENT = 64
+_ELEMENTS = {"F32": np.float32, "F16": np.float16, "I32": np.int32, "I64": np.int64}
+
+
+def aligned(size: int) -> Bytes:
+    """Zeroed memory, which the system provides only as it is written."""
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size]
+
+
+@contextmanager
+def tensor_context(tensors: int) -> Iterator[tuple[int, Bytes]]:
+    """A ggml context, and the array that holds its tensors' descriptions, which outlast it."""
+    call = ggml.function
+    arena = aligned(tensors * call("ggml_tensor_overhead")() + call("ggml_graph_overhead")())
+    context = call("ggml_init")(ggml.InitParams(arena.size, arena.ctypes.data, True))
+    try:
+        yield context, arena
+    finally:
+        call("ggml_free")(context)
+
+
+@dataclass(frozen=True)
+class Executor:
+    """What the graphs of one network share."""
+
+    hook: binding.Hook
+    n_threads: int
+    interrupted: ctypes.c_uint64 = field(default_factory=ctypes.c_uint64)
+
+
+class Graph:
+    """Add tensors inside `building`; afterwards fill the inputs, `run`, and read the outputs.
+
+    ggml aborts the process on a wrong shape, so callers check every size that comes from a file.
+    """
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._memory: list[Bytes] = []
+        self._data: dict[Tensor, Bytes] = {}
+        self._for_kernels: list[ctypes.c_void_p] = []
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        with tensor_context(_MOST_TENSORS) as (self._context, arena):
+            self._memory.append(arena)
+            self._graph = ggml.function("ggml_new_graph")(self._context)
+            yield
+        self._offer()  # first, because the plan depends on the operations
+        self._plan = ggml.function("ggml_graph_plan")(self._graph, self._executor.n_threads, None)
+        self._memory.append(aligned(self._plan.work_size))
+        self._plan.work_data = self._memory[-1].ctypes.data
+        self._plan.abort_callback = ggml.address(binding.library().ls_flag_is_set)
+        self._plan.abort_callback_data = ctypes.addressof(self._executor.interrupted)
+
+    def op(self, name: str, *arguments: Any) -> Tensor:
+        """Call `ggml_<name>` and give its result memory, unless it is a view."""
+        tensor: Tensor = ggml.function(f"ggml_{name}")(self._context, *arguments)
+        node = ggml.Node.from_address(tensor)
+        if not node.data:
+            self._data[tensor] = aligned(ggml.function("ggml_nbytes")(tensor))
+            node.data = self._data[tensor].ctypes.data
+        if name in ("mul_mat", "flash_attn_ext"):
+            self._for_kernels.append(ctypes.c_void_p(tensor))
+        return tensor
+
+    def over(self, rows: Bytes, kind: str, length: int) -> Tensor:
+        """A matrix in the caller's array, which has the bytes of `length` values in each row."""
+        make = ggml.function("ggml_new_tensor_2d")
+        tensor: Tensor = make(self._context, ggml.type_number(kind), length, len(rows))
+        ggml.Node.from_address(tensor).data = rows.ctypes.data
+        self._data[tensor] = rows
+        return tensor
+
+    def input(self, kind: str, length: int, rows: int = 1) -> tuple[Tensor, NDArray[Any]]:
+        """A tensor, and its values as [rows, length]."""
+        tensor = self.op("new_tensor_2d", ggml.type_number(kind), length, rows)
+        return tensor, self._data[tensor].view(_ELEMENTS[kind]).reshape(rows, length)
+
+    def require(self, tensor: Tensor) -> None:
+        """Have each run compute this tensor."""
+        ggml.function("ggml_build_forward_expand")(self._graph, tensor)
+
+    def output(self, tensor: Tensor) -> NDArray[np.float32]:
+        """Where each run leaves this tensor's values."""
+        ggml.function("ggml_set_output")(tensor)
+        self.require(tensor)
+        return self._data[tensor].view(np.float32)
+
+    def last_row(self, matrix: Tensor) -> Tensor:
+        node = ggml.Node.from_address(matrix)
+        return self.op("view_2d", matrix, node.ne[0], 1, node.nb[1], (node.ne[1] - 1) * node.nb[1])
+
+    def run(self) -> None:
+        self._offer()
+        status = ggml.function("ggml_graph_compute")(self._graph, self._plan)
+        if self._executor.hook.ran_out_of_memory():
+            raise EngineError("It ran out of memory.")
+        if status == _ABORTED:
+            raise CancelledError("The request was cancelled.")
+        if status:
+            raise EngineError(f"ggml failed to run it (code {status}).")
+
+    def _offer(self) -> None:
+        """The kernels take each product over at its first offer, and need to be told of every later run."""
+        if not self._executor.hook.pointer:
+            raise EngineError("It is closed.")
+        offer, hook = binding.library().ls_offer, ctypes.c_void_p(self._executor.hook.pointer)
+        for tensor in self._for_kernels:
+            offer(tensor, True, hook)

@@ -1,0 +1,85 @@
+"""The tensors of a GGUF file, mapped into memory, and conversion between floats and ggml's types."""
+
+import ctypes
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.engine import ggml
+from localspec.engine.header import Tensor, read_header
+from localspec.engine.native import captured_errors, encode_path, reason
+from localspec.errors import ModelFileError
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+_ToFloat = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The file stays mapped for as long as `data` is in use."""
+
+    type: str
+    shape: tuple[int, ...]  # numpy's order: the row length comes last
+    data: Bytes
+
+    def raw(self) -> Bytes:
+        """A matrix as [rows, bytes]."""
+        return self.data.reshape(self.shape[0], -1)
+
+    def rows(self, start: int, stop: int) -> Floats:
+        return self.take(slice(start, stop))
+
+    def take(self, rows: slice | NDArray[np.intp]) -> Floats:
+        """These rows of a matrix, dequantised."""
+        raw = self.raw()[rows]
+        if self.type == "F32":
+            return raw.view(np.float32)
+        to_float = ggml.function("ggml_get_type_traits")(ggml.type_number(self.type)).contents.to_float
+        if not to_float:
+            raise ModelFileError(f"A matrix of type {self.type} cannot be read as floats.")
+        values = np.empty((len(raw), *self.shape[1:]), np.float32)
+        _ToFloat(to_float)(raw.ctypes.data, values.ctypes.data, values.size)
+        return values
+
+
+def stored_tensors(path: Path) -> dict[str, Stored]:
+    """Every tensor of a model, over all its shards."""
+    header = read_header(path)
+    listed = iter(header.tensors)
+    return {name: stored for shard in header.shards for name, stored in _map(shard, listed)}
+
+
+def _map(shard: Path, listed: Iterator[Tensor]) -> Iterator[tuple[str, Stored]]:
+    call = ggml.function
+    with captured_errors() as errors:
+        table = call("gguf_init_from_file")(encode_path(shard), ggml.FileParams(True, None))
+    if not table:
+        raise ModelFileError(f"Cannot read {shard}: {reason(errors)}.")
+    start, count = call("gguf_get_data_offset")(table), call("gguf_get_n_tensors")(table)
+    offsets = [start + call("gguf_get_tensor_offset")(table, index) for index in range(count)]
+    call("gguf_free")(table)
+    try:
+        with shard.open("rb") as file:
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    except OSError as error:
+        raise ModelFileError(f"Cannot read {shard}: {error.strerror or error}.") from error
+    for offset, tensor in zip(offsets, listed, strict=False):
+        yield tensor.name, Stored(tensor.type, tensor.shape[::-1], data[offset : offset + tensor.n_bytes])
+
+
+def encode(values: Floats, kind: str) -> Bytes:
+    """Rows of floats as rows of a type that needs no importance matrix and whose blocks fill them."""
+    rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
+    size = ggml.row_bytes(kind, rows.shape[1])
+    if size is None:
+        raise ValueError(f"rows of {rows.shape[1]} values are not whole {kind} blocks")
+    encoded = np.empty((len(rows), size), np.uint8)
+    quantise = ggml.function("ggml_quantize_chunk")
+    quantise(ggml.type_number(kind), rows.ctypes.data, encoded.ctypes.data, 0, *rows.shape, None)
+    return encoded

@@ -1,0 +1,200 @@
+"""What the converters of the heads that run on ggml share: checks, and the choice of each tensor's type."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.engine import ggml
+from localspec.engine.heads.stored import Floats, encode, stored_tensors
+from localspec.engine.heads.weights import FORMAT, MOST_LAYERS
+from localspec.errors import IncompatibleError, ModelFileError
+from localspec.models.heads.checkpoint import HeadCheckpoint
+from localspec.models.heads.ggml_file import Planned, write_head
+
+_CHUNK_VALUES = 4 << 20
+_LARGEST = float(np.finfo(np.float16).max)  # block scales are half floats
+_FINE_BITS = 6  # for each weight: a target with more gets Q8_0 layers in its head
+
+
+class Conversion:
+    """Name each tensor's place, then `write`. Every shape is checked before a value is read.
+
+    keys: the checkpoint's tensors, by the names that the converter uses for them.
+    """
+
+    def __init__(self, checkpoint: HeadCheckpoint, target: Path, keys: dict[str, str]) -> None:
+        self._checkpoint, self._keys, self._target_name = checkpoint, keys, target.name
+        self.shapes = {name: tuple(checkpoint.shapes[key]) for name, key in keys.items()}
+        self._unused = set(keys)
+        self._planned: list[Planned] = []
+        self._target = stored_tensors(target)
+        embeddings = self._target.get("token_embd.weight")
+        if embeddings is None or len(embeddings.shape) != 2:
+            raise IncompatibleError(f"{target.name} has no token embeddings, so it cannot use a head.")
+        self.n_vocab, self.width = embeddings.shape
+        bits = 8 * sum(each.data.size for each in self._target.values())
+        fine = bits > _FINE_BITS * sum(math.prod(each.shape) for each in self._target.values())
+        # The output head is most of a step's time. Embeddings are only looked up, so their size costs none.
+        self._types = {"layer": "Q8_0" if fine else "Q4_0", "output": "Q4_0", "embeddings": "Q8_0"}
+
+    def refusal(self, problem: str) -> ModelFileError:
+        return ModelFileError(f"Cannot convert {self._checkpoint.name}: {problem}.")
+
+    def require_width(self, width: int) -> None:
+        self._require("hidden size", width, self.width)
+
+    def require_vocabulary(self, size: int) -> None:
+        self._require("vocabulary size", size, self.n_vocab)
+
+    def _require(self, what: str, found: int, wanted: int) -> None:
+        if found != wanted:
+            raise IncompatibleError(
+                f"{self._checkpoint.name} is for a {what} of {found}, but {self._target_name} has {wanted}. "
+                "Use a head that was trained for this model."
+            )
+
+    def matrix_shape(self, name: str) -> tuple[int, int]:
+        shape = self._shape(name)
+        if len(shape) != 2 or 0 in shape:
+            raise self.refusal(f"{self._keys[name]} has the shape {shape}, which is not a matrix's")
+        return shape[0], shape[1]
+
+    def numbered(self, pattern: str, what: str) -> int:
+        """One more than the highest number that the pattern's # stands for in a tensor's name."""
+        found = (re.fullmatch(pattern.replace("#", r"(\d{1,9})"), name) for name in self.shapes)
+        count = max((int(match[1]) + 1 for match in found if match), default=0)
+        if count > MOST_LAYERS:
+            raise self.refusal(f"it has {count} {what}, and the limit is {MOST_LAYERS}")
+        return count
+
+    def setting(self, config: dict[str, Any], key: str, default: int | None = None, most: int = 1024) -> int:
+        value = default if config.get(key) is None else config[key]
+        if type(value) is not int or not 1 <= value <= most:
+            raise self.refusal(f"{key} in config.json must be a whole number from 1 to {most}")
+        return value
+
+    def factor(self, config: dict[str, Any], key: str, default: float) -> float:
+        value = default if config.get(key) is None else config[key]
+        if type(value) not in (int, float) or not 1e-30 < value < 1e30:
+            raise self.refusal(f"{key} in config.json must be a positive number")
+        return float(value)
+
+    def values(self, name: str) -> NDArray[Any]:
+        self._unused.discard(name)
+        return self._checkpoint.tensor(self._keys[name])
+
+    def ignore(self, pattern: str) -> None:
+        self._unused -= {name for name in self._unused if re.fullmatch(pattern, name)}
+
+    def layer(self, source: str, name: str, *shape: int) -> None:
+        """Map a weight, and its bias if the checkpoint has one."""
+        self._map(f"{source}.weight", f"{name}.weight", shape, "layer")
+        if f"{source}.bias" in self.shapes:
+            self._map(f"{source}.bias", f"{name}.bias", shape[:1], "layer")
+
+    def embeddings(self, source: str | None, name: str, size: int) -> None:
+        """Without a source, the target's."""
+        if source is None:
+            self._borrow("token_embd.weight", f"{name}.weight", "embeddings")
+        else:
+            self.require_vocabulary(self.matrix_shape(source)[0])
+            self._map(source, f"{name}.weight", (self.n_vocab, size), "embeddings")
+
+    def output(
+        self, source: str | None, name: str, size: int, tokens: NDArray[Any] | None = None, scale: float = 1.0
+    ) -> None:
+        """An output head, perhaps for only these tokens. Without a source, the target's."""
+        if source is None:
+            own = "output.weight" if "output.weight" in self._target else "token_embd.weight"
+            self._borrow(own, f"{name}.weight", "output", tokens, scale)
+            return
+        rows = self.matrix_shape(source)[0]
+        if tokens is not None and rows == len(tokens):
+            tokens = None  # it was saved with just these rows
+        else:
+            self.require_vocabulary(rows)
+        self._map(source, f"{name}.weight", (rows, size), "output", tokens, scale)
+
+    def array(self, name: str, values: NDArray[np.int32] | Floats) -> None:
+        kind = "I32" if values.dtype == np.int32 else "F32"
+        self._planned.append(Planned(name, kind, values.shape, lambda: [values]))
+
+    def _shape(self, name: str) -> tuple[int, ...]:
+        if name not in self.shapes:
+            raise self.refusal(f"it lacks the tensor {name}")
+        return self.shapes[name]
+
+    def _map(
+        self,
+        source: str,
+        name: str,
+        shape: tuple[int, ...],
+        role: str,
+        rows: NDArray[Any] | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        if self._shape(source) != shape:
+            raise self.refusal(f"{self._keys[source]} has the shape {self.shapes[source]}, not {shape}")
+        self._unused.discard(source)
+
+        def read() -> Iterator[Floats]:
+            values = np.atleast_2d(self.values(source))
+            if values.dtype != np.float32:
+                raise self.refusal(
+                    f"{self._keys[source]} holds integers. Use a checkpoint that is not quantised"
+                )
+            return (values[part] for part in _parts(len(values), shape[-1], rows))
+
+        self._plan(name, shape if rows is None else (len(rows), shape[1]), role, read, scale)
+
+    def _borrow(
+        self, source: str, name: str, role: str, rows: NDArray[Any] | None = None, scale: float = 1.0
+    ) -> None:
+        stored = self._target[source]
+        shape = (self.n_vocab if rows is None else len(rows), self.width)
+        if stored.shape != (self.n_vocab, self.width):
+            raise self.refusal(f"the {source} of {self._target_name} has an unusual shape")
+        if scale == 1 and stored.type in (
+            self._types[role],
+            "Q4_0",
+            "Q4_K",
+        ):  # no finer: rounding again would hurt
+            raw = stored.raw()
+            chunks = lambda: (raw[part] for part in _parts(self.n_vocab, self.width, rows))  # noqa: E731
+            self._planned.append(Planned(name, stored.type, shape, chunks))
+        else:
+            read = lambda: map(stored.take, _parts(self.n_vocab, self.width, rows))  # noqa: E731
+            self._plan(name, shape, role, read, scale)
+
+    def _plan(
+        self, name: str, shape: tuple[int, ...], role: str, read: Callable[[], Iterable[Floats]], scale: float
+    ) -> None:
+        kind = self._types[role] if ggml.row_bytes(self._types[role], shape[-1]) else "F16"
+        kind = kind if len(shape) == 2 else "F32"
+
+        def chunks() -> Iterator[NDArray[Any]]:
+            for values in read():
+                if not float(np.abs(values).max()) * scale < _LARGEST:
+                    raise self.refusal(f"the values for {name} are not finite, or too large")
+                yield encode(values * np.float32(scale), kind)
+
+        self._planned.append(Planned(name, kind, shape, chunks))
+
+    def write(self, out: Path, method: str, metadata: dict[str, Any]) -> None:
+        if self._unused:
+            raise self.refusal(
+                f"a head of type {method} has no place for its tensor {self._keys[min(self._unused)]}"
+            )
+        metadata = {"format": FORMAT, "embedding_length": self.width, "vocab_size": self.n_vocab, **metadata}
+        write_head(out, method, metadata, self._planned)
+
+
+def _parts(count: int, width: int, chosen: NDArray[Any] | None) -> Iterator[NDArray[Any]]:
+    """The numbers of a matrix's rows, or of the chosen ones, a few megabytes' worth at a time."""
+    rows, step = np.arange(count) if chosen is None else chosen, max(1, _CHUNK_VALUES // width)
+    return (rows[start : start + step] for start in range(0, len(rows), step))
