@@ -16,6 +16,7 @@ from localspec.cli.serve import serve
 from localspec.cli.show import show
 from localspec.cli.store import list_, pull, rm
 from localspec.cli.sweep import sweep
+from localspec.cli.trim import trim
 from localspec.cli.tune import tune
 from localspec.cli.verify import verify
 from localspec.errors import InputError, LocalSpecError
@@ -32,6 +33,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "bench": bench,
     "sweep": sweep,
     "tune": tune,
+    "trim": trim,
 }
 
 

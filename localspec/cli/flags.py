@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from localspec.cli.flag_table import (
+    KNOB_FLAGS,
     LOGPROB_FLAGS,
     LOOKUP_FLAGS,
     METHOD_FLAG,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from localspec.config.settings import RunnerSettings
 
 __all__ = [
+    "KNOB_FLAGS",
     "LOGPROB_FLAGS",
     "LOOKUP_FLAGS",
     "METHOD_FLAG",
