@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from localspec.drafters.base import CostlyDrafter, Guess
 from localspec.drafters.vocabulary import DraftVocabulary
-from localspec.engine.protocol import Model, common_prefix
+from localspec.engine.protocol import Logits, Model, common_prefix
 from localspec.errors import EngineError
 from localspec.sampling.sampler import Sampler
 
@@ -31,10 +31,11 @@ class DraftModel(CostlyDrafter):
         self._reuse = reuse
         self._vocabulary = vocabulary
         self._settled = 0  # cached tokens that are known to be the request's own
+        self._offered = 0  # the request's tokens that the vocabulary has been given
         self._failed = False
 
     def begin(self, prompt: Sequence[int]) -> None:
-        self._failed = False
+        self._failed, self._offered = False, 0
         self._settled = common_prefix(self._model.tokens, self._known(prompt[:-1])) if self._reuse else 0
         self._model.rollback(self._settled)
 
@@ -50,20 +51,50 @@ class DraftModel(CostlyDrafter):
     def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
         return self._advance(tokens, pending, sampler)
 
+    def observe(self, contexts: Sequence[tuple[int, int]], logits: Logits) -> None:
+        if self._vocabulary:
+            self._vocabulary.observe(logits)
+
     def _advance(self, tokens: list[int], pending: list[int], sampler: Sampler | None) -> Guess | None:
         if self.unread(tokens, pending) is None:
             return None
         try:
-            self._model.rollback(self._reusable(tokens, pending))
-            cached = len(self._model.tokens)
-            fresh = tokens[cached:] + pending[max(0, cached - len(tokens)) :]
-            logits = self._model.score(self._known(fresh), 1 if sampler else 0)
-            self._settled = len(tokens) - 1
-            return Guess(*sampler.guess(logits[0, : self._target_vocab], pending)) if sampler else None
+            if sampler is None:
+                self._score(tokens, pending, 0)
+                return None
+            if self._vocabulary and (
+                guess := self._trimmed_guess(self._vocabulary, tokens, pending, sampler)
+            ):
+                return guess
+            return Guess(*sampler.guess(self._score(tokens, pending, 1)[0, : self._target_vocab], pending))
         except EngineError as error:
             log.warning("The draft model failed, so this reply goes on without it. %s", error)
             self._failed = True
             return None
+
+    def _trimmed_guess(
+        self, vocabulary: DraftVocabulary, tokens: list[int], pending: list[int], sampler: Sampler
+    ) -> Guess | None:
+        """None leaves the vocabulary set for a pass with the whole head."""
+        vocabulary.add(tokens[self._offered :])
+        self._offered = len(tokens)
+        if not vocabulary.start_step():
+            return None
+        logits = self._score(tokens, pending, 1)[0]
+        vocabulary.close_gaps(logits)
+        guess = Guess(*sampler.guess(logits[: self._target_vocab], pending))
+        if guess.token in vocabulary:
+            return vocabulary.discount(guess)
+        vocabulary.start_step(whole=True)  # the grammar allows none of the kept tokens
+        return None
+
+    def _score(self, tokens: list[int], pending: list[int], rows: int) -> Logits:
+        self._model.rollback(self._reusable(tokens, pending))
+        cached = len(self._model.tokens)
+        fresh = tokens[cached:] + pending[max(0, cached - len(tokens)) :]
+        logits = self._model.score(self._known(fresh), rows)
+        self._settled = len(tokens) - 1
+        return logits
 
     def _reusable(self, tokens: list[int], pending: list[int]) -> int:
         """The cached tokens to keep. The last token is always read again, because its logits are needed."""

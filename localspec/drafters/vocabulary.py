@@ -1,19 +1,162 @@
 """The tokens that a draft model may guess: only their rows of its output head are computed."""
 
+import logging
+import math
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from localspec.engine.model import LlamaModel
+import numpy as np
+
+from localspec.drafters.base import Guess
+from localspec.drafters.vocabulary_file import TokenTable
+from localspec.engine.header import Header, Tensor
+from localspec.engine.protocol import Logits
+from localspec.errors import IncompatibleError, ModelFileError
+
+if TYPE_CHECKING:
+    from localspec.engine.kernels.head import KeptRows
+    from localspec.engine.model import LlamaModel
+
+log = logging.getLogger("localspec")
+
+# Chosen on the replies of SmolLM2 1.7B to the built-in prompts, with 135M as the draft.
+_AUTO_SHARE = 1 / 8  # of the ids, the lowest: tokenizers learn frequent tokens first
+_ROOM_SHARE, _LEAST_ROOM = 1 / 24, 256  # for tokens that are added while running
+_AUTO_LEAST_TOKENS, _AUTO_LEAST_SAVING = 16_000, 0.1  # of the bytes that a step reads
+_RANKED, _RANKED_ROWS, _GROUPS = 8, 8, 2048  # the target's best tokens to add, from the first rows of a pass
+_FIRST_MISSING, _MEMORY = 0.02, 48  # rounds
+_MISSING_PER_SAVING, _LEAST_LIMIT = 1 / 3, 0.05  # missing 1% of the mass costs about as much as 3% of a step
+_USUAL_DOUBT = 0.27  # the mean of 1 - confidence
 
 
 class DraftVocabulary:
+    """Fixed tokens, and up to `room` others that were seen lately. The drafters of all slots share it.
+
+    While more than `limit` of the target's probability falls outside it, the whole head is the better deal.
+    """
+
+    def __init__(
+        self, draft: "LlamaModel", fixed: Sequence[int], room: int, limit: float, source: str
+    ) -> None:
+        self.missing = _FIRST_MISSING
+        self._size, self._limit, self._source = draft.n_vocab, limit, source
+        self._fixed, self._room = frozenset(fixed), room
+        self._rows = kept_rows(draft, fixed, room)
+        self._added: OrderedDict[int, int] = OrderedDict()  # token: place, the longest unused first
+        self._ceiling = np.full(self._size, -np.inf, np.float32)
+        self._ceiling[list(fixed)] = np.inf
+        self._guesses = self._trimmed_guesses = 0
+        self._rows.trim(True)
+
+    def __contains__(self, token: int) -> bool:
+        return token in self._fixed or token in self._added
+
+    def add(self, tokens: Iterable[int]) -> None:
+        fixed, added = self._fixed, self._added
+        for token in tokens:
+            if token in added:
+                added.move_to_end(token)
+            elif token not in fixed and token < self._size:
+                place = len(fixed) + len(added)
+                if len(added) == self._room:
+                    dropped, place = added.popitem(last=False)
+                    self._ceiling[dropped] = -np.inf
+                self._rows.keep(place, token)
+                added[token], self._ceiling[token] = place, np.inf
+
+    def observe(self, logits: Logits) -> None:
+        """Add what the target ranks highly: it tends to come up later. Only the first row is surely real."""
+        for index, row in enumerate(logits[:_RANKED_ROWS]):
+            tokens = _highest(row)
+            if index == 0 and tokens and math.isfinite(top := max(scores := row[tokens].tolist())):
+                weights = [math.exp(score - top) for score in scores]
+                outside = sum(w for token, w in zip(tokens, weights, strict=True) if token not in self)
+                self.missing += (outside / sum(weights) - self.missing) / _MEMORY
+            self.add(tokens)
+
+    def start_step(self, whole: bool = False) -> bool:
+        """Whether the draft's next pass is trimmed."""
+        trimmed = not whole and self.missing <= self._limit
+        self._rows.trim(trimmed)
+        self._guesses += 1
+        self._trimmed_guesses += trimmed
+        return trimmed
+
+    def close_gaps(self, logits: Logits) -> None:
+        """Restore minus infinity in a trimmed pass's gaps, which a soft cap after the head lifts."""
+        np.minimum(logits, self._ceiling, out=logits)
+
+    def discount(self, guess: Guess) -> Guess:
+        """A softmax over kept rows lacks the missing mass, which is largest when the draft is unsure."""
+        kept = max(1 - self.missing * (1 - guess.confidence) / _USUAL_DOUBT, 0.1)
+        others = tuple((token, confidence * kept) for token, confidence in guess.others)
+        return Guess(guess.token, guess.confidence * kept, others)
+
     def describe(self) -> dict[str, Any]:
-        return {}
+        return {
+            "source": self._source,
+            "whole": self._size,
+            "fixed": len(self._fixed),
+            "added": len(self._added),
+            "most_added": self._room,
+            "missing_mass": round(self.missing, 4),
+            "steps": self._guesses,
+            "trimmed_steps": self._trimmed_guesses,
+        }
 
 
 def open_draft_vocabulary(
-    choice: Path | Literal["auto", "none"], draft: LlamaModel, target: LlamaModel
+    choice: Path | Literal["auto", "none"], draft: "LlamaModel", target: "LlamaModel"
 ) -> DraftVocabulary | None:
-    if isinstance(choice, Path):
-        raise NotImplementedError("draft_vocab")
-    return None
+    """None for the whole head. "auto" trims only where it can and where the head is worth it."""
+    if choice == "none" or (choice == "auto" and (draft.n_vocab < _AUTO_LEAST_TOKENS or not draft.hook)):
+        return None
+    table = TokenTable(draft.header)
+    chosen = table.read(choice) if isinstance(choice, Path) else range(int(table.size * _AUTO_SHARE))
+    shared = min(draft.n_vocab, target.n_vocab)
+    fixed = sorted(token for token in {*chosen, *table.special} if token < shared)
+    room = max(int(shared * _ROOM_SHARE), _LEAST_ROOM)
+    saving = head_of(draft.header).n_bytes / draft.bytes_read(0) * (1 - len(fixed) / draft.n_vocab)
+    if choice == "auto" and saving < _AUTO_LEAST_SAVING:
+        return None
+    try:
+        return DraftVocabulary(
+            draft, fixed, room, max(saving * _MISSING_PER_SAVING, _LEAST_LIMIT), str(choice)
+        )
+    except IncompatibleError as error:
+        if choice != "auto":
+            log.warning("%s The draft vocabulary %s is not used.", error, choice)
+        return None
+
+
+def head_of(header: Header) -> Tensor:
+    """The output head, which may be the embeddings."""
+    tensors = {tensor.name: tensor for tensor in header.tensors if len(tensor.shape) == 2}
+    if head := tensors.get("output.weight") or tensors.get("token_embd.weight"):
+        return head
+    raise ModelFileError(f"{header.shards[0]} has no output head, so it is not a draft model.")
+
+
+def kept_rows(model: "LlamaModel", tokens: Sequence[int], room: int) -> "KeptRows":
+    """These tokens' rows of the model's head, with places for `room` more."""
+    from localspec.engine.kernels.head import KeptRows
+
+    rows = model.hook and KeptRows(model.hook)
+    if not rows or not rows.reserve(model.n_vocab, len(tokens) + room):
+        reason = "it has layers on the GPU" if model.knobs.gpu_layers else "the kernels are off"
+        reason = "its head does not run in localspec's kernels" if rows else reason
+        raise IncompatibleError(f"{model.path.name} cannot be trimmed, because {reason}.")
+    for place, token in enumerate(tokens):
+        rows.keep(place, token)
+    return rows
+
+
+def _highest(row: Logits) -> list[int]:
+    """About the `_RANKED` best tokens, in no order: those that reach the best maxima of groups of ids."""
+    groups = min(_GROUPS, len(row))
+    maxima = row[: len(row) // groups * groups].reshape(-1, groups).max(axis=0)
+    maxima.partition(lowest := max(groups - _RANKED, 0))
+    tokens: list[int] = np.flatnonzero(row >= maxima[lowest])[: 4 * _RANKED].tolist()
+    return tokens
