@@ -1,13 +1,11 @@
 """A model's vocabulary in the form that llguidance reads."""
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+import numpy as np
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is no text. UTF-8 never has this byte.
-_SEPARATOR = b"\x02"  # no tokenizer merges it with what follows
 _SHORT = 512  # bytes of a text whose tokens are worth remembering
 
 
@@ -18,20 +16,25 @@ class Spelling(Protocol):
 
     def piece(self, token: int) -> bytes: ...
     def is_end(self, token: int) -> bool: ...
+    def continuation(self, text: str) -> list[int]: ...
     def _text(self, token: int) -> str: ...
-    def _tokenize(self, text: str, control: bool) -> list[int]: ...
 
 
-def grammar_tokenizer(vocabulary: Spelling) -> "LLTokenizer":
-    """Reads every token, so keep the result. It is valid while the vocabulary is."""
-    from llguidance import LLTokenizer, TokenizerWrapper
+class GrammarTokens:
+    """Making one reads every token, so keep it. It is valid while the vocabulary is."""
 
-    tokens = _Tokens(vocabulary)
-    return LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.ends or None)
+    def __init__(self, vocabulary: Spelling) -> None:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        tokens = _Tokens(vocabulary)
+        self.tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.ends or None)
+        self.pieces, self.of_byte = tokens.tokens, tokens.of_byte
+        # One more, for the end token that llguidance adds to a vocabulary without any.
+        self.first_bytes = np.frombuffer(bytes(piece[0] for piece in self.pieces) + _SPECIAL, np.uint8)
 
 
 class _Tokens:
-    """Control, end and padding tokens are marked special: a grammar can name them, and no text matches them."""
+    """For `TokenizerWrapper`. No text matches a control, end or padding token, but a grammar can name one."""
 
     bos_token_id = None
 
@@ -43,7 +46,7 @@ class _Tokens:
         for token, piece in enumerate(self.tokens):
             if not piece or _SPECIAL in piece or token in self.ends:
                 self.tokens[token] = _SPECIAL + (vocabulary._text(token) or f"<{token}>").encode()
-        self._bytes = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
+        self.of_byte = {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
         self._remembered = lru_cache(1024)(self._spell)
 
     def __call__(self, text: bytes) -> list[int]:
@@ -51,14 +54,9 @@ class _Tokens:
 
     def _spell(self, text: bytes) -> list[int]:
         """The tokenizer's tokens for `text` in the middle of a reply. They add up to just those bytes."""
-        for prefix in (b"", _SEPARATOR):  # SentencePiece puts a space before the start of a text
-            tokens = self._vocabulary._tokenize((prefix + text).decode(errors="replace"), control=False)
-            start, length = len(tokens), 0
-            while start and length < len(text):
-                start -= 1
-                length += len(self.tokens[tokens[start]])
-            if (prefix or not start) and b"".join(self.tokens[token] for token in tokens[start:]) == text:
-                return tokens[start:]
+        tokens = self._vocabulary.continuation(text.decode(errors="replace"))
+        if b"".join(self.tokens[token] for token in tokens) == text:
+            return tokens
         # The tokenizer rewrites this text, as SentencePiece does with a literal U+2581.
-        spelt = [self._bytes.get(byte, -1) for byte in text]
+        spelt = [self.of_byte.get(byte, -1) for byte in text]
         return [] if -1 in spelt else spelt

@@ -1,7 +1,7 @@
 """Translates llama.cpp's GBNF into llguidance's Lark, keeping its meaning.
 
-llguidance's own converter turns rules into lexemes, which match greedily: after `ws ::= [ \\n]*` a "\\n" can
-never come. Here a grammar without recursion becomes one lexeme, and any other has a lexeme for each character.
+llguidance's own converter turns rules into lexemes, which match greedily: after `ws ::= [ \\n]*` a line break
+can never come. Here a grammar without recursion becomes one lexeme, and in any other each character is one.
 """
 
 import re
@@ -86,7 +86,7 @@ class _Reader:
             items.append(f"\0{self._numbers.setdefault(word, len(self._numbers))}")
         elif kind == "text":
             characters = " ".join(f"/{regex_literal(c)}/" for c, _ in self._characters(word))
-            items.append(f"({characters})" if characters else '""')
+            items.append(characters or '""')
         elif kind == "set":
             items.append(self._set(word))
         elif kind == "token":
@@ -117,10 +117,9 @@ class _Reader:
         counts = [int(count) for count in re.findall(r"\d+", word)]
         if not items or counts != sorted(counts):
             raise self._refuse(f"cannot repeat with {word}.")
-        repeated = items[-1][-1] in "*+?}"
-        items[-1] = (
-            '""' if word in ("{0}", "{0,0}") else f"({items[-1]}){word}" if repeated else items[-1] + word
-        )
+        item = items[-1]
+        single = item[-1] == ")" or (" " not in item and item[-1] not in "*+?}")
+        items[-1] = '""' if word in ("{0}", "{0,0}") else item + word if single else f"({item}){word}"
 
     def _token(self, word: str) -> str:
         self._names_tokens = True

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from localspec.config.constraints import schema_text
 from localspec.config.request import RequestOptions
 from localspec.config.validation import SettingError
-from localspec.engine.grammar_tokens import Spelling, grammar_tokenizer
+from localspec.engine.grammar_tokens import GrammarTokens, Spelling
 from localspec.sampling.cursor import Grammar
 from localspec.sampling.gbnf import gbnf_to_lark, regex_literal
+from localspec.sampling.lark import checked_lark
 from localspec.sampling.schema import Schema
 
 if TYPE_CHECKING:
@@ -20,11 +21,8 @@ if TYPE_CHECKING:
 __all__ = ["Grammar", "Grammars"]
 
 CACHED = 16  # compiled grammars
-MAX_RULES = 1000  # llguidance follows one rule into the next on the native stack
 
 _GBNF = re.compile(r"(?:\s|#[^\n]*\n)*[\w-]+[ \t]*::=")
-_LARK_RULE = re.compile(r"^[ \t]*[?!]?[\w.-]+(?:::_)?[ \t]*(\[[^\n]*?\])?[ \t]*:", re.MULTILINE)
-_LARK_UNSUPPORTED = re.compile(r"[\[,]\s*(temperature|stop|max_tokens)\s*=")
 
 
 class Grammars:
@@ -32,7 +30,7 @@ class Grammars:
 
     def __init__(self, vocabulary: Spelling) -> None:
         self._vocabulary = vocabulary
-        self._tokenizer: LLTokenizer | None = None
+        self._tokens: GrammarTokens | None = None
         self._compiled: OrderedDict[str, Grammar] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -56,6 +54,8 @@ class Grammars:
         if options.regex is not None:
             from llguidance import regex_to_lark
 
+            if (len(options.regex) - len(options.regex.rstrip("\\"))) % 2:
+                raise SettingError("regex", "cannot end in a lone backslash.")
             return self._checked_regex(regex_to_lark(options.regex, "dw"), "regex")
         if options.choices is not None:
             return self._checked_regex("|".join(map(regex_literal, options.choices)), "choices")
@@ -76,7 +76,7 @@ class Grammars:
         """Compile a Lark grammar. It can name any token as <[id]>, and a control token by its text."""
         grammar = self._compile(text)
         if isinstance(grammar, str):
-            line = re.search(r"\bat (\d+)\(\d+\)", grammar) if where == "grammar" else None
+            line = re.search(r"\b(\d+)\(\d+\): ", grammar) if where == "grammar" else None
             place = f"at line {line[1]} " if line else ""
             raise SettingError(where, f"{place}cannot be used: {_problem(grammar)}.")
         return grammar
@@ -91,14 +91,7 @@ class Grammars:
         if text.lstrip().startswith("{"):
             raise SettingError("grammar", "must be GBNF or Lark. For a JSON schema, use json_schema.")
         gbnf = _GBNF.match(text)
-        text = gbnf_to_lark(text) if gbnf else text
-        rules = list(_LARK_RULE.finditer(text))
-        if len(rules) > MAX_RULES:
-            raise SettingError("grammar", f"has more than {MAX_RULES} rules. Shorten it.")
-        for rule in rules:
-            if option := _LARK_UNSUPPORTED.search(rule[1] or ""):
-                line = text.count("\n", 0, rule.end()) + 1
-                raise SettingError("grammar", f"at line {line} uses {option[1]}=, which is not supported.")
+        text = checked_lark(gbnf_to_lark(text) if gbnf else text, self.check_schema)
         try:
             self.lark(text, "GBNF" if gbnf else "grammar")  # a translation's lines are not the user's
         except SettingError as error:
@@ -108,11 +101,11 @@ class Grammars:
     def _compile(self, text: str) -> Grammar | str:
         """The grammar, or llguidance's report on it."""
         with self._lock:
-            tokenizer = self._tokenizer = self._tokenizer or grammar_tokenizer(self._vocabulary)
+            tokens = self._tokens = self._tokens or GrammarTokens(self._vocabulary)
             if text in self._compiled:
                 self._compiled.move_to_end(text)
                 return self._compiled[text]
-        grammar = Grammar(tokenizer, partial(_matcher, tokenizer, text))
+        grammar = Grammar(tokens, partial(_matcher, tokens.tokenizer, text))
         first = grammar.start.deep_copy()
         first.compute_bitmask()  # some grammars turn out to allow nothing, or too much work, only here
         if first.is_error():
@@ -133,7 +126,8 @@ def _limits() -> "LLParserLimits":
 def _matcher(tokenizer: "LLTokenizer", text: str) -> "LLMatcher":
     from llguidance import LLMatcher
 
-    return LLMatcher(tokenizer, text, log_level=0, limits=_limits())
+    unforced = f'{text}\n%llguidance {{"no_forcing": true}}'  # place.py finds forced text, within a limit
+    return LLMatcher(tokenizer, unforced, log_level=0, limits=_limits())
 
 
 def _problem_of(expression: str) -> str | None:
@@ -149,5 +143,6 @@ def _problem(report: str) -> str:
         return "no text matches it"
     cause = re.search(r"^error: (.*)", report, re.MULTILINE)
     line = cause[1] if cause else report.strip().splitlines()[0]
-    line = re.sub(r"^(at \d+\(\d+\): |failed to (compile|parse) JSON schema: )+", "", line).rstrip(".: ")
+    line = re.sub(r"^((at )?\d+\(\d+\): |failed to (compile|parse) JSON schema: )+", "", line).rstrip(".: ")
+    line = line.partition("; following special tokens")[0]
     return "".join(c if c.isprintable() else "?" for c in line[:200])

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from localspec.config.request import RequestOptions
-from localspec.sampling.cursor import Cursor, Grammar, Mask
+from localspec.sampling.cursor import Cursor, Grammar
 from localspec.sampling.draw import Ranked, draw, standings, standings_among
-from localspec.sampling.filters import NEGLIGIBLE, candidates
+from localspec.sampling.filters import NEGLIGIBLE, Candidates, candidates
 from localspec.sampling.penalties import REPEAT_WINDOW, has_penalties, penalise
-from localspec.sampling.ranking import Floats, best_id, top_ids
+from localspec.sampling.place import Place
+from localspec.sampling.ranking import Floats, Ids, best_id, top_ids
 
 _NEAR = 12.0  # a confidence ignores tokens that are e^12 times less likely than the best
 
@@ -41,19 +42,19 @@ class Sampler:
 
     def pick(self, logits: Floats) -> int:
         """The token for the next position."""
-        scores, greedy = self._scores(logits, ()), self._options.temperature == 0
+        scores, greedy, ids = self._scores(logits, ()), self._options.temperature == 0, None
         best = best_id(scores)
         if cursor := self._cursor:
-            if cursor.place.only is not None:
-                return cursor.place.only
-            if greedy and cursor.place.allows(best):  # far cheaper than a mask
+            if greedy and cursor.ask(lambda place: place.allows(best)):  # far cheaper than a mask
                 return best
-            scores = _masked(scores, cursor.mask())
+            scores, ids = _among(scores, cursor.ask(Place.allowed))
+            if len(ids) == 1:
+                return ids.item(0)
             best = best_id(scores)
         top = float(scores[best])
         if greedy or top == np.inf:
-            return best
-        return draw(candidates(scores, top, self._options), self._key(0))
+            return best if ids is None else ids.item(best)
+        return draw(self._candidates(scores, top, ids), self._key(0))
 
     def commit(self, token: int) -> None:
         """Add a token to the reply."""
@@ -64,7 +65,7 @@ class Sampler:
     @property
     def ended(self) -> bool:
         """Whether the grammar is complete and takes nothing more."""
-        return self.ends(())
+        return self._cursor is not None and self._cursor.place.ended
 
     def ends(self, pending: Sequence[int]) -> bool:
         """What `ended` would be after committing `pending`."""
@@ -79,7 +80,7 @@ class Sampler:
     def forced(self, pending: Sequence[int]) -> int | None:
         """The first token of the text that the grammar forces after `pending`, if it forces any."""
         place = self._cursor and self._cursor.ahead(pending)
-        return None if place is None else place.likely() if place.only is None else place.only
+        return place.likely if place else None
 
     def certain(self, pending: Sequence[int]) -> bool:
         """Whether the grammar allows no token but the `forced` one."""
@@ -92,25 +93,23 @@ class Sampler:
         The chance is the model's own probability of the tokens that the options allow, times the
         winner's lead among them. When greedy, that is the softmax probability of the token.
         """
-        scores = self._scores(logits, pending)
+        scores, ids = self._scores(logits, pending), None
         best = best_id(scores)
         if place := self._cursor and self._cursor.ahead(pending):
             if place.only is not None:
                 return place.only, 1.0, ()
-            mask = place.mask()
-            scores = _masked(scores, mask)
+            scores, ids = _among(scores, place.allowed())
             best = int(scores.argmax())
-            if scores[best] == -np.inf:  # the grammar wants a token that this model lacks
-                return int(mask.argmax()), 0.0, ()
         top, options, count = float(scores[best]), self._options, self.runners_up + 1
-        if top == np.inf:
-            return best, 1.0, ()
+        token = best if ids is None else ids.item(best)
+        if abs(top) == np.inf:  # minus infinity: the grammar wants a token that this model lacks
+            return token, float(top > 0), ()
         near = np.flatnonzero(scores >= np.float32(top - _NEAR))
         chances = np.exp(scores[near] - np.float32(top))
         total = float(chances.sum())
-        ranked, kept = [(best, 1 / total)], 1
+        ranked, kept = [(token, 1 / total)], 1
         if options.temperature > 0:
-            allowed = candidates(scores, top, options)
+            allowed = self._candidates(scores, top, ids)
             kept = int(np.count_nonzero(allowed.weights > NEGLIGIBLE))
             mass = float(np.partition(chances, -kept)[-kept:].sum()) / total if kept < len(near) else 1.0
             race = standings(allowed, self._key(len(pending)), options.temperature, count)
@@ -118,8 +117,9 @@ class Sampler:
         if kept < min(count, len(near)):  # a similar model may keep tokens that the filters dropped here
             named = {token for token, _ in ranked}
             for at in top_ids(chances, min(count, len(near))):
-                if near[at] not in named:
-                    ranked.append((near.item(at), min(chances.item(at) / total, ranked[0][1])))
+                token = near.item(at) if ids is None else ids.item(near[at])
+                if token not in named:
+                    ranked.append((token, min(chances.item(at) / total, ranked[0][1])))
         return _guessed(ranked, count)
 
     def guess_among(self, ranked: Sequence[tuple[int, float]], ahead: int) -> Guessed:
@@ -145,6 +145,11 @@ class Sampler:
         found += [(token, min(chance, found[0][1])) for token, chance in ranked[len(kept) : count]]
         return _guessed(found, count)
 
+    def _candidates(self, scores: Floats, top: float, ids: Ids | None) -> Candidates:
+        """`scores` are those of `ids`, if there are any."""
+        weights, kept = candidates(scores, top, self._options)
+        return Candidates(weights, kept if ids is None else ids if kept is None else ids[kept])
+
     def _key(self, ahead: int) -> str:
         return f"{self.seed:x}/{len(self._history) - self._reply_start + ahead}"
 
@@ -158,12 +163,10 @@ class Sampler:
         return penalise(logits, history[-REPEAT_WINDOW:], history[self._reply_start :], self._options)
 
 
-def _masked(scores: Floats, mask: Mask) -> Floats:
-    """Minus infinity outside the mask. A draft's vocabulary may be shorter than the mask."""
-    shared = min(len(scores), len(mask))
-    masked = np.full(len(scores), -np.inf, np.float32)
-    np.copyto(masked[:shared], scores[:shared], where=mask[:shared])
-    return masked
+def _among(scores: Floats, allowed: Ids) -> tuple[Floats, Ids]:
+    """The scores of the allowed tokens, and their ids. A draft's vocabulary may lack some, or all."""
+    ids = allowed[: allowed.searchsorted(len(scores))]
+    return (scores[ids], ids) if len(ids) else (np.full(1, -np.inf, np.float32), np.append(allowed, 0)[:1])
 
 
 def _guessed(ranked: Ranked, count: int) -> Guessed:

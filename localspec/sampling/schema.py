@@ -2,13 +2,16 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from localspec.config.constraints import pointer
 from localspec.config.validation import SettingError, brief
+from localspec.sampling.references import Located, base_at, never_ends, resolve
 
+MAX_REFERENCES = 1000  # different ones
 MAX_DEPTH = 100  # of schemas inside schemas, with each $ref followed
 _MAX_TRIALS = 200  # parts compiled alone to find where an error lies
 
@@ -50,6 +53,10 @@ class Schema:
         self._combines_references = False
         document = json.loads(text)
         self._root = self._read(document, "#", (document, "#"), 0, False)
+        if never_ends(self._root.schema, self._definitions):
+            raise self._refuse(
+                "#", "requires itself through $ref, so no value ends. Make that part optional."
+            )
         if not self._combines_references:
             for schema in self._closable:
                 schema["additionalProperties"] = False
@@ -62,8 +69,15 @@ class Schema:
         """The error for llguidance's `problem`, at the innermost part that has the same one by itself."""
         found, waiting = self._root, list(self._root.parts)
         for _ in range(_MAX_TRIALS):
-            if waiting and problem_of(self._expression(part := waiting.pop(0))) == problem:
-                found, waiting = part, list(part.parts)
+            if not waiting:
+                break
+            part = waiting.pop(0)
+            own = problem_of(self._expression(part))
+            key = re.search(r"required property '(.*)' is unsatisfiable", problem)
+            if own and (
+                own == problem or (key and part.place == pointer(f"{found.place}/properties", key[1]))
+            ):
+                found, problem, waiting = part, own, list(part.parts)
         if problem.startswith("oneOf"):
             problem = "oneOf is supported only where no value can match two branches. Use anyOf"
         return self._refuse(found.place, f"cannot be used: {problem}.")
@@ -76,7 +90,7 @@ class Schema:
     def _refuse(self, place: str, problem: str) -> SettingError:
         return SettingError(self._where, f"at {place} {problem}")
 
-    def _read(self, node: Any, place: str, base: tuple[Any, str], depth: int, combined: bool) -> _Part:
+    def _read(self, node: Any, place: str, base: Located, depth: int, combined: bool) -> _Part:
         """base: what "#" means here. combined: whether a value here must also match another schema."""
         if isinstance(node, bool):
             return _Part(place, node, [])
@@ -86,8 +100,7 @@ class Schema:
             )
         if depth > MAX_DEPTH:
             raise self._refuse(place, f"is more than {MAX_DEPTH} schemas deep, counting those behind $ref.")
-        if isinstance(node.get("$id"), str) and not node["$id"].startswith("#"):
-            base = node, place
+        base = base_at(node, place, base)
         kept = self._keywords(node, place)
         applied = _COMBINING & kept.keys()
         combined |= bool(applied) and len(kept.keys() - {"type"}) > 1
@@ -132,45 +145,21 @@ class Schema:
             raise self._refuse(f"{place}/minProperties", "can be at most one more than the required keys.")
         return kept
 
-    def _define(self, ref: str, at: str, base: tuple[Any, str], depth: int, parts: list[_Part]) -> str:
+    def _define(self, ref: str, at: str, base: Located, depth: int, parts: list[_Part]) -> str:
         if not ref.startswith("#"):
             raise self._refuse(at, f"points outside the schema, to {brief(ref)}. Copy that part into $defs.")
-        found = _resolve(unquote(ref[1:]), base)
+        found = resolve(unquote(ref[1:]), base)
         if found is None:
             raise self._refuse(at, f"points to {brief(ref)}, which is not in the schema.")
         node, place, base = found
         key = f"{place} {id(node)}"  # a place is shortened for print, so it may not be unique
         if key not in self._numbers:
+            if len(self._numbers) == MAX_REFERENCES:
+                raise self._refuse(at, f"is one too many: a schema can refer to {MAX_REFERENCES} parts.")
             self._numbers[key] = str(len(self._numbers))
             parts.append(self._read(node, place, base, depth + 1, False))
             self._definitions[self._numbers[key]] = parts[-1].schema
         return self._numbers[key]
-
-
-def _resolve(fragment: str, base: tuple[Any, str]) -> tuple[Any, str, tuple[Any, str]] | None:
-    """What a JSON pointer or an anchor leads to, its place, and the base there."""
-    node, place = base
-    if fragment[:1] not in ("", "/"):
-        waiting = [base]
-        for node, place in waiting:
-            if isinstance(node, dict):
-                if node.get("$anchor") == fragment or node.get("$id") == f"#{fragment}":
-                    return node, place, base
-                waiting += [(child, pointer(place, key)) for key, child in node.items()]
-            elif isinstance(node, list):
-                waiting += [(child, f"{place}/{number}") for number, child in enumerate(node)]
-        return None
-    for step in fragment.split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        children = (
-            {str(number): child for number, child in enumerate(node)} if isinstance(node, list) else node
-        )
-        if not isinstance(children, dict) or key not in children:
-            return None
-        node, place = children[key], pointer(place, key)
-        if isinstance(node, dict) and isinstance(node.get("$id"), str) and not node["$id"].startswith("#"):
-            base = node, place
-    return node, place, base
 
 
 def _wanted(key: str, value: Any) -> str | None:
@@ -187,15 +176,15 @@ def _wanted(key: str, value: Any) -> str | None:
         return "a whole number from 0 to 4294967295"
     if key == "multipleOf" and not (type(value) in (int, float) and value > 0):
         return "a number above 0"
-    if key in ("const", "enum") and _has_huge_integer(value):
-        return "free of integers beyond 2^53"
+    if key in ("const", "enum") and _has_huge_number(value):
+        return "free of numbers beyond 2^53"
     return None
 
 
-def _has_huge_integer(value: Any) -> bool:
+def _has_huge_number(value: Any) -> bool:
     if isinstance(value, dict | list):
-        return any(map(_has_huge_integer, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > 2**53
+        return any(map(_has_huge_number, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and abs(value) > 2**53
 
 
 def _exact(key: str, value: Any) -> Any:

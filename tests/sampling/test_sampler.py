@@ -1,5 +1,7 @@
 """The sampler draws from the right distribution, as a pure function of seed, position and logits."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -130,6 +132,36 @@ def test_guess_skips_penalised_ids_that_the_draft_does_not_have():
 def test_confidence_without_chance_is_the_softmax_probability(mix):
     softmax = probabilities(LOGITS, options()).max()
     assert Sampler(options(**mix), []).guess(LOGITS, []) == (RANKED[0], pytest.approx(softmax, rel=0.01), ())
+
+
+@pytest.mark.parametrize("mix", [{"temperature": 0}, {"top_k": 1}, *MIXES])
+def test_runners_up_change_no_guess_and_come_likeliest_first(mix):
+    ranked = list(zip(RANKED[:5], (0.4, 0.25, 0.2, 0.1, 0.05), strict=True))
+    sampler = Sampler(options(**mix), [])
+    for position in range(30):
+        for ask in (
+            partial(sampler.guess, LOGITS, [7] * position),
+            partial(sampler.guess_among, ranked, position),
+        ):
+            sampler.runners_up = 0
+            alone = ask()
+            sampler.runners_up = 3
+            token, confidence, others = ask()
+            assert alone == (token, confidence, ())
+            assert len({token, *dict(others)}) == 4
+            chances = [confidence, *dict(others).values()]
+            assert chances == sorted(chances, reverse=True) and chances[-1] > 0 and sum(chances) < 1.001
+
+
+def test_runners_up_catch_most_of_what_a_similar_model_misses():
+    rng, sampler, first, later = np.random.default_rng(0), Sampler(options(), []), 0, 0
+    sampler.runners_up = 3
+    for _ in range(500):
+        token, _, others = sampler.guess(LOGITS + rng.normal(0, 0.7, len(LOGITS)).astype(np.float32), [])
+        truth = sampler.pick(LOGITS)
+        first, later = first + (token == truth), later + (truth in dict(others))
+        sampler.commit(truth)
+    assert later > 0.8 * (500 - first) > 0
 
 
 def test_a_similar_model_mostly_guesses_right_and_knows_when():
