@@ -27,7 +27,7 @@ def target_matrix(path, name):
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     tensor = tensors.get(name, tensors["token_embd.weight"])
     values = gguf.quants.dequantize(tensor.data, tensor.tensor_type)
-    return in_four_bits(values) if name == "output.weight" else values
+    return in_four_bits(values) if name == "output.weight" else values  # as all but the best logits see it
 
 
 def reference_logits(saved, target, states, tokens, pending, fault=None, **options):

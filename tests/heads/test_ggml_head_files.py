@@ -100,7 +100,8 @@ def test_types_follow_the_target_and_the_row_length(quant, layers, tiny, tmp_pat
         "fc": layers,
         "blk.0.ffn_down": "F16",
         "fc.bias": "F32",
-        "output": "Q4_0",
+        "output": "Q8_0",
+        "output.coarse": "Q4_0",
         "token_embd": "Q8_0",
     }
     assert types.items() >= expected.items()

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 from ggml_head_driver import Reply, Spy, opened, random_tokens, states_of
 from ggml_head_reference import TOLERANCE, distance, reference_logits, target_matrix
+from tiny import N_VOCAB
 
 from localspec.drafters.heads.eagle import KEPT_STATES
+from localspec.engine.heads.output import RESCORED
 from localspec.engine.kernels.binding import Hook
 from localspec.errors import CancelledError
 
@@ -84,6 +86,18 @@ def test_logits_equal_the_published_architectures(case, tiny, tmp_path):
     assert worst(saved, path, asked) < TOLERANCE
     for fault in faults:
         assert worst(saved, path, asked[:8], fault=fault) > 3 * TOLERANCE, fault
+
+
+def test_the_best_logits_are_finer_than_four_bits(tiny, tmp_path):
+    saved = made.vllm_medusa()
+    saved.tensors["lm_heads.0.weight"] = (
+        np.random.default_rng(0).standard_normal((N_VOCAB, 256), np.float32) / 64
+    )
+    with opened("medusa", saved.convert(tmp_path, tiny()), tiny()) as (head, target):
+        logits, args = Reply(head.drafter(0), target, random_tokens(9, 1), 5).first_token().ask([])
+    expected = reference_logits(saved, tiny(), *args)
+    errors = np.abs(logits - expected)[np.argsort(-expected)]
+    assert errors[: RESCORED // 2].mean() < errors[2 * RESCORED :].mean() / 5
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,5 @@
 """What the three networks share: weights, kernels, common layers and the output heads."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.engine.heads.graph import Executor, Graph, Tensor
+from localspec.engine.heads.output import Output
 from localspec.engine.heads.stored import Floats
 from localspec.engine.heads.weights import Weights
 from localspec.engine.kernels import binding
@@ -26,14 +26,14 @@ class Network:
     def __init__(self, path: Path, method: str, target: LlamaModel, knobs: Knobs) -> None:
         if not target.hook:
             raise IncompatibleError(
-                f"A {method} head needs our kernels, and {target.path.name} does not run on them here. "
+                f"The method {method} needs our kernels, and {target.path.name} does not run on them here. "
                 "Use another method."
             )
         self.method, self.knobs, self.n_vocab = method, knobs, target.n_vocab
         self.width: int = lib.llama_model_n_embd(target.handle)
         self.weights = Weights(path, method, target=target.path.name, width=self.width, n_vocab=self.n_vocab)
         self._token_map = self._read_token_map()
-        self._outputs: dict[str, tuple[Graph, Floats, Floats]] = {}
+        self._outputs: dict[str, Output] = {}
         size = target.weight_bytes + sum(each.data.size for each in self.weights.stored.values())
         hook = binding.Hook(
             target.hook.isa,
@@ -65,24 +65,14 @@ class Network:
     def project(self, name: str, feature: Floats) -> Floats:
         """A new array of logits for the whole vocabulary, from the output head of this name."""
         if name not in self._outputs:
-            self._outputs[name] = self._output_graph(name, len(feature))
-        graph, given, scores = self._outputs[name]
-        given[0] = feature
-        graph.run()
-        if not math.isfinite(scores.max()):
-            raise EngineError("Its logits are not finite.")
+            rows = self.n_vocab if self._token_map is None else len(self._token_map)
+            self._outputs[name] = Output(self.weights, self.executor, name, rows, len(feature))
+        scores = self._outputs[name].scores(feature)
         if self._token_map is None:
             return scores.copy()
         logits = np.full(self.n_vocab, -np.inf, np.float32)
         logits[self._token_map] = scores
         return logits
-
-    def _output_graph(self, name: str, size: int) -> tuple[Graph, Floats, Floats]:
-        graph, rows = Graph(self.executor), self.n_vocab if self._token_map is None else len(self._token_map)
-        with graph.building():
-            feature, given = graph.input("F32", size)
-            scores = graph.output(self.linear(graph, name, feature, rows, size))
-        return graph, given, scores
 
     def _read_token_map(self) -> NDArray[np.intp] | None:
         """The token of each row of the output heads, if they cover only part of the vocabulary."""

@@ -1,4 +1,4 @@
-"""What the converters of the heads that run on ggml share: checks, and the choice of each tensor's type."""
+"""What the converters of heads share: checks, and the choice of each tensor's type."""
 
 import math
 import re
@@ -13,6 +13,7 @@ from localspec.engine import ggml
 from localspec.engine.heads.stored import Floats, encode, stored_tensors
 from localspec.engine.heads.weights import FORMAT, MOST_LAYERS
 from localspec.errors import IncompatibleError, ModelFileError
+from localspec.models.convert.rope import rope_settings
 from localspec.models.heads.checkpoint import HeadCheckpoint
 from localspec.models.heads.ggml_file import Planned, write_head
 
@@ -25,9 +26,12 @@ class Conversion:
     """Name each tensor's place, then `write`. Every shape is checked before a value is read.
 
     keys: the checkpoint's tensors, by the names that the converter uses for them.
+    coarse_outputs: whether each output head also gets a four-bit copy, as engine.heads.output reads it.
     """
 
-    def __init__(self, checkpoint: HeadCheckpoint, target: Path, keys: dict[str, str]) -> None:
+    def __init__(
+        self, checkpoint: HeadCheckpoint, target: Path, keys: dict[str, str], *, coarse_outputs: bool = False
+    ) -> None:
         self._checkpoint, self._keys, self._target_name = checkpoint, keys, target.name
         self.shapes = {name: tuple(checkpoint.shapes[key]) for name, key in keys.items()}
         self._unused = set(keys)
@@ -39,8 +43,8 @@ class Conversion:
         self.n_vocab, self.width = embeddings.shape
         bits = 8 * sum(each.data.size for each in self._target.values())
         fine = bits > _FINE_BITS * sum(math.prod(each.shape) for each in self._target.values())
-        # The output head is most of a step's time. Embeddings are only looked up, so their size costs none.
-        self._types = {"layer": "Q8_0" if fine else "Q4_0", "output": "Q4_0", "embeddings": "Q8_0"}
+        self._layer_type = "Q8_0" if fine else "Q4_0"
+        self._coarse_outputs = coarse_outputs
 
     def refusal(self, problem: str) -> ModelFileError:
         return ModelFileError(f"Cannot convert {self._checkpoint.name}: {problem}.")
@@ -91,38 +95,55 @@ class Conversion:
     def ignore(self, pattern: str) -> None:
         self._unused -= {name for name in self._unused if re.fullmatch(pattern, name)}
 
-    def layer(self, source: str, name: str, *shape: int) -> None:
-        """Map a weight, and its bias if the checkpoint has one."""
-        self._map(f"{source}.weight", f"{name}.weight", shape, "layer")
+    def layer(self, source: str, name: str, *shape: int, rows: NDArray[Any] | None = None) -> None:
+        """Map a weight, and its bias if the checkpoint has one. `rows` reorders the weight's rows."""
+        self._map(f"{source}.weight", f"{name}.weight", shape, self._layer_type, rows)
         if f"{source}.bias" in self.shapes:
-            self._map(f"{source}.bias", f"{name}.bias", shape[:1], "layer")
+            self._map(f"{source}.bias", f"{name}.bias", shape[:1], self._layer_type)
 
     def embeddings(self, source: str | None, name: str, size: int) -> None:
         """Without a source, the target's."""
         if source is None:
-            self._borrow("token_embd.weight", f"{name}.weight", "embeddings")
+            self._borrow("token_embd.weight", f"{name}.weight", "Q8_0")
         else:
             self.require_vocabulary(self.matrix_shape(source)[0])
-            self._map(source, f"{name}.weight", (self.n_vocab, size), "embeddings")
+            self._map(source, f"{name}.weight", (self.n_vocab, size), "Q8_0")
 
     def output(
         self, source: str | None, name: str, size: int, tokens: NDArray[Any] | None = None, scale: float = 1.0
     ) -> None:
         """An output head, perhaps for only these tokens. Without a source, the target's."""
-        if source is None:
-            own = "output.weight" if "output.weight" in self._target else "token_embd.weight"
-            self._borrow(own, f"{name}.weight", "output", tokens, scale)
-            return
-        rows = self.matrix_shape(source)[0]
-        if tokens is not None and rows == len(tokens):
+        own = "output.weight" if "output.weight" in self._target else "token_embd.weight"
+        rows = self.matrix_shape(source)[0] if source else self.n_vocab
+        if source and tokens is not None and rows == len(tokens):
             tokens = None  # it was saved with just these rows
         else:
             self.require_vocabulary(rows)
-        self._map(source, f"{name}.weight", (rows, size), "output", tokens, scale)
+        for suffix, kind in (("weight", "Q8_0"), ("coarse.weight", "Q4_0")):
+            if source:
+                self._map(source, f"{name}.{suffix}", (rows, size), kind, tokens, scale)
+            else:
+                self._borrow(own, f"{name}.{suffix}", kind, tokens, scale)
+            if not self._coarse_outputs or self._planned[-1].type != "Q8_0":
+                break
 
-    def array(self, name: str, values: NDArray[np.int32] | Floats) -> None:
-        kind = "I32" if values.dtype == np.int32 else "F32"
+    def array(self, name: str, values: NDArray[Any]) -> None:
+        kind = {"int32": "I32", "int64": "I64", "float32": "F32"}[values.dtype.name]
         self._planned.append(Planned(name, kind, values.shape, lambda: [values]))
+
+    def rope(self, config: dict[str, Any], size: int) -> dict[str, Any]:
+        """The metadata of the rotary embedding, for attention heads of this size."""
+        try:
+            metadata, divisors = rope_settings({**config, "model_type": "llama"}, size, self._checkpoint.name)
+        except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            raise self.refusal(
+                f"the rope settings in config.json are incomplete or wrong ({error})"
+            ) from error
+        if not all(isinstance(value, str) or 0 < value < 2**31 for value in metadata.values()):
+            raise self.refusal("the rope settings in config.json are out of range")
+        if divisors is not None:
+            self.array("rope_freqs.weight", divisors)
+        return metadata
 
     def _shape(self, name: str) -> tuple[int, ...]:
         if name not in self.shapes:
@@ -134,7 +155,7 @@ class Conversion:
         source: str,
         name: str,
         shape: tuple[int, ...],
-        role: str,
+        kind: str,
         rows: NDArray[Any] | None = None,
         scale: float = 1.0,
     ) -> None:
@@ -150,32 +171,30 @@ class Conversion:
                 )
             return (values[part] for part in _parts(len(values), shape[-1], rows))
 
-        self._plan(name, shape if rows is None else (len(rows), shape[1]), role, read, scale)
+        self._plan(name, shape if rows is None else (len(rows), shape[1]), kind, read, scale)
 
     def _borrow(
-        self, source: str, name: str, role: str, rows: NDArray[Any] | None = None, scale: float = 1.0
+        self, source: str, name: str, kind: str, rows: NDArray[Any] | None = None, scale: float = 1.0
     ) -> None:
         stored = self._target[source]
         shape = (self.n_vocab if rows is None else len(rows), self.width)
         if stored.shape != (self.n_vocab, self.width):
             raise self.refusal(f"the {source} of {self._target_name} has an unusual shape")
-        if scale == 1 and stored.type in (
-            self._types[role],
-            "Q4_0",
-            "Q4_K",
-        ):  # no finer: rounding again would hurt
+        if scale == 1 and stored.type in (kind, "Q4_0", "Q4_K"):  # rounding it again would only hurt
             raw = stored.raw()
             chunks = lambda: (raw[part] for part in _parts(self.n_vocab, self.width, rows))  # noqa: E731
             self._planned.append(Planned(name, stored.type, shape, chunks))
         else:
             read = lambda: map(stored.take, _parts(self.n_vocab, self.width, rows))  # noqa: E731
-            self._plan(name, shape, role, read, scale)
+            self._plan(name, shape, kind, read, scale)
 
     def _plan(
-        self, name: str, shape: tuple[int, ...], role: str, read: Callable[[], Iterable[Floats]], scale: float
+        self, name: str, shape: tuple[int, ...], kind: str, read: Callable[[], Iterable[Floats]], scale: float
     ) -> None:
-        kind = self._types[role] if ggml.row_bytes(self._types[role], shape[-1]) else "F16"
-        kind = kind if len(shape) == 2 else "F32"
+        if len(shape) == 1:
+            kind = "F32"
+        elif not ggml.row_bytes(kind, shape[-1]):
+            kind = "F16"
 
         def chunks() -> Iterator[NDArray[Any]]:
             for values in read():

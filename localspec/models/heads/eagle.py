@@ -1,10 +1,8 @@
 """Converts an EAGLE or EAGLE-2 head. The two versions have the same weights."""
 
 from pathlib import Path
-from typing import Any
 
 from localspec.engine.heads.weights import FORMAT
-from localspec.models.convert.rope import rope_settings
 from localspec.models.heads.checkpoint import HeadCheckpoint
 from localspec.models.heads.conversion import Conversion
 
@@ -12,7 +10,8 @@ __all__ = ["FORMAT", "convert"]
 
 
 def convert(checkpoint: HeadCheckpoint, target: Path, out: Path) -> None:
-    work = Conversion(checkpoint, target, {key.removeprefix("model."): key for key in checkpoint.shapes})
+    keys = {key.removeprefix("model."): key for key in checkpoint.shapes}
+    work = Conversion(checkpoint, target, keys, coarse_outputs=True)
     nested = checkpoint.config.get("model")  # vLLM wraps the decoder's config
     config = {**checkpoint.config, **(nested if isinstance(nested, dict) else {})}
     width, joined = work.matrix_shape("fc.weight")
@@ -58,18 +57,6 @@ def convert(checkpoint: HeadCheckpoint, target: Path, out: Path) -> None:
         "attention.head_count_kv": kv_heads,
         "attention.key_length": size,
         "attention.layer_norm_rms_epsilon": work.factor(config, "rms_norm_eps", 1e-6),
-        **_rope(work, config, size, checkpoint.name),
+        **work.rope(config, size),
     }
     work.write(out, "eagle", metadata)
-
-
-def _rope(work: Conversion, config: dict[str, Any], size: int, name: str) -> dict[str, Any]:
-    try:
-        metadata, divisors = rope_settings({**config, "model_type": "llama"}, size, name)
-    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise work.refusal(f"the rope settings in config.json are incomplete or wrong ({error})") from error
-    if not all(isinstance(value, str) or 0 < value < 2**31 for value in metadata.values()):
-        raise work.refusal("the rope settings in config.json are out of range")
-    if divisors is not None:
-        work.array("rope_freqs.weight", divisors)
-    return metadata

@@ -1,4 +1,4 @@
-"""Writes the GGUF file of a head that runs on ggml, one piece of a tensor at a time."""
+"""Writes the GGUF file of a converted head, one piece of a tensor at a time."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -29,7 +29,7 @@ class Planned:
 
 
 def write_head(out: Path, method: str, metadata: dict[str, Any], tensors: list[Planned]) -> None:
-    """`out` appears only when it is complete. The keys of `metadata` lack the architecture's prefix."""
+    """`out` appears only when it is complete. Keys but the tokenizer's get the architecture's prefix."""
     with storage.atomic_path(out) as partial:
         writer = gguf.GGUFWriter(partial, method)
         adders: dict[type, Any] = {
@@ -37,9 +37,10 @@ def write_head(out: Path, method: str, metadata: dict[str, Any], tensors: list[P
             int: writer.add_uint32,
             float: writer.add_float32,
             str: writer.add_string,
+            list: writer.add_array,
         }
         for key, value in metadata.items():
-            adders[type(value)](f"{method}.{key}", value)
+            adders[type(value)](key if key.startswith("tokenizer.") else f"{method}.{key}", value)
         for tensor in tensors:
             kind = gguf.GGMLQuantizationType[tensor.type]
             writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.n_bytes, kind)

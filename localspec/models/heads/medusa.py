@@ -18,7 +18,7 @@ _PREFIX = re.compile(r"(?:.*\.)?medusa_heads?\.")
 
 def convert(checkpoint: HeadCheckpoint, target: Path, out: Path) -> None:
     """The tensors give the numbers of heads and layers, because published configs often misstate them."""
-    work, config = Conversion(checkpoint, target, _keys(checkpoint)), checkpoint.config
+    work, config = Conversion(checkpoint, target, _keys(checkpoint), coarse_outputs=True), checkpoint.config
     layers = work.numbered(r"blocks\.\d+\.layers\.#\.weight", "layers")
     heads = work.numbered(r"(?:blocks|lm_heads)\.#\..*", "heads")
     if not heads:

@@ -11,7 +11,8 @@ __all__ = ["FORMAT", "convert"]
 
 def convert(checkpoint: HeadCheckpoint, target: Path, out: Path) -> None:
     config = checkpoint.config
-    work = Conversion(checkpoint, target, {key.removeprefix("speculator."): key for key in checkpoint.shapes})
+    keys = {key.removeprefix("speculator."): key for key in checkpoint.shapes}
+    work = Conversion(checkpoint, target, keys, coarse_outputs=True)
     inner, width = work.matrix_shape("proj.0.weight")
     work.require_width(width)
     tied = bool(config.get("tie_weights"))
