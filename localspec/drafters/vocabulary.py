@@ -42,7 +42,7 @@ class DraftVocabulary:
     ) -> None:
         self.missing = _FIRST_MISSING
         self._size, self._limit, self._source = draft.n_vocab, limit, source
-        self._fixed, self._room = frozenset(fixed), room
+        self.fixed, self._room = frozenset(fixed), room
         self._rows = kept_rows(draft, fixed, room)
         self._added: OrderedDict[int, int] = OrderedDict()  # token: place, the longest unused first
         self._ceiling = np.full(self._size, -np.inf, np.float32)
@@ -51,10 +51,10 @@ class DraftVocabulary:
         self._rows.trim(True)
 
     def __contains__(self, token: int) -> bool:
-        return token in self._fixed or token in self._added
+        return token in self.fixed or token in self._added
 
     def add(self, tokens: Iterable[int]) -> None:
-        fixed, added = self._fixed, self._added
+        fixed, added = self.fixed, self._added
         for token in tokens:
             if token in added:
                 added.move_to_end(token)
@@ -98,7 +98,7 @@ class DraftVocabulary:
         return {
             "source": self._source,
             "whole": self._size,
-            "fixed": len(self._fixed),
+            "fixed": len(self.fixed),
             "added": len(self._added),
             "most_added": self._room,
             "missing_mass": round(self.missing, 4),
