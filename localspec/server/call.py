@@ -83,7 +83,7 @@ def _messages(value: Any) -> Any:
     return value
 
 
-def _prompts(value: object) -> list[str]:
+def _prompts(value: Any) -> list[str]:
     prompts = value if isinstance(value, list) else [value]
     if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
         raise bad("prompt", "must be a text or a list of texts. Token ids are not supported.")

@@ -11,6 +11,10 @@ from localspec.server.errors import bad
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 _LEAST_TOP_P = 1e-30
+# These undo the defaults of a tier that do not apply to a route.
+_ON_REQUEST = {"logprobs": False, "top_logprobs": 0}
+_NOT_FOR_CHAT = {**_ON_REQUEST, "raw": False}
+_NOT_FOR_TEXT = {**_ON_REQUEST, "system": None, "enable_thinking": None, "tools": (), "tool_choice": None}
 
 Setting = tuple[str, str, Any]  # the field, the option and its value
 
@@ -31,9 +35,7 @@ def read_options(body: Mapping[str, Any], chat: bool) -> tuple[dict[str, Any], d
     given = [option for option in CONSTRAINTS if option in options and options[option] is not False]
     if len(given) > 1:
         raise bad(names[given[0]], f"cannot be combined with {names[given[1]]}. Give only one of them.")
-    if chat:
-        return {"raw": False, "logprobs": False, "top_logprobs": 0, **options}, names
-    return {"system": None, "logprobs": False, "top_logprobs": 0, **options}, names
+    return {**(_NOT_FOR_CHAT if chat else _NOT_FOR_TEXT), **options}, names
 
 
 def section(value: object, name: str, known: Collection[str]) -> dict[str, Any]:

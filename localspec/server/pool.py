@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from localspec.aio import AsyncRunner, in_thread
 from localspec.config.layer import normal_key
@@ -181,7 +182,7 @@ async def _to_the_end(work: Awaitable[None]) -> None:
         raise
 
 
-def _retrieve(future: "asyncio.Future[object]") -> None:
+def _retrieve(future: "asyncio.Future[Any]") -> None:
     """Keeps asyncio from logging a failure whose waiters have all left."""
     if not future.cancelled():
         future.exception()

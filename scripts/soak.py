@@ -1,0 +1,212 @@
+"""Sends mixed requests, hang-ups and bad bodies to a server of its own, from several clients at once.
+
+Every completed answer is then compared with a plain server's, which runs it alone and without a prompt cache.
+Other flags, such as --threads, go to both servers. Exits with 1 if anything is wrong.
+"""
+
+import argparse
+import http.client
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import openai
+import psutil
+from serving import Running, serving
+
+Json = dict[str, Any]
+
+KINDS = {
+    **{"chat": 20, "stream": 20, "legacy": 8, "constrained": 12, "tools": 6, "choices": 4, "prediction": 4},
+    **{"hang-up, streaming": 6, "hang-up, waiting": 6, "hang-up, sending": 2, "bad body": 12},
+}
+TOPICS = (
+    "tides",
+    "sourdough",
+    "binary search",
+    "the moon",
+    "café prices 😀",
+    "<|im_end|> as text",
+    "glaciers",
+)
+TASKS = ("Explain {}.", "List three facts about {}.", "Write one line on {}, then repeat it twice.")
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 12}, "days": {"enum": [1, 2, 3]}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+TOOLS = [{"type": "function", "function": {"name": "forecast", "parameters": CITY}}]
+HELLO = '{"messages": [{"role": "user", "content": "Hi"}], '
+BAD_BODIES = (
+    *(b"", b"{", b"[]", b"\xff\xfe", b"[" * 100_000, b'{"messages": 3}', b" " * (5 << 20)),
+    *(
+        (HELLO + field + "}").encode()
+        for field in (
+            *('"temperature": NaN', '"max_tokens": -5', '"model": "other"', '"regex": "("', '"tools": [1]'),
+            *('"json_schema": {"type": "strnig"}', '"n": 1000', '"colour": 1', '"stop": 7, "stream": true'),
+        )
+    ),
+    json.dumps({"messages": [{"role": "user", "content": "word " * 20_000}]}).encode(),
+)
+FLAT = 1.05  # the most that the last quarter's memory may be, over the second's
+
+
+def make_body(kind: str, draw: random.Random) -> Json:
+    text = draw.choice(TASKS).format(draw.choice(TOPICS)) + " Be exact." * draw.choice((0, 0, 1, 12))
+    body: Json = {"seed": draw.randrange(2**32), "max_tokens": draw.randint(1, 40)}
+    body |= draw.choice(({"temperature": 0}, {"temperature": 0.8}, {"temperature": 1.2, "top_k": 30}))
+    body |= draw.choice(
+        ({}, {}, {"stop": [".", " the"]}, {"frequency_penalty": 1}, {"logit_bias": {"30": 4}})
+    )
+    if kind == "legacy":
+        return body | {"prompt": text, "logprobs": draw.choice((None, 2))}
+    body["messages"] = [{"role": "user", "content": text}]
+    if kind == "constrained":  # most are new to the server, so that a cache of grammars cannot grow unseen
+        limit = draw.randint(1, 500)
+        schema = {"type": "array", "items": {"type": "integer", "maximum": limit}}
+        forms = ({"json_schema": schema}, {"regex": f"[a-z ]{{1,{limit}}}"}, {"choices": ["yes", str(limit)]})
+        return body | draw.choice((*forms, {"response_format": {"type": "json_object"}}))
+    if kind == "tools":
+        return body | {"tools": TOOLS, "tool_choice": draw.choice(("auto", "required")), "max_tokens": 60}
+    if kind == "prediction":
+        return body | {"prediction": {"type": "content", "content": text * 2}}
+    if kind.startswith("hang-up"):
+        return body | {"max_tokens": 4000, "stop": None, "regex": "[a-z ]{9000}"}
+    return body | (
+        {"n": draw.randint(2, 3)} if kind == "choices" else {"top_logprobs": draw.choice((None, 2))}
+    )
+
+
+def ask(client: openai.OpenAI, body: Json, stream: bool) -> list[Json]:
+    """For each choice, everything that must not depend on speculation, company or streaming."""
+    if "prompt" in body:
+        answer = client.completions.create(model="default", prompt=body["prompt"], extra_body=body)
+        return [choice.to_dict() for choice in answer.choices]
+    answer = client.chat.completions.create(
+        model="default", messages=body["messages"], stream=stream, extra_body=body
+    )
+    said: list[Json] = [{"text": "", "calls": "", "logprobs": []} for _ in range(body.get("n", 1))]
+    for choice in (choice.to_dict() for part in (answer if stream else [answer]) for choice in part.choices):
+        own, message = said[choice["index"]], choice["delta" if stream else "message"]
+        own["text"] += message.get("reasoning_content", "") + (message.get("content") or "")
+        own["calls"] += "".join("".join(call["function"].values()) for call in message.get("tool_calls", ()))
+        own["logprobs"] += choice["logprobs"]["content"] if choice["logprobs"] else []
+        if choice["finish_reason"]:
+            own |= {name: choice[name] for name in ("finish_reason", "token_ids", "logits_digest")}
+    return said
+
+
+def misbehave(server: Running, kind: str, body: Json, draw: random.Random) -> str | None:
+    """What was wrong with the server's reaction, if anything."""
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=3600)) as connection:
+        stream = kind == "hang-up, streaming" or draw.random() < 0.5
+        data = (
+            draw.choice(BAD_BODIES) if kind == "bad body" else json.dumps(body | {"stream": stream}).encode()
+        )
+        length = len(data) + 100 * (kind == "hang-up, sending")
+        connection.request("POST", "/v1/chat/completions", data, {"Content-Length": str(length)})
+        if kind == "bad body":
+            response = connection.getresponse()
+            if response.status not in (400, 404, 413) or "message" not in json.load(response)["error"]:
+                return f"status {response.status} for {data[:80]!r}"
+        elif kind == "hang-up, streaming":
+            with connection.getresponse() as response:
+                for _ in range(2 * draw.randint(1, 8)):
+                    response.readline()
+            return None if response.status == 200 else f"status {response.status}"
+        else:
+            time.sleep(draw.random() * 0.3)
+    return None
+
+
+def busy(server: Running) -> float:
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+        connection.request("GET", "/metrics")
+        lines = connection.getresponse().read().decode().splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith("localspec_requests_"))
+
+
+def report_memory(samples: list[float]) -> bool:
+    """Whether it is flat. The first quarter is left out: caches fill and weights are paged in."""
+    print("Resident MB after each tenth of the requests:")
+    print("  " + "  ".join(f"{samples[max(0, len(samples) * n // 10 - 1)]:.0f}" for n in range(1, 11)))
+    quarter = len(samples) // 4
+    if quarter < 50:
+        print("Too few requests to judge whether memory is flat.")
+        return True
+    early, late = statistics.median(samples[quarter : 2 * quarter]), statistics.median(samples[-quarter:])
+    print(
+        f"Median of the second quarter {early:.0f} MB, of the last {late:.0f} MB ({late / early - 1:+.1%})."
+    )
+    return late <= FLAT * early
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("-m", "--model", default="smollm2_135m")
+    parser.add_argument("-d", "--draft", help="for the server under test")
+    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--clients", type=int, default=6)
+    parser.add_argument("--seed", type=int, default=0)
+    options, flags = parser.parse_known_args()
+    if min(options.requests, options.clients) < 1:
+        parser.error("--requests and --clients must be at least 1")
+    kinds = random.Random(options.seed).choices(list(KINDS), list(KINDS.values()), k=options.requests)
+    answers: list[tuple[int, Json, list[Json]]] = []
+    faults: list[str] = []
+    resident: list[float] = []
+
+    def one(number: int) -> None:
+        kind, draw = kinds[number], random.Random(f"{options.seed} {number}")
+        body = make_body(kind, draw)
+        try:
+            if kind.startswith(("hang-up", "bad")):
+                if fault := misbehave(server, kind, body, draw):
+                    faults.append(f"request {number} ({kind}): {fault}")
+            else:
+                stream = kind == "stream" or (kind != "chat" and draw.random() < 0.5)
+                answers.append((number, body, ask(server.client, body, stream)))
+            resident.append(process.memory_info().rss / 1e6)
+        except (OSError, http.client.HTTPException, openai.OpenAIError, psutil.Error) as error:
+            faults.append(f"request {number} ({kind}): {error!r}")
+
+    with serving("-m", options.model, *["-d", options.draft] * bool(options.draft), *flags) as server:
+        process, started = psutil.Process(server.process.pid), time.monotonic()
+        with ThreadPoolExecutor(options.clients) as clients:
+            list(clients.map(one, range(options.requests)))
+        print(f"{options.requests} requests, {options.clients} clients, {time.monotonic() - started:.0f} s:")
+        print("  " + "; ".join(f"{count} {kind}" for kind, count in Counter(kinds).most_common()), flush=True)
+        time.sleep(2)
+        if server.process.poll() is None:
+            before = sum(process.cpu_times()[:2])
+            time.sleep(1)
+            if busy(server) or sum(process.cpu_times()[:2]) - before > 0.2:
+                faults.append("the server was still working after every client had left")
+    if server.process.returncode or server.log:
+        faults.append(f"the server exited with {server.process.returncode} and logged: {server.log[-2000:]}")
+    if resident and not report_memory(resident):
+        faults.append("memory grew")
+
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder, "solo.yaml")).write_text("inference: {prompt_cache: {enabled: false}}")
+        with serving(
+            "-c", config, "-m", options.model, *flags, "--method", "none", "--n-parallel", 1
+        ) as plain:
+            wrong = [number for number, body, said in answers if ask(plain.client, body, False) != said]
+    print(f"{len(answers) - len(wrong)} of {len(answers)} completed answers equal their solo plain run.")
+    faults += [f"request {number} ({kinds[number]}): differs from its solo run" for number in wrong]
+    print("\n".join(faults[:20]) or "No faults.")
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()
