@@ -55,9 +55,7 @@ def layer_ids_problem(target: Header, layers: Sequence[Any]) -> str | None:
     most = count if target.architecture in LAST_OUTPUT else count - 1
     for layer in layers:
         if type(layer) is not int or not 0 <= layer <= most:
-            return (
-                f"reads the input of layer {layer!r:.40}, and the target has {count} layers (0 to {count - 1})"
-            )
+            return f"reads the input of layer {layer!r:.40}, and the target has {count} layers, from 0"
     return None
 
 
