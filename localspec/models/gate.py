@@ -161,7 +161,11 @@ def _cannot_speculate(model: _Facts) -> str | None:
     from localspec.engine import probe
 
     if model.architecture is None:
-        return None
+        found = identify(model.ref)
+        is_head = found.certain and found.method != ORDINARY
+        return (
+            f"is a draft head ({found.method}), which cannot run as a model of its own" if is_head else None
+        )
     if problem := _cannot_run(model.architecture, model.header):
         return problem
     traits = probe.traits(model.architecture)

@@ -157,6 +157,7 @@ def test_the_gate_names_a_mismatch_and_nothing_is_converted(tiny, tmp_path, head
 
 def test_the_gate_on_hybrids_mtp_layers_and_the_registrys_heads(tiny, tmp_path):
     head = resolve(write_head(tmp_path / "head", medusa()))
+    assert "is a draft head (medusa)" in judge(head, None).reason
     assert "is a hybrid model" in judge(resolve(tiny("hybrid")), head).reason
     assert "holds no MTP layers" in judge(resolve(tiny()), None, "mtp").reason
     with pytest.raises(IncompatibleError, match="holds no MTP layers"):
