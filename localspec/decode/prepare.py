@@ -1,6 +1,7 @@
 """From a prompt and its options to a request that is ready to decode."""
 
 import json
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from localspec.config.request import RequestOptions
@@ -20,6 +21,9 @@ class RequestMaker:
         self._vocabulary, self._context_length, self._exact = vocabulary, context_length, exact
         self._prompts = PromptEncoder(vocabulary, context_length)
         self._grammars = Grammars(vocabulary)
+        self._checked = lru_cache(4)(
+            partial(_checked, self._grammars)
+        )  # agents send the same tools each turn
 
     def make(self, prompt: str | Messages, options: RequestOptions) -> Request:
         """Everything that can be wrong with a request is refused here, before any token is made."""
@@ -53,7 +57,7 @@ class RequestMaker:
         if options.enable_thinking is False and (functions or options.constraint):
             thinking = None
         if functions:
-            checked = [self._checked(function) for function in functions]
+            checked = self._checked(json.dumps(functions))
             several = options.parallel_tool_calls and mode != "function"
             calling = Calling(self._prompts.call_format, checked, mode != "auto", several)
         elif not thinking:
@@ -61,7 +65,13 @@ class RequestMaker:
         answer = self._grammars.expression(options)
         return ReplyParser(self._prompts.dialect.symbols, thinking, prompt.opened, calling, answer)
 
-    def _checked(self, function: Function) -> Function:
-        schema = arguments_schema(function)
-        expression = self._grammars.check_schema(schema, f"tools ({function['name']})")
-        return {"name": function["name"], "parameters": json.loads(expression.removeprefix("%json "))}
+
+def _checked(grammars: Grammars, functions: str) -> list[Function]:
+    """The functions in this JSON text, each with its schema as the grammar will enforce it."""
+    checked = []
+    for function in json.loads(functions):
+        expression = grammars.check_schema(arguments_schema(function), f"tools ({function['name']})")
+        checked.append(
+            {"name": function["name"], "parameters": json.loads(expression.removeprefix("%json "))}
+        )
+    return checked

@@ -91,11 +91,12 @@ class Request:
         return token
 
     def _logprob(self, logits: Logits, token: int) -> Logprob:
-        def text(token: int) -> str:
-            return self.vocabulary.piece(token).decode(errors="replace")
+        def entry(token: int, value: float, top: tuple[Logprob, ...] = ()) -> Logprob:
+            piece = self.vocabulary.piece(token)
+            return Logprob(token, piece.decode(errors="replace"), value, top, piece)
 
         own, best = top_logprobs(logits, token, self.options.top_logprobs)
-        return Logprob(token, text(token), own, tuple(Logprob(t, text(t), value) for t, value in best))
+        return entry(token, own, tuple(entry(*pair) for pair in best))
 
     def _result(self, finish_reason: FinishReason) -> Result:
         return Result(

@@ -44,6 +44,7 @@ class Logprob:
     text: str
     logprob: float
     top: tuple["Logprob", ...] = ()  # the likeliest tokens at this position
+    piece: bytes = b""  # the token's bytes; `text` has U+FFFD for part of a character
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -18,10 +18,8 @@ def marker(mark: Marker) -> str:
     return literal(mark.text) if mark.token is None else f"<[{mark.token}]>"
 
 
-def free_text(without: str | None, shortest: int, longest: int | None) -> str:
-    """The body of a terminal for any text of this many characters that does not contain `without`."""
-    text = f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/"
-    return f"({text} & ~({ANY} {literal(without)} {ANY}))" if without else text
+def characters(shortest: int, longest: int | None) -> str:
+    return f"/(?s:.{{{shortest},{'' if longest is None else longest}}})/"
 
 
 class Lark:
@@ -57,6 +55,19 @@ class Lark:
         if mark.token is None:
             return self._shared("r", "[lazy]", f"{ANY} {marker(mark)}")
         return self.rule(f"{SOME}? {marker(mark)}")
+
+    def enclosed(self, start: str, shortest: int, longest: int | None, end: str) -> str:
+        """`start`, text of `shortest` (0 or 1) to `longest` characters, and then the first `end`.
+
+        `end` is a terminal that begins with a line break, `</` or `<|`. Saying "without `end`" with `&` and
+        `~` would allow any minimum, but llguidance can run out of fuel on that in the middle of a reply.
+        """
+        text = characters(0, longest)
+        if shortest:
+            heads = [("/[^<\\n]/", 1), ("/<[^<\\n|\\/]/", 2)]
+            fitting = [(head, longest and longest - n) for head, n in heads if (longest or n) >= n]
+            text = " | ".join(f"{head} {characters(0, rest)}" for head, rest in fitting)
+        return self._shared("r", "[lazy]", f"{literal(start)} ({text}) {end}")
 
     def text(self, start: str) -> str:
         return "\n".join(["%llguidance {}", f"start: {start}", *self._lines, ""])

@@ -44,7 +44,7 @@ class PromptEncoder:
     def call_format(self) -> CallFormat:
         """The template's own format, if a trial shows that it renders tools, calls and results."""
         call = {"id": "a", "type": "function", "function": {"name": "trial_call", "arguments": {}}}
-        messages = [
+        messages: list[Message] = [
             {"role": "user", "content": "Hello"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "trial_result", "tool_call_id": "a", "name": "f"},
@@ -69,7 +69,7 @@ class PromptEncoder:
         elif options.enable_thinking and not self._warned:
             self._warned = True
             logging.getLogger("localspec").warning(
-                "enable_thinking is set, but the model's chat template has no reasoning block of a known kind."
+                "enable_thinking is set, but the chat template has no reasoning block of a known kind."
             )
         return Prompt(self._tokens(segments), thinking, opened)
 

@@ -8,12 +8,15 @@ from typing import Any
 from localspec.config.tools import Function
 from localspec.text.calls.base import ArgumentReader, CallFormat, read_object
 from localspec.text.calls.schema import Parameters, Schema, bounds, members, scalars
-from localspec.text.lark import Lark, free_text, literal, marker
+from localspec.text.lark import Lark, characters, literal, marker
 from localspec.text.scanner import Marker, Markers
 
 _KEY = r"[\w.$@-]+"
 _MOST_RULES = 400  # llguidance follows one rule into the next on the native stack
-_ANYTHING = [{"enum": [None, True, False]}, *({"type": t} for t in ("string", "number", "array", "object"))]
+_ANYTHING: list[dict[str, Any]] = [
+    {"enum": [None, True, False]},
+    *({"type": t} for t in ("string", "number", "array", "object")),
+]
 
 
 class Gemma(CallFormat):
@@ -88,15 +91,15 @@ class _Values:
     def _string(self, shortest: int, longest: int | None) -> str:
         quote = marker(self._quote)
         if self._quote.token is None:
-            return self._lark.terminal(f"{quote} {free_text(self._quote.text, shortest, longest)} {quote}")
-        inside = self._lark.terminal(free_text(None, max(shortest, 1), longest)) if longest != 0 else '""'
+            return self._lark.enclosed(self._quote.text, shortest, longest, quote)
+        inside = self._lark.terminal(characters(max(shortest, 1), longest)) if longest != 0 else '""'
         return f"{quote} {inside}{'' if shortest else '?'} {quote}"
 
     def _object(self, listed: list[tuple[str, Schema, bool]]) -> str:
         """The template sorts the keys, so the model expects to write them in that order."""
         self._members += len(listed)
         first = rest = '""'  # the properties from here on, when none was written yet and when one was
-        for name, schema, required in reversed(sorted(listed, key=lambda member: member[0].lower())):
+        for name, schema, required in sorted(listed, key=lambda member: member[0].lower(), reverse=True):
             key = name if re.fullmatch(_KEY, name) else json.dumps(name, ensure_ascii=False)
             member = f"{literal(key + ':')} {self._name(schema)}"
             first = self._lark.rule(f"{member} {rest}", *([] if required else [first]))

@@ -26,7 +26,7 @@ _BY_TYPE = {
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
 _KEYWORDS = {"type", "enum", "const"}.union(_COMBINING, *_BY_TYPE.values())
 _REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\w+)"')
-_SCALARS = {
+_SCALARS: dict[str, list[type]] = {
     "null": [type(None)],
     "boolean": [bool],
     "integer": [int],
@@ -89,9 +89,10 @@ class Parameters:
 
 
 def arguments_schema(function: Function) -> dict[str, Any]:
-    """A function takes an object. One that lists its parameters takes no others, unless it says so."""
-    schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
-    return {"additionalProperties": False, **schema} if _lists_all(schema) else schema
+    """A function takes an object. One that lists no parameters takes none, unless it says so."""
+    schema: dict[str, Any] = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
+    empty = schema.get("properties") == {} and _lists_all(schema)
+    return {"additionalProperties": False, **schema} if empty else schema
 
 
 def members(branch: Mapping[str, Any]) -> list[tuple[str, Schema, bool]] | None:
@@ -111,6 +112,7 @@ def bounds(branch: Mapping[str, Any], kind: str) -> tuple[int, int | None] | Non
         return None
     least, most = int(branch.get(low, 0)), int(branch[high]) if high in branch else None
     usable = least <= (_LONGEST_BOUND if most is None else most) <= _LONGEST_BOUND
+    usable &= kind == "array" or least <= 1  # see Lark.enclosed
     return (least, most) if usable and not isinstance(branch.get("items"), list) else None
 
 

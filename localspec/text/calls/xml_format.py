@@ -12,7 +12,7 @@ from localspec.config.tools import Function
 from localspec.text.calls.base import ArgumentReader, CallFormat, escaped, read_object
 from localspec.text.calls.json_formats import tagged_calls
 from localspec.text.calls.schema import Parameters, Schema, bounds, members, scalars
-from localspec.text.lark import Lark, free_text, literal
+from localspec.text.lark import Lark, literal
 from localspec.text.scanner import Markers, Reading, Scanner, Sink
 
 _TAG = "</parameter>"
@@ -73,9 +73,7 @@ def _value(lark: Lark, parameters: Parameters, schema: Schema) -> tuple[str, _Va
     elif lengths and len(lengths) + len(numbers) == len(others):
         value.raw, value.rather = True, tuple(cls for kind in numbers for cls in _NUMBERS[kind])
     if value.raw:
-        for shortest, longest in lengths:
-            end = literal(_END) if shortest else f'"\\n"? {literal(_TAG)}'
-            choices.append(lark.terminal(f"{free_text(_TAG, shortest, longest)} {end}"))
+        choices += [lark.enclosed("", *limits, f'"\\n"? {literal(_TAG)}') for limits in lengths]
     elif others or not choices:
         choices.append(f"{lark.rule(parameters.json({'anyOf': others}))} {literal(_END)}")
     return lark.rule(*choices), value
