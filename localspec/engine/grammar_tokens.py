@@ -31,6 +31,7 @@ class GrammarTokens:
         self.pieces, self.of_byte = tokens.tokens, tokens.of_byte
         # One more, for the end token that llguidance adds to a vocabulary without any.
         self.first_bytes = np.frombuffer(bytes(piece[0] for piece in self.pieces) + _SPECIAL, np.uint8)
+        self.special = np.flatnonzero(self.first_bytes[:-1] == _SPECIAL[0])
 
 
 class _Tokens:

@@ -59,7 +59,9 @@ def _winner_first(found: Ranked, count: int) -> Ranked:
 
 
 def _leaders(speeds: Doubles, temperature: float, count: int) -> Ranked:
-    running = np.flatnonzero(speeds)
+    running = (speeds > 0).nonzero()[0]
+    if len(running) == 1:
+        return [(running.item(0), 1.0)]
     speeds = speeds[running]
     with np.errstate(under="ignore"):
         shares = (speeds / speeds.max()) ** temperature
@@ -83,6 +85,8 @@ def _race_inside(candidates: Candidates, first: int, key: str) -> Doubles:
         start, end = ids.searchsorted((first, first + BUCKET))
         inside = np.zeros(BUCKET, np.float32)
         inside[ids[start:end] - first] = weights[start:end]
+        if end - start == 1:  # no race to run
+            return inside.astype(np.float64)
     return _race(inside, f"{key}/{first}")
 
 

@@ -22,7 +22,7 @@ _WORDS = re.compile(
 
 
 def checked_lark(text: str, check_schema: Callable[[str, str], str]) -> str:
-    """`text`, with each `%json` schema replaced by what `check_schema` makes of it. Lines keep their numbers."""
+    """`text`, with each `%json` schema replaced by what `check_schema` makes of it, on as many lines."""
     parts, at, counts = [], 0, {"rule": 0, "bracket": 0}
     while word := _WORDS.search(text, at):
         kept, end = word[0], word.end()

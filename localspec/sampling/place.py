@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from localspec.engine.grammar_tokens import GrammarTokens
 from localspec.sampling.ranking import Ids
@@ -66,7 +67,13 @@ class Place:
 
     def allowed(self) -> Ids:
         """In order of id. Once the grammar has ended, these are the end tokens."""
-        return _mask(self.matcher) if self.only is None else np.array([self.only], np.intp)
+        if self.only is not None:
+            return np.array([self.only], np.intp)
+        mask, special = _mask(self.matcher), self._tokens.special
+        if not self.ended and not self.failed:  # a lexeme negated with ~ puts special tokens in the mask
+            for token in special[mask[special]].tolist():
+                mask[token] = self._takes(token)
+        return np.flatnonzero(mask)
 
     def after(self, token: int) -> "Place":
         matcher, known = self.matcher.deep_copy(), self._known
@@ -89,7 +96,7 @@ class Place:
                 break
             if matcher is self._known.beyond:
                 matcher = matcher.deep_copy()
-            allowed = _mask(matcher)
+            allowed = np.flatnonzero(_mask(matcher))
             first = tokens.first_bytes[allowed]
             byte = tokens.of_byte.get(first.item(0)) if len(first) and (first == first[0]).all() else None
             if byte is None or byte not in allowed:
@@ -111,6 +118,6 @@ class Place:
         return False
 
 
-def _mask(matcher: "LLMatcher") -> Ids:
+def _mask(matcher: "LLMatcher") -> NDArray[np.bool_]:
     bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-    return np.flatnonzero(bits.view(np.bool_))
+    return bits.view(np.bool_)

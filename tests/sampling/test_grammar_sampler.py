@@ -129,6 +129,12 @@ def test_every_end_token_ends_a_complete_reply_and_no_other_special_token_is_tex
     assert sampler.ends([*byte_ids("a"), END_OF_TEXT]) and sampler.ends([*byte_ids("a"), EOS])
 
 
+def test_a_negated_lexeme_matches_no_special_token(bpe):
+    vocabulary, grammars = bpe
+    allowed = Cursor(grammars.lark("start: NOT_A\nNOT_A: ~/a?/")).place.allowed().tolist()
+    assert len(allowed) > 256 and all(map(vocabulary.piece, allowed))
+
+
 @pytest.mark.parametrize("grammar", ['start: <|im_start|> "a" <[300]>', 'root ::= <[2]> "a" <[300]>'])
 def test_a_grammar_can_name_tokens(bpe, grammar):
     vocabulary, grammars = bpe
