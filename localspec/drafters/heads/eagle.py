@@ -90,6 +90,7 @@ class EagleDrafter(HeadDrafter):
         self._follow(tokens)
 
     def logits(self, tokens: list[int], pending: list[int]) -> Floats:
+        self._follow(tokens)
         node, trunk = self._nodes.get(()) or self._root(), len(self._positions)
         for depth, token in enumerate(pending):
             branch = tuple(pending[: depth + 1])
