@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from localspec.config.settings import HEAD_METHODS, ModelSettings, RunnerSettings
+from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.config.tuned import in_force
 from localspec.drafting import Source
 from localspec.engine.worker import on_engine_thread
@@ -11,6 +11,7 @@ from localspec.errors import ConfigError, IncompatibleError, LocalSpecError
 from localspec.loaded import Loaded
 from localspec.models.fetch import fetch, local_path
 from localspec.models.gate import judge, require_runnable
+from localspec.models.heads.resolve import resolve_head
 from localspec.models.progress import Progress, silent
 
 __all__ = ["Loaded", "load"]
@@ -75,25 +76,21 @@ def _admit(settings: RunnerSettings, draft: ModelSettings | None) -> tuple[bool,
 def _fetch_source(
     settings: RunnerSettings, draft: ModelSettings | None, target: Path, progress: Progress | None
 ) -> Source | None:
-    speculative = settings.speculative
-    if speculative.draft or speculative.method in HEAD_METHODS:
-        return _named_source(settings, draft, target, progress)
+    """A draft that nobody asked for may fail."""
     try:
-        return (
-            Source("draft_model", draft.ref.name, fetch(draft.ref, progress), draft.knobs) if draft else None
-        )
+        return _resolve_source(settings, draft, target, progress)
     except LocalSpecError as error:
+        if settings.speculative.draft or settings.speculative.method != "auto":
+            raise
         log.warning("The recommended draft model is not used. %s", error)
         return None
 
 
-def _named_source(
+def _resolve_source(
     settings: RunnerSettings, draft: ModelSettings | None, target: Path, progress: Progress | None
 ) -> Source | None:
-    from localspec.models.heads.resolve import resolve_head
-
     speculative = settings.speculative
-    if not draft and speculative.method != "mtp":  # the gate has turned it down
+    if not draft and speculative.method != "mtp":
         return None
     head = resolve_head(_stated_method(settings), draft.ref if draft else None, target, progress)
     name = (draft or settings.target).ref.name

@@ -8,6 +8,7 @@ from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.errors import IncompatibleError, LocalSpecError
 from localspec.models.fetch import fetch, local_path
 from localspec.models.gate import judge
+from localspec.models.heads.detect import identify
 from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef, recommended_draft, resolve
 
@@ -29,6 +30,10 @@ def fetch_pair(target: ModelRef, draft: ModelRef, progress: Progress | None) -> 
     for _ in range(2):
         if not (verdict := judge(target, draft)).ok:
             raise IncompatibleError(verdict.reason)
+        if identify(draft).method != "draft_model":
+            raise IncompatibleError(
+                f"{draft.name} is a learned head, and sweep and tune compare draft models. Use bench for it."
+            )
         fetch(target, progress)
         fetch(draft, progress)
 

@@ -1,6 +1,5 @@
 """Measures drafts by fixed draft length by threads, each beside plain decoding."""
 
-import copy
 import logging
 import statistics
 from collections.abc import Callable, Sequence
@@ -82,13 +81,13 @@ class _Fixed(Ours):
     """Always drafts `length` tokens. It keeps the prompt cache, because a sweep times only decoding."""
 
     def __init__(self, loaded: Loaded, length: int) -> None:
-        view = copy.copy(loaded)
-        speculative = loaded.settings.speculative.model_copy(update={"num_speculative_tokens": length or 1})
-        view.settings = loaded.settings.model_copy(update={"speculative": speculative})
-        super().__init__(str(length or _PLAIN), view, ("draft_model",) if length else ())
+        super().__init__(str(length or _PLAIN), loaded, ("draft_model",) if length else ())
+        self._length = length
 
     def prepare(self, repeat: int, cold: bool) -> None:
         super().prepare(repeat, cold=False)
+        if self.decoder.planner:
+            self.decoder.planner.limits.max_draft = self._length
 
 
 def sweep(plan: Plan, advance: Callable[[int, int], None], fresh: bool = False) -> list[SweepRow]:
@@ -109,7 +108,12 @@ def sweep(plan: Plan, advance: Callable[[int, int], None], fresh: bool = False) 
         missing = [step for step in grid if _key(number, *step) not in saved.steps]
         if not missing:
             continue
-        fixed = {"method": "draft_model", "adaptive": False, "num_speculative_tokens": max(plan.lengths)}
+        fixed = {
+            "method": "draft_model",
+            "adaptive": False,
+            "token_tree": None,
+            "num_speculative_tokens": max(plan.lengths),
+        }
         with closing(load(with_draft(plan.settings, draft, **fixed), None)) as loaded:
             check_prompts(loaded, plan.prompts, plan.options)
             for threads, index in missing:

@@ -7,17 +7,17 @@ from numpy.typing import NDArray
 
 Timing = tuple[int, int, float]  # rows, cached tokens, seconds
 
-# In units of a one-row pass: the base, each extra row, what the second row and the second to fourth save by
+# In units of a one-row pass: the base, each extra row, what rows up to the second, fourth and sixth save by
 # overlapping with the wait for memory, and attention for each 1,000 cached tokens: once, and for each row.
-_PRIOR = np.array([1.0, 0.25, -0.1, -0.04, 0.1, 0.03])
-_PRIOR_SPREAD = np.array([0.3, 0.2, 0.1, 0.06, 0.15, 0.04])
+_PRIOR = np.array([1.0, 0.25, -0.07, -0.04, -0.03, 0.1, 0.03])
+_PRIOR_SPREAD = np.array([0.3, 0.2, 0.1, 0.06, 0.05, 0.15, 0.04])
 _NOISE = 0.08  # of one timing, relative to it
 _DRIFT = 0.01  # of the machine's speed from one pass to the next
 
 
 def _features(rows: int, cached: int) -> tuple[float, ...]:
     extra, length = rows - 1, (cached + (rows - 1) / 2) / 1000
-    return 1.0, extra, min(extra, 1), min(extra, 3), length, extra * length
+    return 1.0, extra, min(extra, 1), min(extra, 3), min(extra, 5), length, extra * length
 
 
 class Costs:

@@ -15,7 +15,7 @@ SHARED_CHUNK = 48  # the same while other requests are decoding, which wait for 
 
 
 class Decoder:
-    """Serves a request for each of the target's slots. Between rounds a slot holds all tokens but the newest."""
+    """Serves a request in each slot of the target. Between rounds a slot holds all tokens but the newest."""
 
     def __init__(
         self,

@@ -70,7 +70,7 @@ class Planner:
             drafter.begin(request.tokens)
 
     def read(self, slot: int, request: Request, done: int, states: States | None) -> None:
-        """The target has read the prompt up to `done`. At its end a costly drafter reads it too, if that pays."""
+        """The target has read the prompt up to `done`. At its end a costly drafter may read it too."""
         if not self._round.requests:
             self._round.cached = max(done - self._round.reading, 0)
         if states is not None and len(states):

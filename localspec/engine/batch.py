@@ -27,7 +27,7 @@ def count_branches(parents: Sequence[int]) -> int:
 def tree_rows(
     tokens: Sequence[int], parents: Sequence[int], position: int, sequences: Sequence[int]
 ) -> list[Row]:
-    """Each leaf takes one of the `sequences`, and every other token belongs to those of the leaves below it."""
+    """Each leaf takes one of the `sequences`, and any other token has those of the leaves below it."""
     below: list[list[int]] = [[] for _ in tokens]
     inner = set(parents)
     for at, sequence in zip((at for at in range(len(tokens)) if at not in inner), sequences, strict=True):

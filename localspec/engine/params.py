@@ -102,7 +102,7 @@ def longest_context(header: Header) -> int:
 
 
 def why_rows_cannot_mix(knobs: Knobs, header: Header, slots: int) -> str | None:
-    """None if a pass can hold several sequences, of requests or of a tree, without changing any one's bits."""
+    """None if a pass can hold several sequences, of requests or of a tree, without changing their bits."""
     if not knobs.flash_attn:
         return "flash_attn is off"
     context = knobs.context_length or min(trained_context(header), DEFAULT_CONTEXT)

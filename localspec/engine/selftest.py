@@ -27,16 +27,20 @@ def why_not_exact(model: LlamaModel) -> str | None:
         return "it runs on a GPU"
     if not model.hook:
         return f"{binding.CHOICE_VARIABLE} turns our kernels off"
-    return None if _passes(rows_agree, model) else "its logits depend on the batch size, even on our kernels"
+    return (
+        None
+        if _passes("rows", rows_agree, model)
+        else "its logits depend on the batch size, even on our kernels"
+    )
 
 
 def can_mix_rows(model: LlamaModel) -> bool:
     """Whether an exact model stays so with a tree or a second request in the pass. Empties its cache."""
-    return _passes(sequences_agree, model)
+    return _passes("sequences", sequences_agree, model)
 
 
-def _passes(test: Callable[[LlamaModel], bool], model: LlamaModel) -> bool:
-    marker = storage.home() / "selftest" / f"v{_FORMAT}" / f"{fingerprint(model)}-{test.__name__}"
+def _passes(name: str, test: Callable[[LlamaModel], bool], model: LlamaModel) -> bool:
+    marker = storage.home() / "selftest" / f"v{_FORMAT}" / f"{fingerprint(model)}-{name}"
     with suppress(OSError):
         if marker.exists():
             return True
@@ -60,7 +64,7 @@ def rows_agree(model: LlamaModel) -> bool:
 
 
 def sequences_agree(model: LlamaModel) -> bool:
-    """Score a chain alone, and then as a side branch and beside another slot, as far as the model has those."""
+    """Score a chain alone, and then as a side branch and beside another slot, where the model has those."""
     if model.context_length < ROWS:
         return False
     a, b, c, d, other = ((7919 * i + 13) % model.n_vocab for i in range(5))

@@ -10,7 +10,7 @@ from localspec.errors import EngineError
 
 
 class Slots:
-    """The cache is unified, so sequences share the cells that they have in common and a copy moves no data."""
+    """The cache is unified, so sequences share their common cells and a copy moves no data."""
 
     def __init__(self, model: Any, memory: Any, slots: int, branches: int) -> None:
         self.cached: list[list[int]] = [[] for _ in range(slots)]
@@ -81,7 +81,7 @@ class Slots:
             raise EngineError(f"llama.cpp did not roll back to {length} tokens.")
 
     def _lacks_window(self, slot: int, length: int) -> bool:
-        """llama.cpp reuses the cells behind a sliding window when it comes across them, even with swa_full."""
+        """llama.cpp reuses the cells behind a sliding window when it meets them, even with swa_full."""
         if not self._window:
             return False
         return not 0 <= lib.llama_memory_seq_pos_min(self._memory, slot) <= max(0, length - self._window + 1)

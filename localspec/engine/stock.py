@@ -26,7 +26,7 @@ class StockLlama:
 
     def __init__(self, path: Path, knobs: Knobs, lookup: bool = False) -> None:
         self.interrupted = False
-        shared = params.context_params(knobs, 1, 1)
+        shared = params.context_params(knobs, 1, 1, 0)
         with captured_errors() as errors:
             try:
                 self._llama: Any = llama_cpp.Llama(

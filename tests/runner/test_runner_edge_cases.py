@@ -169,14 +169,14 @@ def test_twenty_windowed_requests_in_a_row(tiny, caplog):
 
 
 def test_a_failing_draft_costs_only_speed(tiny, target, alone, monkeypatch, caplog):
-    draft, decode = tiny(quant="q8_0", noise=0.03), LlamaModel.decode
+    draft, decode = tiny(quant="q8_0", noise=0.03), LlamaModel._decode
 
-    def failing(model, tokens, position, *rest):
-        if model.path == draft and position > 30:
+    def failing(model, rows, outputs):
+        if model.path == draft and rows[0].position > 30:
             raise EngineError("No room.")
-        return decode(model, tokens, position, *rest)
+        return decode(model, rows, outputs)
 
-    monkeypatch.setattr(LlamaModel, "decode", failing)
+    monkeypatch.setattr(LlamaModel, "_decode", failing)
     with drafted(target, draft) as runner:
         for count in (1, 2):
             result = runner.generate(prompt_of(20), max_tokens=40, **GREEDY)

@@ -38,7 +38,7 @@ class Pause:
 
     def __init__(self, monkeypatch, nth):
         self.calls, self.reached, self.released = 0, threading.Event(), threading.Event()
-        decode, interrupt = LlamaModel.decode, LlamaModel.interrupt
+        decode, interrupt = LlamaModel._decode, LlamaModel.interrupt
 
         def pausing(*arguments):
             self.calls += 1
@@ -52,7 +52,7 @@ class Pause:
             if on:
                 self.released.set()
 
-        monkeypatch.setattr(LlamaModel, "decode", pausing)
+        monkeypatch.setattr(LlamaModel, "_decode", pausing)
         monkeypatch.setattr(LlamaModel, "interrupt", interrupting)
 
 
