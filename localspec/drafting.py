@@ -28,6 +28,7 @@ log = logging.getLogger("localspec")
 
 _BRANCHES = 4  # side branches in a pass, when the planner shapes the trees
 _SEQUENCES = 256  # the most that llama.cpp has
+_EAGLE_ROWS = 31  # it needs the last state of every prompt token, which llama.cpp gives only with logits
 _SHARED_ROWS = 64  # drafted rows in a pass of several requests
 
 
@@ -40,10 +41,11 @@ class Source(NamedTuple):
     knobs: Knobs
 
 
-def wanted_rows(settings: RunnerSettings, slots: int) -> int:
+def wanted_rows(settings: RunnerSettings, slots: int, source: Source | None) -> int:
     """The most rows of logits in a pass that has drafts."""
     draft = _max_draft(settings)
-    return slots + max(draft, min(slots * draft, _SHARED_ROWS))
+    least = _EAGLE_ROWS if source and source.method == "eagle" else draft
+    return slots + max(draft, least, min(slots * draft, _SHARED_ROWS))
 
 
 def wanted_branches(settings: RunnerSettings, slots: int) -> int:

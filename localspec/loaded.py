@@ -40,7 +40,7 @@ class Loaded:
         self.target = target = LlamaModel(
             path,
             settings.target.knobs,
-            max(wanted_rows(settings, self.slots) if speculate else self.slots, selftest.ROWS),
+            max(wanted_rows(settings, self.slots, source) if speculate else self.slots, selftest.ROWS),
             slots=self.slots,
             branches=branches,
             load_mtp=bool(source and source.method == "mtp" and source.path == path),

@@ -33,7 +33,7 @@ class Decoder:
         self._seating = Seating(target, slots, reuse_prompts)
         self._prompt_chunk, self._progress, self._clock = prompt_chunk, progress, clock
 
-    def advance(self, *requests: Request, waiting: int = 0) -> dict[Request, LocalSpecError]:
+    def advance(self, *requests: Request) -> dict[Request, LocalSpecError]:
         """One pass for these requests. Any other that was under way is given up.
 
         Returns the requests that failed by a fault of their own, or raises if there is just one request.
@@ -49,7 +49,7 @@ class Decoder:
 
         drafts = {slot: Draft(request.tokens[-1]) for slot, request in decoding.items()}
         if planner:
-            planner.draft(decoding, drafts, reading, len(requests) + waiting)
+            planner.draft(decoding, drafts, reading, len(requests))
         parts = [
             Part(s, draft.tokens, len(draft.nodes), draft.parents) for s, draft in drafts.items()
         ] + reading

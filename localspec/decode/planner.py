@@ -36,7 +36,7 @@ class Limits:
     branches: int = 0  # side branches in one pass
     rows: int = 2**31  # of logits, in one pass
     context_length: int = 2**31
-    busy: int | None = None  # no drafting with this many requests running or waiting
+    busy: int | None = None  # no drafting with this many requests running
 
 
 class Planner:
@@ -83,7 +83,7 @@ class Planner:
     def draft(
         self, requests: Mapping[int, Request], drafts: Mapping[int, Draft], reading: Sequence[Part], load: int
     ) -> None:
-        """Fill in each slot's draft. `reading` shares the pass; `load` counts waiting requests too."""
+        """Fill in each slot's draft. `reading` shares the pass; `load` counts all running requests."""
         limits = self.limits
         now = self._round = _Round(
             self._clock(), len(requests), resting=bool(limits.busy and load >= limits.busy)

@@ -59,11 +59,10 @@ class RequestQueue:
             if self._closed or self._running or reader.chunks or reader not in self._waiting:
                 return
             running = self._running = list(islice(self._waiting, self._decoder.slots))
-            waiting = len(self._waiting) - len(running)
             self._interrupt(False)
         failures: Mapping[Request, Exception] = {}
         try:
-            failures = self._decoder.advance(*(ticket.request for ticket in running), waiting=waiting)
+            failures = self._decoder.advance(*(ticket.request for ticket in running))
         except Exception as error:
             failures = {ticket.request: error for ticket in running}
         finally:

@@ -1,24 +1,19 @@
 """Token recycling (arXiv 2408.08696): the target's likeliest tokens the last times that it saw this one."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Sequence
 from operator import itemgetter
 
-import numpy as np
-
 from localspec.drafters.base import Drafter, Guess
+from localspec.engine.kernels.likeliest import Ranked, likeliest
 from localspec.engine.protocol import Logits
 from localspec.sampling.sampler import Sampler
 
 MAX_CONTEXTS = 50_000
 CANDIDATES = 4
-_GROUPS = 4096
 _FAR = 5.0  # a token this far below the best logit is no candidate
 _MEMORY = 4  # a context's probabilities are a running mean over about this many visits
 _DOUBT = {2: 0.8, 1: 2.5}  # by context length: the visits after which its probabilities are half trusted
-
-Ranked = list[tuple[int, float]]  # tokens with their probabilities, likeliest first
 
 
 class Recycle(Drafter):
@@ -44,7 +39,7 @@ class Recycle(Drafter):
         return None
 
     def observe(self, contexts: Sequence[tuple[int, int]], logits: Logits) -> None:
-        for pair, ranked in zip(contexts, likeliest(logits), strict=True):
+        for pair, ranked in zip(contexts, likeliest(logits, CANDIDATES, _FAR), strict=True):
             if ranked:
                 self._learn(pair[1:], ranked)
                 self._learn(pair, ranked)
@@ -61,33 +56,3 @@ class Recycle(Drafter):
         self._table[context] = visits, ranked
         if len(self._table) > self._max_contexts:
             self._table.popitem(last=False)
-
-
-def likeliest(logits: Logits) -> list[Ranked]:
-    """Each row's best tokens, with probabilities among themselves, in one read of the logits.
-
-    Ids fall into groups by their remainder and only a group's best can be found, so a runner-up is missed
-    in under 1 row of 100. The best token never is. A row without a finite maximum has no candidates.
-    """
-    rows, size = logits.shape
-    groups = min(_GROUPS, size)
-    whole = size // groups * groups
-    maxima = logits[:, :whole].reshape(rows, -1, groups).max(axis=1)
-    if whole < size:
-        np.maximum(maxima[:, : size - whole], logits[:, whole:], out=maxima[:, : size - whole])
-    found = []
-    for row, tops in zip(logits, maxima, strict=True):
-        weights: Ranked = []
-        top = total = 0.0
-        for _ in range(CANDIDATES):
-            group = int(tops.argmax())
-            score = tops.item(group)
-            top = top if weights else score
-            if not score - top > -_FAR:  # also if either is not finite
-                break
-            tops[group] = -math.inf
-            weight = math.exp(score - top)
-            total += weight
-            weights.append((group + groups * int(row[group::groups].argmax()), weight))
-        found.append([(token, weight / total) for token, weight in weights])
-    return found

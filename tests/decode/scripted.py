@@ -160,7 +160,7 @@ class Rig:
     def serve(self, requests):
         while queue := [request for request in requests if not request.finish_reason]:
             running = queue[: self.decoder.slots]
-            assert not self.decoder.advance(*running, waiting=len(queue) - len(running))
+            assert not self.decoder.advance(*running)
         for request in requests:
             expected = request.tokens[: request.stats.prompt_tokens]
             for _ in range(request.options.max_tokens):

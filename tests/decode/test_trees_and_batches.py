@@ -57,9 +57,8 @@ def test_rows_go_to_the_request_whose_guesses_are_likelier():
     assert any(len(parts) == 2 for parts in rig.target.parts)
 
 
-@pytest.mark.parametrize("slots", [1, 3])
-def test_drafting_rests_while_enough_requests_run_or_wait(slots):
-    rig = Rig(Lookup(), slots=slots, busy=3)
+def test_drafting_rests_while_enough_requests_run():
+    rig = Rig(Lookup(), slots=3, busy=3)
     first, *_, last = rig.serve([rig.request(20), rig.request(60), rig.request(60)])
     assert first.stats.spec_draft_token_num == 0
     assert last.stats.spec_accept_token_num > 20

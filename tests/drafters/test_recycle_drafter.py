@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from localspec.config.request import RequestOptions
-from localspec.drafters.recycle import CANDIDATES, Recycle, likeliest
+from localspec.drafters.recycle import CANDIDATES, Recycle
+from localspec.engine.kernels.likeliest import likeliest
 from localspec.sampling.sampler import Sampler
 
 GREEDY = Sampler(RequestOptions(temperature=0), [])
@@ -12,11 +13,11 @@ def rows(*best):
     return 20 * np.eye(50, dtype=np.float32)[list(best)]
 
 
-@pytest.mark.parametrize("size", [2, 300, 4096, 4097, 151_936])
+@pytest.mark.parametrize("size", [2, 63, 300, 4096, 4097, 151_936])
 def test_likeliest_equals_a_full_sort(size):
     logits = np.random.default_rng(size).standard_normal((5, size), np.float32)
     logits[0, -1] = logits[0].max() + 1
-    for row, ranked in zip(logits, likeliest(logits.copy()), strict=True):
+    for row, ranked in zip(logits, likeliest(logits, CANDIDATES, 5.0), strict=True):
         best = np.argsort(-row)[:CANDIDATES]
         assert [token for token, _ in ranked] == best.tolist()
         assert [chance for _, chance in ranked] == pytest.approx(
@@ -24,11 +25,11 @@ def test_likeliest_equals_a_full_sort(size):
         )
 
 
-def test_rows_that_are_not_finite_teach_nothing_and_logits_are_unchanged():
+def test_logits_that_are_not_finite_teach_nothing_and_logits_are_unchanged():
     logits = rows(1, 2, 3, 4)
     logits[0, 5], logits[1, 5], logits[2] = np.nan, np.inf, -np.inf
     before = logits.tobytes()
-    assert likeliest(logits) == [[], [], [], [(4, 1.0)]]
+    assert likeliest(logits, CANDIDATES, 5.0) == [[(1, 1.0)], [], [], [(4, 1.0)]]
     assert logits.tobytes() == before
 
 

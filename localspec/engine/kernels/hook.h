@@ -120,6 +120,9 @@ void ls_multiply(ls_job *job);
 bool ls_can_attend(const ls_hook *hook, const ls_tensor *node);
 void ls_attend(ls_job *job);
 
+/* likeliest.c */
+LS_API void ls_likeliest(const float *logits, int rows, int32_t size, int count, float reach, int32_t *ids, float *chances);
+
 /* hook.c: the library's interface */
 LS_API const char *ls_isa_name(int index);
 LS_API bool ls_repacks(int type);

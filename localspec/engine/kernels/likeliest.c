@@ -1,0 +1,38 @@
+/* The best few tokens of each row of logits, in one read, for drafters that learn from every row. */
+#include <math.h>
+
+#include "hook.h"
+
+enum { STRETCH = 64 }; /* logits that one vectorised test can rule out */
+
+static void insert(float *scores, int32_t *ids, int count, float score, int32_t id) {
+    int at = count - 1;
+    for (; at && score > scores[at - 1]; at--) scores[at] = scores[at - 1], ids[at] = ids[at - 1];
+    scores[at] = score, ids[at] = id;
+}
+
+static void rank_row(const float *row, int32_t size, int count, float *scores, int32_t *ids) {
+    for (int i = 0; i < count; i++) scores[i] = -INFINITY, ids[i] = 0;
+    for (int32_t first = 0; first < size; first += STRETCH) {
+        if (first + STRETCH <= size) {
+            const float least = scores[count - 1];
+            int above = 0;
+            for (int i = 0; i < STRETCH; i++) above += row[first + i] > least;
+            if (!above) continue;
+        }
+        for (int32_t id = first; id < LS_MIN(first + STRETCH, size); id++)
+            if (row[id] > scores[count - 1]) insert(scores, ids, count, row[id], id);
+    }
+}
+
+/* Fills [rows][count] with ids, likeliest first, and their probabilities among themselves. A token more than
+ * `reach` below the best gets 0, and so do all those of a row whose best logit is not finite. */
+void ls_likeliest(const float *logits, int rows, int32_t size, int count, float reach, int32_t *ids, float *chances) {
+    for (; rows--; logits += size, ids += count, chances += count) {
+        rank_row(logits, size, count, chances, ids);
+        const float top = chances[0];
+        float total = 0;
+        for (int i = 0; i < count; i++) total += chances[i] = chances[i] - top > -reach ? expf(chances[i] - top) : 0;
+        for (int i = 0; i < count && total > 0; i++) chances[i] /= total;
+    }
+}
