@@ -13,25 +13,42 @@ def base_at(node: Any, place: str, outer: Located) -> Located:
     return (node, place) if own else outer
 
 
-def resolve(fragment: str, base: Located) -> tuple[Any, str, Located] | None:
-    """What a JSON pointer or an anchor leads to, its place, and the base there."""
-    if fragment[:1] not in ("", "/"):
-        waiting = [base]
-        for node, place in waiting:
-            if isinstance(node, dict) and (
-                node.get("$anchor") == fragment or node.get("$id") == f"#{fragment}"
-            ):
-                return node, place, base
-            waiting += [(child, pointer(place, key)) for key, child in _children(node).items()]
-        return None
-    node, place = base
-    for step in fragment.split("/")[1:]:
-        key, children = step.replace("~1", "/").replace("~0", "~"), _children(node)
-        if key not in children:
-            return None
-        node, place = children[key], pointer(place, key)
-        base = base_at(node, place, base)
-    return node, place, base
+class Resolver:
+    """For one schema. It reads a part once, however many references lead through it."""
+
+    def __init__(self) -> None:
+        self._children: dict[int, dict[str, Any]] = {}
+        self._anchors: dict[int, dict[str, Located]] = {}
+
+    def resolve(self, fragment: str, base: Located) -> tuple[Any, str, Located] | None:
+        """What a JSON pointer or an anchor leads to, its place, and the base there."""
+        node, place = base
+        if fragment[:1] not in ("", "/"):
+            if id(node) not in self._anchors:
+                self._anchors[id(node)] = _anchors(base)
+            found = self._anchors[id(node)].get(f"#{fragment}")
+            return (*found, base) if found else None
+        for step in fragment.split("/")[1:]:
+            if id(node) not in self._children:
+                self._children[id(node)] = _children(node)
+            key, children = step.replace("~1", "/").replace("~0", "~"), self._children[id(node)]
+            if key not in children:
+                return None
+            node, place = children[key], pointer(place, key)
+            base = base_at(node, place, base)
+        return node, place, base
+
+
+def _anchors(base: Located) -> dict[str, Located]:
+    found, waiting = {}, [base]
+    for node, place in waiting:
+        if isinstance(node, dict) and isinstance(node.get("$id"), str):
+            found[node["$id"]] = node, place
+        if isinstance(node, dict) and isinstance(node.get("$anchor"), str):
+            found[f"#{node['$anchor']}"] = node, place
+        inner = ((child, pointer(place, key)) for key, child in _children(node).items())
+        waiting += [(child, at) for child, at in inner if base_at(child, at, base) is base]
+    return found
 
 
 def never_ends(root: Any, definitions: dict[str, Any]) -> bool:

@@ -69,22 +69,22 @@ class Sampler:
 
     def ends(self, pending: Sequence[int]) -> bool:
         """What `ended` would be after committing `pending`."""
-        place = self._cursor and self._cursor.ahead(pending)
+        place = self._ahead(pending)
         return place is not None and place.ended
 
     def allows(self, pending: Sequence[int], token: int) -> bool:
         """Whether the grammar allows `pending` and then `token`."""
-        place = self._cursor and self._cursor.ahead(pending)
+        place = self._ahead(pending)
         return place.allows(token) if place else not self.constrained
 
     def forced(self, pending: Sequence[int]) -> int | None:
         """The first token of the text that the grammar forces after `pending`, if it forces any."""
-        place = self._cursor and self._cursor.ahead(pending)
+        place = self._ahead(pending)
         return place.likely if place else None
 
     def certain(self, pending: Sequence[int]) -> bool:
         """Whether the grammar allows no token but the `forced` one."""
-        place = self._cursor and self._cursor.ahead(pending)
+        place = self._ahead(pending)
         return place is not None and place.only is not None
 
     def guess(self, logits: Floats, pending: Sequence[int]) -> Guessed:
@@ -95,7 +95,7 @@ class Sampler:
         """
         scores, ids = self._scores(logits, pending), None
         best = best_id(scores)
-        if place := self._cursor and self._cursor.ahead(pending):
+        if place := self._ahead(pending):
             if place.only is not None:
                 return place.only, 1.0, ()
             scores, ids = _among(scores, place.allowed())
@@ -144,6 +144,9 @@ class Sampler:
         found = [(token, min(share * mass, 1.0)) for token, share in race]
         found += [(token, min(chance, found[0][1])) for token, chance in ranked[len(kept) : count]]
         return _guessed(found, count)
+
+    def _ahead(self, pending: Sequence[int]) -> Place | None:
+        return self._cursor.ahead(pending) if self._cursor else None
 
     def _candidates(self, scores: Floats, top: float, ids: Ids | None) -> Candidates:
         """`scores` are those of `ids`, if there are any."""

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 from localspec.config.constraints import pointer
 from localspec.config.validation import SettingError, brief
-from localspec.sampling.references import Located, base_at, never_ends, resolve
+from localspec.sampling.references import Located, Resolver, base_at, never_ends
 
 MAX_REFERENCES = 1000  # different ones
 MAX_DEPTH = 100  # of schemas inside schemas, with each $ref followed
@@ -47,6 +47,7 @@ class Schema:
 
     def __init__(self, text: str, where: str) -> None:
         self._where = where
+        self._resolver = Resolver()
         self._numbers: dict[str, str] = {}  # the name in our $defs of each place that a $ref points to
         self._definitions: dict[str, Any] = {}
         self._closable: list[dict[str, Any]] = []
@@ -148,7 +149,7 @@ class Schema:
     def _define(self, ref: str, at: str, base: Located, depth: int, parts: list[_Part]) -> str:
         if not ref.startswith("#"):
             raise self._refuse(at, f"points outside the schema, to {brief(ref)}. Copy that part into $defs.")
-        found = resolve(unquote(ref[1:]), base)
+        found = self._resolver.resolve(unquote(ref[1:]), base)
         if found is None:
             raise self._refuse(at, f"points to {brief(ref)}, which is not in the schema.")
         node, place, base = found
