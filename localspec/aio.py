@@ -48,11 +48,13 @@ class _Feed:
             for chunk in self.stream or ():
                 self._put(chunk)
         except Exception as error:
-            self._put(error)
+            if not self.closed:  # its traceback would keep the request until the next collection
+                self._put(error)
         self.stream = None
 
     def close(self) -> None:
         self.closed = True
+        self.items.clear()
         stream, self.stream = self.stream, None
         if stream:
             stream.close()

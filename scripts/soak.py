@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -98,7 +99,8 @@ def ask(client: openai.OpenAI, body: Json, stream: bool) -> list[Json]:
     for choice in (choice.to_dict() for part in (answer if stream else [answer]) for choice in part.choices):
         own, message = said[choice["index"]], choice["delta" if stream else "message"]
         own["text"] += message.get("reasoning_content", "") + (message.get("content") or "")
-        own["calls"] += "".join("".join(call["function"].values()) for call in message.get("tool_calls", ()))
+        for call in message.get("tool_calls", ()):
+            own["calls"] += call["function"].get("name", "") + call["function"]["arguments"]
         own["logprobs"] += choice["logprobs"]["content"] if choice["logprobs"] else []
         if choice["finish_reason"]:
             own |= {name: choice[name] for name in ("finish_reason", "token_ids", "logits_digest")}
@@ -158,6 +160,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
     options, flags = parser.parse_known_args()
+    warnings.filterwarnings("ignore", "deprecated")  # the client, of /v1/completions
     if min(options.requests, options.clients) < 1:
         parser.error("--requests and --clients must be at least 1")
     kinds = random.Random(options.seed).choices(list(KINDS), list(KINDS.values()), k=options.requests)

@@ -88,7 +88,7 @@ class Pool:
     async def load(self, model: Served) -> AsyncRunner:
         if model.runner and not self._crowded:
             return model.runner
-        if not model.runner:
+        if not model.runner and len(self.models) > 1:  # a lone model needs no room made
             await self._fetch(model)
         async with self._changing:
             if not model.runner:
