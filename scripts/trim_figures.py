@@ -50,7 +50,7 @@ def replies(args: argparse.Namespace) -> None:
 
 def trim(args: argparse.Namespace, data: Path) -> dict:
     command = ["trim", "-d", args.draft, "--data", data, "-o", data.with_suffix(".vocab"), "--json"]
-    command += ["--min-coverage", str(args.min_coverage)]
+    command += ["--min-coverage", str(args.min_coverage), "--coverage-weight", str(args.coverage_weight)]
     return json.loads(subprocess.check_output([sys.executable, "-m", "localspec", *command]))
 
 
@@ -109,7 +109,7 @@ def compare(args: argparse.Namespace, workload: str, modes: dict[str, str], step
             if len({(tuple(r[-1].token_ids), r[-1].logits_digest) for r in results.values()}) != 1:
                 sys.exit(f"The modes differ on: {prompt}")
         for name, runner in runners.items():
-            vocabulary = runner._loaded.drafting.vocabulary
+            vocabulary = runner._loaded._drafting.vocabulary
             print(f"| {workload} | {name} | {row(vocabulary, results[name], results['none'], times[name])} |")
 
 
@@ -165,6 +165,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="default: one for the model in LOCALSPEC_HOME")
     parser.add_argument("--tokens", type=int, default=8000, help="of replies to count, for each domain")
     parser.add_argument("--min-coverage", type=float, default=0.85)
+    parser.add_argument("--coverage-weight", type=float, default=0.3)
     parser.add_argument("--workloads", default="extraction,code,chat")
     parser.add_argument("--prompts", type=int, default=4, help="for each workload and repeat")
     parser.add_argument("--repeats", type=int, default=2)

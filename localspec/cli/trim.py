@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from localspec.cli import terminal
+from localspec.cli.flag_table import Flag
 from localspec.cli.flags import (
     MODEL_FLAGS,
     PARALLEL_FLAGS,
     REQUEST_FLAGS,
-    Flag,
     Flags,
     JsonOption,
     with_flags,
@@ -55,8 +55,8 @@ def trim(
         float, option("--min-coverage", "X", "The least share of reply tokens to cover. Default: 0.9.")
     ] = 0.9,
     weight: Annotated[
-        float, option("--coverage-weight", "X", "Of coverage against time saved, from 0 to 1. Default: 0.35.")
-    ] = 0.35,
+        float, option("--coverage-weight", "X", "Of coverage against time saved, from 0 to 1. Default: 0.3.")
+    ] = 0.3,
     cost: Annotated[
         str, option("--cost", "NAME", "A draft step's cost: flops (default), or time to measure it.")
     ] = "flops",

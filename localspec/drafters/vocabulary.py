@@ -26,7 +26,7 @@ _AUTO_SHARE = 1 / 8  # of the ids, the lowest: tokenizers learn frequent tokens 
 _ROOM_SHARE, _LEAST_ROOM = 1 / 24, 256  # for tokens that are added while running
 _AUTO_LEAST_TOKENS, _AUTO_LEAST_SAVING = 16_000, 0.1  # of the bytes that a step reads
 _RANKED, _RANKED_ROWS, _GROUPS = 8, 8, 2048  # the target's best tokens to add, from the first rows of a pass
-_FIRST_MISSING, _MEMORY = 0.02, 48  # rounds
+_FIRST_MISSING, _FIRST_MEMORY, _MEMORY = 0.02, 12, 48  # a running mean over this many passes
 _MISSING_PER_SAVING, _LEAST_LIMIT = 1 / 3, 0.05  # missing 1% of the mass costs about as much as 3% of a step
 _USUAL_DOUBT = 0.27  # the mean of 1 - confidence
 
@@ -40,7 +40,7 @@ class DraftVocabulary:
     def __init__(
         self, draft: "LlamaModel", fixed: Sequence[int], room: int, limit: float, source: str
     ) -> None:
-        self.missing = _FIRST_MISSING
+        self.missing, self._memory = _FIRST_MISSING, _FIRST_MEMORY
         self._size, self._limit, self._source = draft.n_vocab, limit, source
         self.fixed, self._room = frozenset(fixed), room
         self._rows = kept_rows(draft, fixed, room)
@@ -73,7 +73,8 @@ class DraftVocabulary:
             if index == 0 and tokens and math.isfinite(top := max(scores := row[tokens].tolist())):
                 weights = [math.exp(score - top) for score in scores]
                 outside = sum(w for token, w in zip(tokens, weights, strict=True) if token not in self)
-                self.missing += (outside / sum(weights) - self.missing) / _MEMORY
+                self._memory = min(self._memory + 1, _MEMORY)
+                self.missing += (outside / sum(weights) - self.missing) / self._memory
             self.add(tokens)
 
     def start_step(self, whole: bool = False) -> bool:

@@ -158,7 +158,7 @@ def test_missing_mass_lowers_confidence_and_then_brings_the_whole_head_back(tiny
         after = vocabulary.discount(guess)
         assert after.confidence < before.confidence < 0.5 and after.others[0][1] < before.others[0][1] < 0.2
         assert not vocabulary.start_step() and logits_of(model).tobytes() == whole.tobytes()
-        for _ in range(60):
+        for _ in range(120):
             vocabulary.observe(sure_of(109))
         for odd in (np.nan, np.inf, -np.inf):
             vocabulary.observe(np.full((1, N_VOCAB), odd, np.float32))
