@@ -82,12 +82,8 @@ def eagle3_checkpoint(layout="safeailab", *, width=WIDTH, output="trimmed", embe
     if embeddings:
         net.matrix("embed_tokens", N_VOCAB, width, gain=8.0)
     ids = np.arange(N_VOCAB)[(np.arange(N_VOCAB) % 3 != 1) | (output != "trimmed")]
-    if output != "none":  # values that Q4_0 holds exactly, since the converter rounds this matrix to it
+    if output != "none":
         net.matrix("lm_head", len(ids), width)
-        q4_0 = gguf.GGMLQuantizationType.Q4_0
-        net.tensors["lm_head.weight"] = gguf.dequantize(
-            gguf.quantize(net.tensors["lm_head.weight"], q4_0), q4_0
-        )
     net.tensors |= {"d2t": ids - np.arange(len(ids)), "t2d": np.isin(np.arange(N_VOCAB), ids)}
 
     decoder = {

@@ -1,8 +1,10 @@
-"""The published architectures in NumPy. Nothing is cached: every answer starts again from the tokens.
+"""The published architectures in NumPy. They keep no keys or values: each answer starts from the tokens.
 
 They follow vLLM's llama_eagle3.py and glm4_moe_mtp.py, and transformers' Gemma4AssistantForCausalLM.
 A `fault` names a deliberate wiring error, with which the tests show that their tolerance would catch it.
 """
+
+import functools
 
 import numpy as np
 from nextn_models import HEADS, LAYERS, SIZE, WIDTH, WINDOW
@@ -93,7 +95,7 @@ def decoder_layer(architecture, w, x, windowed=False):
 
 def hidden_states(architecture, weights, tokens, layers):
     """As transformers numbers them: the input of each layer, and then the last one's output."""
-    states = [weights["token_embd.weight"][tokens].astype(float)]
+    states = [weights["token_embd.weight"][list(tokens)].astype(float)]
     for layer in range(layers):
         windowed = architecture == "step35" and layer != 1
         states.append(decoder_layer(architecture, part_of(weights, f"blk.{layer}."), states[-1], windowed))
@@ -106,7 +108,7 @@ class Recurrent:
     def logits(self, tokens, pending, fault=None, positions=None):
         """positions: those whose states the head has, if not all."""
         positions = np.arange(len(tokens) - 1) if positions is None else np.array(positions)
-        states = self.target_states(tokens, fault)[positions + (fault == "late states")]
+        states = self.target_states(tuple(tokens), fault)[positions + (fault == "late states")]
         read = [tokens[position + 1] for position in positions]
         if fault == "no history":
             states, read = states[-1:], read[-1:]
@@ -120,6 +122,7 @@ class Recurrent:
 class Eagle3(Recurrent):
     def __init__(self, target, config, tensors, layers):
         self.target, self.layers = target, layers
+        self.target_states = functools.cache(self.target_states)
         self.config = config | config.get("transformer_layer_config", {})
         self.w = part_of(tensors, "") | part_of(tensors, "midlayer.") | part_of(tensors, "layers.0.")
 
@@ -164,6 +167,7 @@ class Mtp(Recurrent):
 
     def __init__(self, architecture, weights, heads):
         self.architecture, self.weights, self.heads = architecture, weights, heads
+        self.target_states = functools.cache(self.target_states)
         self.normed = architecture == "glm4moe"
 
     def target_states(self, tokens, fault):
@@ -187,6 +191,7 @@ class Assistant:
 
     def __init__(self, target, weights):
         self.target, self.weights = target, weights
+        self.run_target = functools.cache(self.run_target)
 
     def layer(self, weights, number, x, shared, positions=None):
         w, is_full = part_of(weights, f"blk.{number}."), number % 2
@@ -205,7 +210,7 @@ class Assistant:
         return x + norm(fed, w["post_ffw_norm"]), w
 
     def run_target(self, tokens):
-        t, shared = self.target, {}
+        t, shared, tokens = self.target, {}, list(tokens)
         x = t["token_embd.weight"][tokens].astype(float) * WIDTH**0.5
         projected = norm(
             project(x, t["per_layer_model_proj.weight"], 64) / WIDTH**0.5, t["per_layer_proj_norm.weight"]
@@ -218,7 +223,7 @@ class Assistant:
         return norm(x, t["output_norm.weight"]), shared
 
     def logits(self, tokens, pending, fault=None, positions=None):
-        states, shared = self.run_target(tokens[:-1])
+        states, shared = self.run_target(tuple(tokens[:-1]))
         state = states[-2 if fault == "early state" else -1]
         for depth, token in enumerate([tokens[-1], *pending]):
             embedded = self.target["token_embd.weight"][token] * WIDTH**0.5

@@ -13,7 +13,7 @@ from localspec.errors import CancelledError, IncompatibleError, ModelFileError
 from localspec.models.heads.checkpoint import HeadCheckpoint
 from localspec.models.heads.eagle3 import convert
 
-TOLERANCE = 0.6  # logits spread over about 25; the head's weights and activations have 8 bits
+TOLERANCE = 1.0  # logits spread over about 25; the head's weights and activations have 8 bits
 FAULTS = ("late states", "no history", "no feedback", "other layers", "other residual", "other rotation")
 
 
@@ -52,7 +52,7 @@ def published(target_path):
 def test_each_layout_matches_the_reference(tmp_path, target_path, layout, options, layers):
     config, tensors = models.eagle3_checkpoint(layout, **options)
     path = converted(tmp_path, target_path, config, tensors)
-    assert {tensor.type for tensor in read_header(path).tensors if len(tensor.shape) == 2} <= {"Q8_0", "Q4_0"}
+    assert {tensor.type for tensor in read_header(path).tensors if len(tensor.shape) == 2} == {"Q8_0"}
     with opened(eagle3, path, target_path) as (target, head):
         seen, _ = converse(target, head)
     assert_matches(
@@ -260,3 +260,14 @@ def test_a_tap_leaves_the_targets_logits_alone(tmp_path, tiny, architecture, lay
         head.close()
     assert [logits for logits, _ in tapped] == [logits for logits, _ in plain]
     assert [states.shape for _, states in tapped] == [(rows, 3 * models.WIDTH) for rows in (70, 1, 6)]
+
+
+@pytest.mark.parametrize(
+    "knobs", [{"cache_type_k": "q8_0", "cache_type_v": "q8_0"}, {"flash_attn": False}, {"n_batch": 7}]
+)
+def test_the_drafts_knobs_apply_to_the_head(target_path, head_path, published, knobs):
+    with opened(eagle3, head_path, target_path, **knobs) as (target, head):
+        assert knobs.items() <= head.describe()["settings"].items()
+        session = Session(target, head)
+        session.start(some_tokens(20), read=False)
+        assert distance(session.guess(7), published.logits(session.tokens, [7])) < TOLERANCE

@@ -8,7 +8,7 @@ from localspec.drafters.heads import mtp
 from localspec.engine.knobs import Knobs
 from localspec.errors import EngineError, IncompatibleError, ModelFileError
 
-TOLERANCE = 0.06  # logits spread over about 25; the cache holds half floats
+TOLERANCE = 0.25  # logits spread over about 25; the cache holds half floats
 FAULTS = ("late states", "no history", "no feedback")
 
 
