@@ -12,11 +12,12 @@ import numpy as np
 from localspec.drafters.base import Guess
 from localspec.drafters.vocabulary_file import TokenTable
 from localspec.engine.header import Header, Tensor
+from localspec.engine.kernels.head import KeptRows
+from localspec.engine.kernels.likeliest import likeliest
 from localspec.engine.protocol import Logits
 from localspec.errors import IncompatibleError, ModelFileError
 
 if TYPE_CHECKING:
-    from localspec.engine.kernels.head import KeptRows
     from localspec.engine.model import LlamaModel
 
 log = logging.getLogger("localspec")
@@ -25,7 +26,7 @@ log = logging.getLogger("localspec")
 _AUTO_SHARE = 1 / 8  # of the ids, the lowest: tokenizers learn frequent tokens first
 _ROOM_SHARE, _LEAST_ROOM = 1 / 24, 256  # for tokens that are added while running
 _AUTO_LEAST_TOKENS, _AUTO_LEAST_SAVING = 16_000, 0.1  # of the bytes that a step reads
-_RANKED, _RANKED_ROWS, _GROUPS = 8, 8, 2048  # the target's best tokens to add, from the first rows of a pass
+_RANKED, _RANKED_ROWS = 8, 8  # the target's best tokens to add, from the first rows of a pass
 _FIRST_MISSING, _FIRST_MEMORY, _MEMORY = 0.02, 12, 48  # a running mean over this many passes
 _MISSING_PER_SAVING, _LEAST_LIMIT = 1 / 3, 0.05  # missing 1% of the mass costs about as much as 3% of a step
 _USUAL_DOUBT = 0.27  # the mean of 1 - confidence
@@ -68,14 +69,11 @@ class DraftVocabulary:
 
     def observe(self, logits: Logits) -> None:
         """Add what the target ranks highly: it tends to come up later. Only the first row is surely real."""
-        for index, row in enumerate(logits[:_RANKED_ROWS]):
-            tokens = _highest(row)
-            if index == 0 and tokens and math.isfinite(top := max(scores := row[tokens].tolist())):
-                weights = [math.exp(score - top) for score in scores]
-                outside = sum(w for token, w in zip(tokens, weights, strict=True) if token not in self)
-                self._memory = min(self._memory + 1, _MEMORY)
-                self.missing += (outside / sum(weights) - self.missing) / self._memory
-            self.add(tokens)
+        for index, ranked in enumerate(likeliest(logits[:_RANKED_ROWS], _RANKED, math.inf)):
+            if index == 0 and ranked:
+                outside = sum(chance for token, chance in ranked if token not in self)
+                self.missing += (outside - self.missing) / _MEMORY
+            self.add(token for token, _ in ranked)
 
     def start_step(self, whole: bool = False) -> bool:
         """Whether the draft's next pass is trimmed."""
@@ -140,10 +138,8 @@ def head_of(header: Header) -> Tensor:
     raise ModelFileError(f"{header.shards[0]} has no output head, so it is not a draft model.")
 
 
-def kept_rows(model: "LlamaModel", tokens: Sequence[int], room: int) -> "KeptRows":
+def kept_rows(model: "LlamaModel", tokens: Sequence[int], room: int) -> KeptRows:
     """These tokens' rows of the model's head, with places for `room` more."""
-    from localspec.engine.kernels.head import KeptRows
-
     rows = model.hook and KeptRows(model.hook)
     if not rows or not rows.reserve(model.n_vocab, len(tokens) + room):
         reason = "it has layers on the GPU" if model.knobs.gpu_layers else "the kernels are off"
@@ -152,12 +148,3 @@ def kept_rows(model: "LlamaModel", tokens: Sequence[int], room: int) -> "KeptRow
     for place, token in enumerate(tokens):
         rows.keep(place, token)
     return rows
-
-
-def _highest(row: Logits) -> list[int]:
-    """About the `_RANKED` best tokens, in no order: those that reach the best maxima of groups of ids."""
-    groups = min(_GROUPS, len(row))
-    maxima = row[: len(row) // groups * groups].reshape(-1, groups).max(axis=0)
-    maxima.partition(lowest := max(groups - _RANKED, 0))
-    tokens: list[int] = np.flatnonzero(row >= maxima[lowest])[: 4 * _RANKED].tolist()
-    return tokens
