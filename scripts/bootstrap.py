@@ -91,7 +91,7 @@ class Environment:
         dev = dev or bool(stamp.get("dev"))
         with self.changing(package=package, dev=dev):
             what = "localspec and its test tools" if dev else "localspec"
-            self.pip(f"Installing {what}", "install", "-e", ".[dev]" if dev else ".")
+            self.pip(f"Installing {what}", "install", "-e", ".[dev]" if dev else ".[serve]")
             built = (p for p in (self.root / "localspec").rglob("*") if p.suffix in (".so", ".dylib", ".dll"))
             self.update_stamp(libraries=[str(path.relative_to(self.root)) for path in built])
 

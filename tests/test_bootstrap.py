@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 SCRIPTS = Path(__file__).parent.parent / "scripts"
-EVERYTHING = ["venv", "compile", "engine", "."]
+EVERYTHING = ["venv", "compile", "engine", ".[serve]"]
 needs_sh = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
 
 _spec = importlib.util.spec_from_file_location("bootstrap", SCRIPTS / "bootstrap.py")
@@ -103,12 +103,12 @@ def test_the_engine_is_built_from_source_with_our_options_and_the_users(checkout
 @pytest.mark.parametrize(
     ("name", "steps"),
     [
-        ("pyproject.toml", ["."]),
-        ("setup.py", ["."]),
-        ("localspec/engine/kernels/new.c", ["."]),
-        ("localspec/engine/kernels/new.h", ["."]),
+        ("pyproject.toml", [".[serve]"]),
+        ("setup.py", [".[serve]"]),
+        ("localspec/engine/kernels/new.c", [".[serve]"]),
+        ("localspec/engine/kernels/new.h", [".[serve]"]),
         ("localspec/runner.py", []),
-        ("scripts/library-only.cmake", ["compile", "engine", "."]),
+        ("scripts/library-only.cmake", ["compile", "engine", ".[serve]"]),
     ],
 )
 def test_a_changed_file_redoes_only_what_depends_on_it(checkout, name, steps):
@@ -121,7 +121,7 @@ def test_a_changed_file_redoes_only_what_depends_on_it(checkout, name, steps):
 def test_deleted_kernels_are_built_again(checkout):
     checkout.prepare()
     (checkout.kernels / "kernels.so").unlink()
-    assert checkout.prepare() == ["."]
+    assert checkout.prepare() == [".[serve]"]
 
 
 @pytest.mark.parametrize("change", ["cpu", "options"])
@@ -132,15 +132,15 @@ def test_each_cpu_and_set_of_options_has_its_own_cached_build(checkout, monkeypa
             patch.setattr(bootstrap, "cpu_features", lambda: ["another"])
         else:
             patch.setenv("CMAKE_ARGS", "-DGGML_NATIVE=OFF")
-        assert checkout.prepare() == ["compile", "engine", "."]
-    assert checkout.prepare() == ["engine", "."]
+        assert checkout.prepare() == ["compile", "engine", ".[serve]"]
+    assert checkout.prepare() == ["engine", ".[serve]"]
 
 
 def test_a_moved_checkout_does_not_compile_again(checkout):
     checkout.prepare()
     checkout.root = checkout.root.rename(checkout.root.with_name("moved"))
     checkout.kernels = checkout.root / "localspec" / "engine" / "kernels"
-    assert checkout.prepare() == ["."]
+    assert checkout.prepare() == [".[serve]"]
 
 
 def test_an_unusable_cache_folder_does_not_stop_the_set_up(checkout, monkeypatch):
@@ -153,10 +153,10 @@ def test_an_unusable_cache_folder_does_not_stop_the_set_up(checkout, monkeypatch
     [
         ("venv", KeyboardInterrupt, EVERYTHING),
         ("venv", 1, EVERYTHING),
-        ("compile", KeyboardInterrupt, ["compile", "engine", "."]),
-        ("engine", KeyboardInterrupt, ["venv", "engine", "."]),
-        (".", -9, ["venv", "engine", "."]),
-        (".", 1, ["."]),
+        ("compile", KeyboardInterrupt, ["compile", "engine", ".[serve]"]),
+        ("engine", KeyboardInterrupt, ["venv", "engine", ".[serve]"]),
+        (".[serve]", -9, ["venv", "engine", ".[serve]"]),
+        (".[serve]", 1, [".[serve]"]),
     ],
 )
 def test_an_interrupted_or_failed_set_up_is_finished_next_time(checkout, capsys, step, fault, redone):
@@ -177,10 +177,10 @@ def test_the_users_own_environment_is_used_and_never_emptied(checkout, tmp_path,
         checkout.prepare()
     checkout.environment.python.touch()
     (tmp_path / "mine" / "pyvenv.cfg").touch()
-    checkout.faults["."] = KeyboardInterrupt
+    checkout.faults[".[serve]"] = KeyboardInterrupt
     with pytest.raises(KeyboardInterrupt):
         checkout.prepare()
-    assert checkout.prepare() == ["engine", "."]
+    assert checkout.prepare() == ["engine", ".[serve]"]
     assert tool.exists()
     assert not (checkout.root / ".venv").exists()
 

@@ -50,7 +50,7 @@ def serve(
     With a config file and no MODEL, each of its tiers is a model. Sampling flags are defaults for requests.
     """
     if not all(map(find_spec, ("starlette", "uvicorn"))):
-        raise LocalSpecError("serve needs Starlette and uvicorn. Run: pip install 'localspec[serve]'")
+        raise LocalSpecError("serve needs Starlette and uvicorn. Run: pip install starlette uvicorn")
 
     from localspec.config.validation import Given, validate
     from localspec.server.catalog import build_catalog

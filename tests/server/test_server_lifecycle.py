@@ -161,7 +161,7 @@ def test_what_keeps_the_command_from_starting_is_one_line(tiny, tmp_path, monkey
     assert status == 2 and "broken.gguf" in line
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     status, line = failure_of(path, "--port", 0)
-    assert status == 1 and "localspec[serve]" in line
+    assert status == 1 and "pip install starlette uvicorn" in line
 
 
 def test_the_command_serves_tiers_and_ends_cleanly_on_sigterm(tiny, tmp_path):
