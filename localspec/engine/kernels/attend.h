@@ -40,7 +40,8 @@ LS_INLINE f8 part_of(row_block b, size_t row, size_t i) {
 
 LS_INLINE void read_row(const ls_cache *c, size_t size, const uint8_t *row, float *to) {
     if (c->type == T_F16 && (size_t)c->size == size) {
-        LS_UNROLL_BY(8) for (size_t i = 0; i < size; i += 8) f8_store(to + i, f8_from_halves(row + 2 * i));
+        LS_UNROLL_BY(8) for (size_t i = 0; i + LANES <= size; i += LANES) vf_store(to + i, vf_from_halves(row + 2 * i));
+        if (size % LANES) f8_store(to + size - 8, f8_from_halves(row + 2 * (size - 8)));
     } else if (c->type == T_BF16 && (size_t)c->size == size) {
         for (size_t i = 0; i < size; i += 8) f8_store(to + i, f8_from_bf16(row + 2 * i));
     } else if (c->type == T_Q8_0) {
@@ -59,11 +60,19 @@ LS_INLINE void read_row(const ls_cache *c, size_t size, const uint8_t *row, floa
     }
 }
 
-/* `index` is head * tokens + token, and `mask` is the token's for this block. */
+/* Turn eight dot products into scores, and keep the running maxima. `index` is head * tokens + token. */
+LS_INLINE void store_scores(const ls_attention *a, f8 dots, size_t index, float slope, const float *mask, float *scores) {
+    const f8 masked = f8_splat(-INFINITY), bias = f8_load(mask);
+    f8 score = f8_mul(dots, f8_splat(a->scale));
+    if (a->softcap != 0) score = f8_mul(f8_tanh(score), f8_splat(a->softcap));
+    score = f8_if_at_most(bias, masked, masked, f8_fma(bias, f8_splat(slope), score));
+    f8_store(scores, score);
+    f8_store(a->totals + 8 * index, f8_max(f8_load(a->totals + 8 * index), score));
+}
+
+/* `mask` is the token's for this block. */
 LS_INLINE void score_block(const ls_attention *a, row_block keys, size_t index, float slope, const float *mask, float *scores) {
     const float *query = a->queries + index * keys.size;
-    const f8 masked = f8_splat(-INFINITY);
-    f8 top = f8_load(a->totals + 8 * index);
     for (size_t j = 0; j < LS_CELLS; j += 8) {
         f8 sums[8];
         LS_UNROLL for (size_t c = 0; c < 8; c++) sums[c] = f8_splat(0);
@@ -71,14 +80,8 @@ LS_INLINE void score_block(const ls_attention *a, row_block keys, size_t index, 
             const f8 part = f8_load(query + i);
             LS_UNROLL for (size_t c = 0; c < 8; c++) sums[c] = f8_fma(part, part_of(keys, j + c, i), sums[c]);
         }
-        f8 score = f8_mul(f8_sum_each(sums), f8_splat(a->scale));
-        if (a->softcap != 0) score = f8_mul(f8_tanh(score), f8_splat(a->softcap));
-        const f8 bias = f8_load(mask + j);
-        score = f8_if_at_most(bias, masked, masked, f8_fma(bias, f8_splat(slope), score));
-        f8_store(scores + j, score);
-        top = f8_max(top, score);
+        store_scores(a, f8_sum_each(sums), index, slope, mask + j, scores + j);
     }
-    f8_store(a->totals + 8 * index, top);
 }
 
 /* Turn a row of scores into weights. `totals` comes with the running maxima and leaves as {0, the sink's weight}. */
@@ -119,6 +122,10 @@ LS_INLINE void mix_block(const ls_attention *a, row_block values, size_t index, 
     a->totals[8 * index] = total;
 }
 
+#if LANES == 16
+#include "paired.h"
+#endif
+
 /* Take every block of the keys (to score it) or of the values (to mix it) past all heads and tokens.
  * Scores are kept as [block][head][token][LS_CELLS], the order in which both sweeps meet them. */
 LS_INLINE void sweep(const ls_attention *a, bool scoring, size_t size, bool in_place) {
@@ -139,6 +146,15 @@ LS_INLINE void sweep(const ls_attention *a, bool scoring, size_t size, bool in_p
                 const size_t index = (size_t)head * tokens + token, seen = a->sees[(token * cells + first) / LS_CELLS];
                 const float *mask = a->mask + token * cells + first;
                 if (!seen) continue;
+#if LANES == 16
+                const size_t next = !in_place && token + 1 < tokens ? a->sees[((token + 1) * cells + first) / LS_CELLS] : 0;
+                if (scoring ? next > 0 : seen + next == 2 * LS_CELLS && size % 64 == 0) {
+                    if (scoring) score_pair(a, rows, index, a->slopes[head], mask, scores);
+                    else mix_pair(a, rows, index, scores);
+                    token++, scores += LS_CELLS;
+                    continue;
+                }
+#endif
                 if (scoring) score_block(a, rows, index, a->slopes[head], mask, scores);
                 else if (seen == LS_CELLS) mix_block(a, rows, index, NULL, scores);
                 else mix_block(a, rows, index, mask, scores);

@@ -106,19 +106,20 @@ static bool attend_item(const ls_job *job, int64_t slice, int64_t first_token, l
     if (!view_cells(job, slice, first_token, a)) return false;
     const size_t key_size = (size_t)LS_ROUND_UP(a->keys.size, 8), value_size = (size_t)LS_ROUND_UP(a->values.size, 8);
     const size_t count = (size_t)(a->heads * a->tokens), row_floats = LS_CELLS * LS_MAX(key_size, value_size);
-    float *queries = ls_reserve(job->hook, &job->self->attention,
+    float *scratch = ls_reserve(job->hook, &job->self->attention,
                                 sizeof(float) * (count * (key_size + value_size + 8 + (size_t)a->cells) + row_floats + (size_t)a->heads));
-    if (!queries) return false;
-    a->queries = queries;
-    a->out = queries + count * key_size;
-    a->totals = a->out + count * value_size;
-    a->rows = a->totals + count * 8;
+    if (!scratch) return false;
+    a->rows = scratch; /* these three start on cache lines, if the sizes allow */
     a->scores = a->rows + row_floats;
-    float *slopes = a->scores + count * (size_t)a->cells;
+    a->out = a->scores + count * (size_t)a->cells;
+    float *queries = a->out + count * value_size;
+    a->queries = queries;
+    a->totals = queries + count * key_size;
+    float *slopes = a->totals + count * 8;
     a->slopes = slopes;
     a->sinks = node->src[SINKS] ? (const float *)node->src[SINKS]->data + a->first_head : NULL;
 
-    memset(queries, 0, count * (key_size + value_size) * sizeof(float));
+    memset(a->out, 0, count * (key_size + value_size) * sizeof(float));
     for (int h = 0; h < a->heads; h++) slopes[h] = slope_of(job->note.max_bias, a->first_head + h, (int)q->ne[2]);
     for (size_t i = 0; i < count; i++) {
         const size_t head = (size_t)a->first_head + i / (size_t)a->tokens, token = (size_t)first_token + i % (size_t)a->tokens;

@@ -123,6 +123,11 @@ static void multiply_in_place(const ls_job *job, int tokens, const uint8_t *x, c
         for (int i = 0; i < rows; i++) type->dot((int)w->ne[0], sums[t] + i, 0, first + (size_t)i * w->nb[1], 0, x, 0, 1);
 }
 
+/* Another core often read these lines last. Fetched now, they do not stall the taking of the next item. */
+static void claim_output(const token_tile *tile, int64_t row) {
+    for (int t = 0; t < tile->tokens; t++) LS_PREFETCH_TO_WRITE((uintptr_t)(tile->out[t] + row) + sizeof(panel_sums) - 1);
+}
+
 /* `ids`, if any, says where each row belongs. */
 static void store(const token_tile *tile, const int32_t *ids, int64_t row, int rows, panel_sums *sums) {
     for (int t = 0; t < tile->tokens; t++) {
@@ -173,6 +178,7 @@ void ls_multiply(ls_job *job) {
         for (int64_t first = item % steps * step, panel = first; panel < LS_MIN(first + step, panels); panel++) {
             const uint8_t *from = matrix + (size_t)panel * stride;
             const int rows = (int)LS_MIN(LS_PANEL, height - panel * LS_PANEL);
+            if (!kept) claim_output(tile, panel * LS_PANEL);
             if (record) job->hook->isa->multiply(f->type, from, w->ne[0], x, tile->x, tile->tokens, sums);
             else if (!gridded) multiply_in_place(job, tile->tokens, x, from, rows, sums);
             else if (!multiply_gridded(job, tile->tokens, x, from, rows, sums)) return;

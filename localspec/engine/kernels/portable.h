@@ -28,6 +28,7 @@
 #define LS_TARGET_BEGIN(features)
 #define LS_TARGET_END
 #define LS_PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
+#define LS_PREFETCH_TO_WRITE(address) _m_prefetchw((const char *)(address))
 
 LS_INLINE uint64_t ls_load(const uint64_t *at) { return *(const volatile uint64_t *)at; }
 LS_INLINE void ls_store(uint64_t *at, uint64_t value) { _InterlockedExchange64((volatile __int64 *)at, value); }
@@ -38,6 +39,11 @@ LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
 #else
 #define LS_INLINE static inline __attribute__((always_inline, unused))
 #define LS_PREFETCH(address) __builtin_prefetch((const void *)(address))
+#ifdef LS_X86 /* the builtin needs a compiler flag for this; x86-64 CPUs without the instruction skip it */
+#define LS_PREFETCH_TO_WRITE(address) __asm__ volatile("prefetchw (%0)" : : "r"(address))
+#else
+#define LS_PREFETCH_TO_WRITE(address) __builtin_prefetch((const void *)(address), 1)
+#endif
 #ifdef __clang__
 #define LS_UNROLL LS_PRAGMA(unroll)
 #define LS_UNROLL_BY(n) LS_PRAGMA(unroll n)

@@ -6,7 +6,7 @@
  */
 #pragma once
 
-enum { VECTORS = LS_PANEL / LANES, PREFETCH_BYTES = 2048 };
+enum { VECTORS = LS_PANEL / LANES, RUNS = 256 / LS_RUN, PREFETCH_BYTES = 256 * LANES };
 
 /* Quads whose products may share a sum: a group has one scale, and a 16-bit sum must not overflow. */
 LS_INLINE int quads_per_sum(ls_format f) { return f.group == 16 || (SUMS_IN_PAIRS && f.high && !f.zero) ? 4 : 8; }
@@ -47,8 +47,12 @@ LS_INLINE vi run_dot(ls_format f, const vi *quads, const vi *scales, const ls_ru
     return total;
 }
 
+LS_INLINE vf plus_scaled(vf total, vi sum, vf scale, float x_scale) {
+    return vf_fma(vf_from_ints(sum), vf_mul(scale, vf_splat(x_scale)), total);
+}
+
 LS_INLINE void add_scaled(float *total, vi sum, vf scale, float x_scale) {
-    vf_store(total, vf_fma(vf_from_ints(sum), vf_mul(scale, vf_splat(x_scale)), vf_load(total)));
+    vf_store(total, plus_scaled(vf_load(total), sum, scale, x_scale));
 }
 
 LS_INLINE vf block_scale(ls_format f, const uint8_t *block, int lane) {
@@ -89,9 +93,28 @@ LS_INLINE void plain_block(ls_format f, const uint8_t *block, const ls_run *x, i
     }
 }
 
+/* Add a grouped block's sums and floors to the totals. A token's runs are `stride` apart. */
+LS_INLINE void end_block(ls_format f, const uint8_t *block, int lane, const vi *sums, const ls_run *x, int stride, int tokens,
+                         float (*out)[LS_PANEL]) {
+    const int pairs = f.floor ? ls_groups(f) / 2 : 0;
+    const vf scale = block_scale(f, block, lane);
+    const vf floor = f.floor ? vf_from_halves(block + ls_floor_at(f) + 2 * lane) : scale;
+    vi floors[8];
+    LS_UNROLL for (int pair = 0; pair < pairs; pair++) floors[pair] = floor_pair(f, block, pair, lane);
+    for (int t = 0; t < tokens; t++) {
+        add_scaled(out[t] + lane, sums[t], scale, x[t].scale);
+        if (!f.floor) continue;
+        vi sum = vi_splat(0);
+        LS_UNROLL for (int pair = 0; pair < pairs; pair++) {
+            const ls_run *last = x + ((pair + 1) * RUNS / pairs - 1) * stride + t; /* of the pair's runs */
+            sum = vi_add(sum, vi_dot_pairs(floors[pair], vi_splat((uint32_t)last->sums)));
+        }
+        add_scaled(out[t] + lane, sum, floor, x[t].scale);
+    }
+}
+
 LS_INLINE void grouped_block(ls_format f, const uint8_t *block, const ls_run *x, int tokens, float (*out)[LS_PANEL]) {
-    enum { RUNS = 256 / LS_RUN };
-    const int groups_per_run = LS_RUN / f.group, pairs = f.floor ? ls_groups(f) / 2 : 0;
+    const int groups_per_run = LS_RUN / f.group;
     vi sums[VECTORS][LS_TILE];
     for (int t = 0; t < tokens; t++)
         LS_UNROLL for (int v = 0; v < VECTORS; v++) sums[v][t] = vi_splat(0);
@@ -106,23 +129,7 @@ LS_INLINE void grouped_block(ls_format f, const uint8_t *block, const ls_run *x,
             for (int t = 0; t < tokens; t++) sums[v][t] = vi_add(sums[v][t], run_dot(f, quads, scales, x + run * tokens + t));
         }
     }
-    LS_UNROLL for (int v = 0; v < VECTORS; v++) {
-        const int lane = v * LANES;
-        const vf scale = block_scale(f, block, lane);
-        const vf floor = f.floor ? vf_from_halves(block + ls_floor_at(f) + 2 * lane) : scale;
-        vi floors[8];
-        LS_UNROLL for (int pair = 0; pair < pairs; pair++) floors[pair] = floor_pair(f, block, pair, lane);
-        for (int t = 0; t < tokens; t++) {
-            add_scaled(out[t] + lane, sums[v][t], scale, x[t].scale);
-            if (!f.floor) continue;
-            vi sum = vi_splat(0);
-            LS_UNROLL for (int pair = 0; pair < pairs; pair++) {
-                const ls_run *last = x + ((pair + 1) * RUNS / pairs - 1) * tokens + t; /* of the pair's runs */
-                sum = vi_add(sum, vi_dot_pairs(floors[pair], vi_splat((uint32_t)last->sums)));
-            }
-            add_scaled(out[t] + lane, sum, floor, x[t].scale);
-        }
-    }
+    LS_UNROLL for (int v = 0; v < VECTORS; v++) end_block(f, block, v * LANES, sums[v], x, tokens, tokens, out);
 }
 
 LS_INLINE void quantised_panel(ls_format f, const uint8_t *block, int64_t k, const ls_run *x, int tokens,
@@ -134,6 +141,13 @@ LS_INLINE void quantised_panel(ls_format f, const uint8_t *block, int64_t k, con
         else plain_block(f, block, x, tokens, out);
     }
 }
+
+#if LANES == 16 && defined(DOT_BYTES)
+#include "held.h"
+#define panel_for_many held_panel
+#else
+#define panel_for_many quantised_panel
+#endif
 
 enum { FLOAT_TOKENS = 6 }; /* as many as keep their sums in registers */
 
@@ -178,7 +192,7 @@ LS_INLINE void float_panel(ls_format f, const uint8_t *panel, int64_t k, const f
     }                                                                                                            \
     static void many_##name(const uint8_t *panel, int64_t k, const ls_run *x, int tokens,                        \
                             float (*restrict out)[LS_PANEL]) {                                                   \
-        quantised_panel(LS_FORMAT(name, __VA_ARGS__), panel, k, x, tokens, out);                                 \
+        panel_for_many(LS_FORMAT(name, __VA_ARGS__), panel, k, x, tokens, out);                                  \
     }
 LS_QUANTISED(X) LS_EXPANDED(X)
 #undef X

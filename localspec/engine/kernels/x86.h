@@ -1,7 +1,7 @@
 /* The x86 operations that tile.h and attend.h are written in.
  *
  * The including file sets LANES (8 for 256-bit registers, 16 for 512-bit ones), and DOT_BYTES if it has VNNI.
- * Attention and the rounding of activations use 256-bit registers everywhere.
+ * The rounding of activations, and attention for a single token, use 256-bit registers everywhere.
  */
 #pragma once
 

@@ -84,7 +84,7 @@ static void end(int isa, const char *kind, int a, int b, int c) {
 /* With a pattern, weights and activations are all at their limits, which would overflow a sum that is too narrow. */
 static void product(int isa, int type, int tokens, int experts, int pattern) {
     begin(isa);
-    const int rows = 19, k = 512, used = 2;
+    const int rows = 19, k = tokens == 15 ? 1280 : 512, used = 2; /* once past held.h's span, with a remainder */
     ls_tensor *w = filled(tensor(type, k, rows, experts), pattern), *x = filled(experts > 1 ? tensor(T_F32, k, 1, tokens) : tensor(T_F32, k, tokens, 1), -1);
     ls_tensor *node = experts > 1 ? tensor(T_F32, rows, used, tokens) : tensor(T_F32, rows, tokens, 1), *ids = tensor(T_I32, used, tokens, 1);
     for (int i = 0; i < used * tokens; i++) ((int32_t *)ids->data)[i] = (int32_t)(next() % (uint32_t)experts);
@@ -139,14 +139,14 @@ int main(void) {
     for (int isa = 0; ls_isa_name(isa); isa++) {
         for (int type = 0; type < LS_TYPE_LIMIT; type++) {
             if (!ls_repacks(type) && !ls_expands(type)) continue;
-            for (const int *tokens = (int[]){1, 2, 3, 4, 5, 6, 32, 35, 0}; *tokens; tokens++) product(isa, type, *tokens, 1, -1);
+            for (const int *tokens = (int[]){1, 2, 3, 4, 5, 6, 15, 32, 35, 0}; *tokens; tokens++) product(isa, type, *tokens, 1, -1);
             for (const int *pattern = (int[]){0x00, 0x7f, 0x80, 0xff, -1}; *pattern >= 0; pattern++) {
                 product(isa, type, 1, 1, *pattern);
                 product(isa, type, 9, 1, *pattern);
             }
             product(isa, type, 7, 3, -1);
         }
-        for (const int *size = (int[]){64, 80, 96, 100, 128, 256, 512, 0}; *size; size++)
+        for (const int *size = (int[]){64, 72, 80, 96, 100, 128, 256, 512, 0}; *size; size++)
             for (const int *type = (int[]){T_F16, T_Q8_0, T_Q4_0, T_BF16, -1}; *type >= 0; type++) {
                 if (*size % engine.types[*type].block) continue;
                 attention(isa, *type, *size, 1, 1);
