@@ -17,6 +17,12 @@ def home() -> Path:
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_data_path("localspec", False)
 
 
+def file_identity(path: Path) -> tuple[str, int, int]:
+    """Changes when the file is replaced, and is known without reading it."""
+    facts = path.stat()
+    return str(path.resolve()), facts.st_size, facts.st_mtime_ns
+
+
 @contextmanager
 def atomic_path(final: Path) -> Iterator[Path]:
     """Yield a temporary path beside `final`; it gets the final name only if the block succeeds."""

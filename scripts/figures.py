@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from pydoc_data.topics import topics
 
 import numpy as np
 import psutil
@@ -28,13 +29,13 @@ MEGABYTE = 1e6
 
 
 def perplexity(spec: str) -> None:
-    """Over the built-in prompts as one text, in windows of 512 tokens."""
+    """Over the start of Python's own language reference, in windows of 512 tokens."""
     losses = []
     for stock in (False, True):
         with closing(
             LlamaModel(fetch(resolve(spec)), Knobs(context_length=512), 512, stock_kernels=stock)
         ) as model:
-            tokens, parts = model.vocabulary.encode([(TEXT, False)])[:1025], []
+            tokens, parts = model.vocabulary.encode([("\n".join(topics.values()), False)])[:8193], []
             for start in range(0, len(tokens) - 1, 512):
                 window = tokens[start : start + 513]
                 model.rollback(0)
@@ -111,7 +112,7 @@ def scaling(spec: str) -> None:
 
 def overhead(spec: str) -> None:
     """Time for each token outside llama.cpp, and in sampling from this model's logits widened to 150,000."""
-    inside, rows, decode = [], [], LlamaModel.decode
+    inside, rows, decode = [], [], LlamaModel._decode
 
     def timed(*arguments):
         started = time.perf_counter()
@@ -120,7 +121,7 @@ def overhead(spec: str) -> None:
         inside.append(time.perf_counter() - started)
         return logits
 
-    LlamaModel.decode = timed
+    LlamaModel._decode = timed
     for method in ("auto", "none"):
         with Runner(spec, speculative_config={"method": method}) as runner:
             runner.generate("Hello", max_tokens=2)
@@ -129,7 +130,7 @@ def overhead(spec: str) -> None:
             stats = runner.generate(TEXT[:300], max_tokens=200, temperature=0).stats
         outside = (stats.e2e_latency - sum(inside)) / stats.completion_tokens
         print(f"greedy, {method}: {outside * 1e3:.2f} ms", end="; ")
-    LlamaModel.decode = decode
+    LlamaModel._decode = decode
     with closing(LlamaModel(fetch(resolve(spec)), Knobs())) as model:
         request, times = Request([0], RequestOptions(seed=0), model.vocabulary, 4096), []
         for row in rows:

@@ -5,7 +5,7 @@ import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -76,12 +76,7 @@ def _tuned_draft(name: str, knobs: Knobs, otherwise: ModelSettings | None) -> Mo
 
 
 def tuned_file(model: Path, knobs: Knobs) -> Path:
-    return stored_file("tuned", [file_identity(model), knobs.gpu_layers])
-
-
-def file_identity(path: Path) -> list[Any]:
-    facts = path.stat()
-    return [str(path.resolve()), facts.st_size, facts.st_mtime_ns]
+    return stored_file("tuned", [storage.file_identity(model), knobs.gpu_layers])
 
 
 def stored_file(folder: str, facts: object) -> Path:

@@ -86,7 +86,7 @@ def sequences_agree(model: LlamaModel) -> bool:
 
 def fingerprint(model: LlamaModel) -> str:
     """Names this file, these settings, these libraries and this CPU."""
-    files = [(str(shard), shard.stat().st_size, shard.stat().st_mtime_ns) for shard in model.header.shards]
+    files = [storage.file_identity(shard) for shard in model.header.shards]
     shape = len(model.cached) > 1, model.max_branches > 0
     facts = [files, model.knobs.model_dump(), shape, model.kernel_paths(), _libraries(), cpu_name()]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

@@ -17,7 +17,10 @@ REQUESTS = [
 ]
 SHAPES = {
     "chain": ({"adaptive": False, "num_speculative_tokens": 3}, 1),
-    "tree": ({"speculative_token_tree": "[(0,), (1,), (0, 0), (0, 1), (1, 0), (1, 0, 0)]"}, 1),
+    "tree": (
+        {"adaptive": False, "speculative_token_tree": "[(0,), (1,), (0, 0), (0, 1), (1, 0), (1, 0, 0)]"},
+        1,
+    ),
     "shared passes": ({"adaptive": False, "num_speculative_tokens": 2}, 2),
     "planned": ({}, 1),
 }

@@ -152,13 +152,13 @@ def test_a_warm_reply_equals_a_cold_one(tiny, tmp_path, monkeypatch, reuse):
     config.write_text(f"inference: {{prompt_cache: {{enabled: {reuse}}}}}")
     settings = build.from_file(config, target, {"n_threads": 1, "speculative_config": forced(draft)})
     longest_pass = {}
-    score = LlamaModel.score
+    score_parts = LlamaModel.score_parts
 
-    def recording(model, tokens, rows):
-        longest_pass[model.path] = max(longest_pass.get(model.path, 0), len(tokens))
-        return score(model, tokens, rows)
+    def recording(model, parts):
+        longest_pass[model.path] = max(longest_pass.get(model.path, 0), *(len(part.tokens) for part in parts))
+        return score_parts(model, parts)
 
-    monkeypatch.setattr(LlamaModel, "score", recording)
+    monkeypatch.setattr(LlamaModel, "score_parts", recording)
     steps = [(prompt_of(100), 0), (prompt_of(100), 99), (prompt_of(60) + "!?", 60), (PROMPT, 0)]
     with Runner.from_settings(settings) as runner:
         for prompt, shared in steps:

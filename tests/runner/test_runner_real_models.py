@@ -22,7 +22,7 @@ def test_smollm2_answers_sensibly_and_equals_plain(real_model):
     replies = []
     for start in (lambda: plain(target), lambda: drafted(target, draft)):
         with start() as runner:
-            answer = runner.chat(question, max_tokens=40, **GREEDY)
+            answer = runner.chat(question, max_tokens=300, **GREEDY)  # its length differs between CPUs
             replies.append([answer, runner.generate(STORY, max_tokens=24, **SEEDED)])
     expected, results = replies
     assert "Paris" in expected[0].text and expected[0].finish_reason == "stop"
