@@ -9,6 +9,7 @@ import argparse
 import itertools
 import json
 import math
+import random
 import resource
 import statistics
 import subprocess
@@ -91,7 +92,7 @@ def compare(args: argparse.Namespace, workload: str, modes: dict[str, str], step
     config = {"method": "draft_model", "model": args.draft}
     if args.n_draft:
         config |= {"adaptive": False, "num_speculative_tokens": args.n_draft}
-    results, times = defaultdict(list), defaultdict(list)
+    results, times, order = defaultdict(list), defaultdict(list), random.Random(0)
     with ExitStack() as stack:
         runners = {
             name: stack.enter_context(
@@ -99,13 +100,16 @@ def compare(args: argparse.Namespace, workload: str, modes: dict[str, str], step
             )
             for name, mode in modes.items()
         }
-        names = list(modes)
-        for turn, prompt in enumerate(prompts(workload, args.prompts * args.repeats, measured=True)):
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                steps.clear()
-                chat = [{"role": "user", "content": prompt}]
-                results[name].append(runners[name].chat(chat, temperature=0, max_tokens=args.max_tokens))
-                times[name] += steps
+        for prompt in prompts(workload, args.prompts * args.repeats, measured=True):
+            chat, options = [{"role": "user", "content": prompt}], {"max_tokens": args.max_tokens}
+            streams = {name: each.stream(chat, temperature=0, **options) for name, each in runners.items()}
+            while streams:  # token by token, since the machine's speed drifts by more than the effect
+                for name in order.sample(list(streams), len(streams)):
+                    steps.clear()
+                    if result := next(streams[name]).result:
+                        results[name].append(result)
+                        del streams[name]
+                    times[name] += steps
             if len({(tuple(r[-1].token_ids), r[-1].logits_digest) for r in results.values()}) != 1:
                 sys.exit(f"The modes differ on: {prompt}")
         for name, runner in runners.items():

@@ -27,7 +27,7 @@ _AUTO_SHARE = 1 / 8  # of the ids, the lowest: tokenizers learn frequent tokens 
 _ROOM_SHARE, _LEAST_ROOM = 1 / 24, 256  # for tokens that are added while running
 _AUTO_LEAST_TOKENS, _AUTO_LEAST_SAVING = 16_000, 0.1  # of the bytes that a step reads
 _RANKED, _RANKED_ROWS = 8, 8  # the target's best tokens to add, from the first rows of a pass
-_FIRST_MISSING, _FIRST_MEMORY, _MEMORY = 0.02, 12, 48  # a running mean over this many passes
+_FIRST_MISSING, _FIRST_MEMORY, _MEMORY = 0.02, 24, 48  # passes in a running mean: at first, and at most
 _MISSING_PER_SAVING, _LEAST_LIMIT = 1 / 3, 0.05  # missing 1% of the mass costs about as much as 3% of a step
 _USUAL_DOUBT = 0.27  # the mean of 1 - confidence
 
@@ -35,16 +35,24 @@ _USUAL_DOUBT = 0.27  # the mean of 1 - confidence
 class DraftVocabulary:
     """Fixed tokens, and up to `room` others that were seen lately. The drafters of all slots share it.
 
-    While more than `limit` of the target's probability falls outside it, the whole head is the better deal.
+    When more than `limit` of the target's probability first falls outside it, the `common` tokens are added,
+    with room of their own. While that is not enough, the whole head is the better deal.
     """
 
     def __init__(
-        self, draft: "LlamaModel", fixed: Sequence[int], room: int, limit: float, source: str
+        self,
+        draft: "LlamaModel",
+        fixed: Sequence[int],
+        room: int,
+        limit: float,
+        source: str,
+        common: Iterable[int] = (),
     ) -> None:
         self.missing, self._memory = _FIRST_MISSING, _FIRST_MEMORY
         self._size, self._limit, self._source = draft.n_vocab, limit, source
         self.fixed, self._room = frozenset(fixed), room
-        self._rows = kept_rows(draft, fixed, room)
+        self._common = [token for token in common if token not in self.fixed]
+        self._rows = kept_rows(draft, fixed, room + len(self._common))
         self._added: OrderedDict[int, int] = OrderedDict()  # token: place, the longest unused first
         self._ceiling = np.full(self._size, -np.inf, np.float32)
         self._ceiling[list(fixed)] = np.inf
@@ -72,8 +80,13 @@ class DraftVocabulary:
         for index, ranked in enumerate(likeliest(logits[:_RANKED_ROWS], _RANKED, math.inf)):
             if index == 0 and ranked:
                 outside = sum(chance for token, chance in ranked if token not in self)
-                self.missing += (outside - self.missing) / _MEMORY
+                self.missing += (outside - self.missing) / self._memory
+                self._memory = min(self._memory + 1, _MEMORY)
             self.add(token for token, _ in ranked)
+        if self._common and self.missing > self._limit:
+            self._room += len(self._common)
+            self.add(reversed(self._common))
+            self.missing, self._memory, self._common = _FIRST_MISSING, _FIRST_MEMORY, []
 
     def start_step(self, whole: bool = False) -> bool:
         """Whether the draft's next pass is trimmed."""
@@ -113,17 +126,17 @@ def open_draft_vocabulary(
     if choice == "none" or (choice == "auto" and (draft.n_vocab < _AUTO_LEAST_TOKENS or not draft.hook)):
         return None
     table = TokenTable(draft.header)
-    chosen = table.read(choice) if isinstance(choice, Path) else range(int(table.size * _AUTO_SHARE))
     shared = min(draft.n_vocab, target.n_vocab)
+    common = range(int(table.size * _AUTO_SHARE) if draft.n_vocab >= _AUTO_LEAST_TOKENS else 0)
+    chosen = table.read(choice) if isinstance(choice, Path) else common
     fixed = sorted(token for token in {*chosen, *table.special} if token < shared)
     room = max(int(shared * _ROOM_SHARE), _LEAST_ROOM)
     saving = head_of(draft.header).n_bytes / draft.bytes_read(0) * (1 - len(fixed) / draft.n_vocab)
     if choice == "auto" and saving < _AUTO_LEAST_SAVING:
         return None
     try:
-        return DraftVocabulary(
-            draft, fixed, room, max(saving * _MISSING_PER_SAVING, _LEAST_LIMIT), str(choice)
-        )
+        limit = max(saving * _MISSING_PER_SAVING, _LEAST_LIMIT)
+        return DraftVocabulary(draft, fixed, room, limit, str(choice), common)
     except IncompatibleError as error:
         if choice != "auto":
             log.warning("%s The draft vocabulary %s is not used.", error, choice)

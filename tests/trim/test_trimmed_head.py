@@ -64,6 +64,12 @@ def vocabulary_file(folder, model, tokens):
     return folder / "kept.json"
 
 
+def sure_of(token):
+    logits = np.linspace(-20, -21, N_VOCAB, dtype=np.float32)[None]
+    logits[0, token] = 0
+    return logits
+
+
 def greedy():
     return Sampler(RequestOptions(temperature=0), TOKENS)
 
@@ -144,11 +150,6 @@ def test_a_token_can_be_drafted_once_the_text_or_the_target_has_it(tiny):
 
 
 def test_missing_mass_lowers_confidence_and_then_brings_the_whole_head_back(tiny):
-    def sure_of(token):
-        logits = np.linspace(-20, -21, N_VOCAB, dtype=np.float32)[None]
-        logits[0, token] = 0
-        return logits
-
     with opened(tiny()) as model:
         whole = logits_of(model)
         vocabulary, guess = DraftVocabulary(model, range(20), 30, 0.1, "test"), Guess(1, 0.5, ((2, 0.2),))
@@ -163,6 +164,21 @@ def test_missing_mass_lowers_confidence_and_then_brings_the_whole_head_back(tiny
         for odd in (np.nan, np.inf, -np.inf):
             vocabulary.observe(np.full((1, N_VOCAB), odd, np.float32))
         assert vocabulary.start_step() and np.isneginf(logits_of(model)).any()
+
+
+def test_out_of_its_domain_a_draft_tries_the_common_tokens_before_the_whole_head(tiny):
+    with opened(tiny()) as model:
+        whole = logits_of(model)
+        vocabulary = DraftVocabulary(model, range(20), 30, 0.1, "test", common=range(60))
+        vocabulary.observe(sure_of(100))
+        assert 59 not in vocabulary
+        vocabulary.observe(sure_of(101))
+        vocabulary.observe(sure_of(102))
+        assert vocabulary.start_step()
+        assert_only([*range(60), 100, 101, 102], logits_of(model), whole)
+        for token in range(103, 107):
+            vocabulary.observe(sure_of(token))
+        assert not vocabulary.start_step() and vocabulary.describe()["most_added"] == 70
 
 
 def run(target, draft, choice, **options):
