@@ -131,7 +131,9 @@ def row(vocabulary, results: list, untrimmed: list, steps: list[float]) -> str:
     accepted = sum(s.spec_accept_token_num for s in stats) / max(
         sum(s.spec_draft_token_num for s in stats), 1
     )
-    ours, theirs = ([result.stats.e2e_latency for result in each] for each in (results, untrimmed))
+    ours, theirs = (  # not e2e_latency, which includes the turns of the other modes
+        [r.stats.prefill_seconds + r.stats.decode_seconds for r in each] for each in (results, untrimmed)
+    )
     ratio = sum(theirs) / sum(ours)
     residuals = [before - ratio * after for before, after in zip(theirs, ours, strict=True)]
     error = statistics.stdev(residuals) * len(ours) ** 0.5 / sum(ours) if len(ours) > 1 else math.nan

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from localspec.decode.calibration import log_odds, sigmoid
 from localspec.decode.costs import Costs
@@ -14,7 +14,9 @@ FIRST_TRIAL_TOKENS = 128  # a drafter that was never tried may read this much ju
 TRIAL_SHARE = 0.005  # of decoding time, spent on trying an idle drafter again
 _BANDS = (0.3, 0.55, 0.8)  # of the chance that the free drafters reached alone
 _MEMORY = 24  # outcomes kept for each band
-_HOPES = (0.2, 0.45, 0.65, 0.8, 0.9, 0.96, 0.98, 0.99)  # always among the outcomes, so that no band dies out
+_HOPES = (0.2, 0.45, 0.65, 0.8, 0.9, 0.96, 0.98, 0.99)  # the outcomes assumed before any are known
+# Their weight fades with each answer in a band, and grows back with each round, so that no band dies out.
+_HOPE_KEPT, _HOPE_REGAINED = 0.85, 0.002
 _PROFIT_MEMORY = 128  # tokens
 _NEXT_CHANCE = 0.8  # assumed for the position after the one in question
 
@@ -23,6 +25,7 @@ class Budget:
     def __init__(self, step_seconds: float, clock: Callable[[], float] = time.perf_counter) -> None:
         self.costs = Costs(step_seconds)
         self.trial = 0  # rounds left
+        self.asked_seconds = 0.0  # in this round, without long catch-ups and stalls
         self._clock = clock
         self._tried = False
         self._idle_seconds = 0.0
@@ -33,6 +36,7 @@ class Budget:
         self._trust = 0.0
         self._outcomes: list[deque[float]] = [deque(maxlen=_MEMORY) for _ in range(len(_BANDS) + 1)]
         self._hopes = [log_odds(hope) for hope in _HOPES]
+        self._hope_weights = [1.0] * len(self._outcomes)
 
     def value(
         self, chance: float, reach: float, row_prices: tuple[float, float], speed: float, cached: int
@@ -49,8 +53,11 @@ class Budget:
             now = reach * chance - row_prices[0]
             return now + max(0.0, reach * chance * _NEXT_CHANCE - row_prices[1] - price / 2) if now > 0 else 0
 
-        outcomes = [*self._hopes, *self._band(chance)]
-        after = sum(worth(sigmoid(odds + self._trust)) for odds in outcomes) / len(outcomes)
+        def total(outcomes: Iterable[float]) -> float:
+            return sum(worth(sigmoid(odds + self._trust)) for odds in outcomes)
+
+        outcomes, weight = self._outcomes[band := _band(chance)], self._hope_weights[band]
+        after = (total(outcomes) + weight * total(self._hopes)) / (len(outcomes) + weight * len(_HOPES))
         return after - worth(chance) - price
 
     def should_catch_up(self, unread: int, cached: int, to_come: float, speed: float, value: float) -> bool:
@@ -69,6 +76,7 @@ class Budget:
         started = self._clock()
         guess = drafter.guess(tokens, pending, sampler)
         self.costs.observe(unread, len(tokens) + len(pending) - unread, self._clock() - started)
+        self.asked_seconds += min(self._clock() - started, 2 * self.costs.seconds(1, len(tokens)))
         self._idle_seconds, self._tried = 0.0, True
         return guess
 
@@ -78,7 +86,8 @@ class Budget:
         self.costs.observe(unread, len(tokens) - unread, self._clock() - started)
 
     def note_answer(self, chance_before: float, chance_after: float) -> None:
-        self._band(chance_before).append(log_odds(chance_after) - self._trust)
+        self._outcomes[band := _band(chance_before)].append(log_odds(chance_after) - self._trust)
+        self._hope_weights[band] *= _HOPE_KEPT
 
     def note_value(self, value: float) -> None:
         """What asking was expected to gain at one position of this round, whether or not it was asked."""
@@ -89,12 +98,14 @@ class Budget:
         self._tokens_seen += tokens
         share = min(tokens / min(self._tokens_seen, _PROFIT_MEMORY), 1.0)
         self._profit = (1 - share) * (self._profit or 0.0) + share * self._round_profit / tokens
-        self._round_profit, self._trust = 0.0, trust
+        self._round_profit, self.asked_seconds, self._trust = 0.0, 0.0, trust
         self._idle_seconds += seconds
+        self._hope_weights = [min(weight + _HOPE_REGAINED, 1.0) for weight in self._hope_weights]
         self.trial = max(self.trial - 1, 0)
 
     def _per_token(self, cached: int) -> float:
         return self.costs.extra_row(8, cached)
 
-    def _band(self, chance: float) -> deque[float]:
-        return self._outcomes[sum(chance > edge for edge in _BANDS)]
+
+def _band(chance: float) -> int:
+    return sum(chance > edge for edge in _BANDS)

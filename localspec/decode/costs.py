@@ -1,6 +1,7 @@
 """Learns how long a model takes to score some rows at some context length."""
 
 from collections.abc import Iterable
+from operator import mul
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +32,7 @@ class Costs:
             self.observe(*timing)
 
     def seconds(self, rows: int, cached: int) -> float:
-        estimate = sum(w * x for w, x in zip(self._weights, _features(rows, cached), strict=True))
+        estimate: float = sum(map(mul, self._weights, _features(rows, cached)))
         return max(estimate, abs(self._weights[0]) / 4, 1e-9)
 
     def extra_row(self, rows: int, cached: int) -> float:

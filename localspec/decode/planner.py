@@ -23,6 +23,9 @@ _GAIN_MEMORY = 0.96  # for each round
 _PLAIN_EVERY = 8  # rounds, while drafting gains less than _CLEAR_GAIN: the cost of one row must stay known
 _CLEAR_GAIN = 1.25
 _RUNNERS_UP = 2
+# The estimates can be too hopeful. Each token's worth of time that drafting really loses raises all prices.
+_CAUTION_PER_TOKEN, _CAUTION_FADE, _MOST_CAUTION = 0.1, 0.0005, 2.5
+_TIMED_EVERY = 4  # of a run of plain rounds: learning from each would slow a small model
 _ASK = -1  # in place of a candidate's rank: the node's drafters have yet to be asked
 
 
@@ -56,7 +59,8 @@ class Planner:
         budget = next((Budget(d.step_seconds, clock) for d in teams[0] if isinstance(d, CostlyDrafter)), None)
         self._asker = Asker(teams, budget, limits.adaptive)
         self._plain_seconds = self._spent_seconds = pass_seconds  # for recent tokens: plainly, and as it went
-        self._rounds_since_plain = 0
+        self._rounds_since_plain = self._plain_rounds = 0
+        self._caution = 1.0
         self._has_drafted = False  # the very first guess is always scored, to time a second row
         self._round = _Round()
 
@@ -155,12 +159,18 @@ class Planner:
 
     def end_round(self, pass_seconds: float) -> None:
         now, asker = self._round, self._asker
-        self.costs.observe(now.rows, now.cached, pass_seconds)
+        self._plain_rounds = self._plain_rounds + 1 if now.rows == 1 else 0
+        if self._plain_rounds < 4 * _TIMED_EVERY or not self._plain_rounds % _TIMED_EVERY:
+            self.costs.observe(now.rows, now.cached, pass_seconds)
         if now.reading or now.resting or not now.emitted:
             return
         self._rounds_since_plain = self._rounds_since_plain + 1 if now.drafted else 0
         elapsed = self._clock() - now.started
-        plain = now.emitted * self.costs.seconds(now.requests, now.cached) / now.requests
+        plain_pass = self.costs.seconds(now.requests, now.cached)
+        plain = now.emitted * plain_pass / now.requests
+        spent = self.costs.seconds(now.rows, now.cached) + (asker.budget.asked_seconds if asker.budget else 0)
+        caution = self._caution + _CAUTION_PER_TOKEN * (spent - plain) / plain_pass - _CAUTION_FADE
+        self._caution = min(max(caution, 1.0), _MOST_CAUTION)
         self._plain_seconds = _GAIN_MEMORY * self._plain_seconds + plain
         self._spent_seconds = _GAIN_MEMORY * self._spent_seconds + elapsed
         if asker.budget:
@@ -177,7 +187,7 @@ class Planner:
         return self._plain_seconds / self._spent_seconds
 
     def _speed(self, requests: int, cached: int) -> float:
-        return max(self._gain(), 1.0) * requests / self.costs.seconds(requests, cached)
+        return max(self._gain(), self._caution) * requests / self.costs.seconds(requests, cached)
 
     def _prices(self, rows: int, cached: int, speed: float) -> tuple[float, float]:
         """In tokens: of the next row of the pass, and of the one after it."""

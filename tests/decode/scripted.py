@@ -41,12 +41,12 @@ class Words:
 
 
 class ScriptedModel:
-    """Sure, and right with the chance `accuracy`. A pass takes `first`, and `extra` for each more row."""
+    """Right with the chance `accuracy`, by a `lead`. A pass takes `first`, and `extra` for each more row."""
 
     n_vocab, context_length = VOCAB, 100_000
 
-    def __init__(self, clock, first, extra, accuracy=1.0):
-        self.clock, self.first, self.extra, self.accuracy = clock, first, extra, accuracy
+    def __init__(self, clock, first, extra, accuracy=1.0, lead=6):
+        self.clock, self.first, self.extra, self.accuracy, self.lead = clock, first, extra, accuracy, lead
         self.tokens, self.passes, self.broken = [], [], False
 
     def score(self, tokens, rows):
@@ -58,7 +58,7 @@ class ScriptedModel:
         logits = np.zeros((rows, VOCAB), np.float32)
         for row in range(rows):
             seen = self.tokens[: len(self.tokens) - rows + row + 1]
-            logits[row, (truth(seen) + (roll(seen, "model") >= self.accuracy)) % VOCAB] = 6
+            logits[row, (truth(seen) + (roll(seen, "model") >= self.accuracy)) % VOCAB] = self.lead
         return logits
 
     def rollback(self, length):
@@ -137,7 +137,7 @@ class Lookup(Drafter):
 
 
 class Rig:
-    """A target whose one-row pass takes 1 s, with a planner. `draft` is (first, extra, accuracy)."""
+    """A target whose one-row pass takes 1 s, with a planner. `draft` is a ScriptedModel's arguments."""
 
     def __init__(self, *free, extra_row=0.1, draft=None, slots=1, **limits):
         self.clock = Clock()

@@ -47,8 +47,9 @@ def test_it_comes_close_to_the_best_fixed_length_without_being_told(extra_row, a
         {"draft": (*CHEAP, 0.0)},
         {"draft": (1.0, 0.1, 1.0)},
         {"draft": (*CHEAP, 0.9), "extra_row": 1.0},
+        {"draft": (0.12, 0.02, 0.15, 2.0), "extra_row": 0.15},
     ],
-    ids=["useless", "as costly as the target", "rows cost a whole pass"],
+    ids=["useless", "as costly as the target", "rows cost a whole pass", "weak and aware of it"],
 )
 def test_it_backs_off_when_drafting_loses(losing):
     assert Rig(**losing, max_draft=4, adaptive=False).speed() < 0.95
