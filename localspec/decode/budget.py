@@ -18,6 +18,7 @@ _HOPES = (0.2, 0.45, 0.65, 0.8, 0.9, 0.96, 0.98, 0.99)  # the outcomes assumed b
 # Their weight fades with each answer in a band, and grows back with each round, so that no band dies out.
 _HOPE_KEPT, _HOPE_REGAINED = 0.85, 0.002
 _PROFIT_MEMORY = 128  # tokens
+_DEAR = 0.4  # tokens, for a step
 _NEXT_CHANCE = 0.8  # assumed for the position after the one in question
 
 
@@ -49,9 +50,14 @@ class Budget:
         # A token that the drafter skips must still be read later, so asking costs only the difference.
         price = speed * max(self.costs.seconds(1, cached) - reach * self._per_token(cached), 0)
 
+        # A free drafter may supply the next token, but a dear step must not count on that.
+        next_price = price / 2 if price < _DEAR else price
+
         def worth(chance: float) -> float:
             now = reach * chance - row_prices[0]
-            return now + max(0.0, reach * chance * _NEXT_CHANCE - row_prices[1] - price / 2) if now > 0 else 0
+            return (
+                now + max(0.0, reach * chance * _NEXT_CHANCE - row_prices[1] - next_price) if now > 0 else 0
+            )
 
         def total(outcomes: Iterable[float]) -> float:
             return sum(worth(sigmoid(odds + self._trust)) for odds in outcomes)

@@ -56,6 +56,14 @@ def test_it_backs_off_when_drafting_loses(losing):
     assert Rig(**losing).speed(requests=5) > 0.98
 
 
+def test_a_draft_nearly_as_costly_as_the_target_reads_no_long_prompt_even_where_rows_are_cheap():
+    rig = Rig(draft=(0.95, 0.12, 1.0), extra_row=0.05)
+    rig.run(64)
+    for _ in range(3):
+        rig.run(128, prompt_length=200)
+    assert max(rig.draft.passes) < 200
+
+
 def test_it_learns_to_ignore_a_confident_lookup_that_is_wrong():
     assert Rig(Lookup(accuracy=0.05, confidence=0.99), extra_row=0.3).speed(requests=3) > 0.98
 

@@ -1,0 +1,78 @@
+"""Measures what a draft model that cannot help costs, beside plain decoding.
+
+The useless draft is the recommended one with the rows of every matrix shuffled. The costly one is the target.
+They take turns with plain decoding token by token, since a machine's speed drifts by more than the effect.
+"""
+
+import argparse
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from localspec import Result, Runner
+from localspec.bench.prompts import read_prompts
+from localspec.models.fetch import fetch
+from localspec.models.ref import recommended_draft, resolve
+
+
+def shuffled(model: Path, folder: Path) -> str:
+    copy = shutil.copyfile(model, folder / "useless.gguf")
+    reader, generator = gguf.GGUFReader(copy, "r+"), np.random.default_rng(0)
+    for tensor in reader.tensors:
+        if tensor.data.ndim == 2:
+            generator.shuffle(tensor.data)
+    reader.data.flush()
+    return str(copy)
+
+
+def in_turns(runners: dict[str, Runner], prompt: str, max_tokens: int) -> dict[str, Result]:
+    """Each runner's greedy reply. Exits if they differ."""
+    chat, order, results = [{"role": "user", "content": prompt}], random.Random(prompt), {}
+    streams = {
+        name: each.stream(chat, temperature=0, max_tokens=max_tokens) for name, each in runners.items()
+    }
+    while len(results) < len(streams):
+        for name in order.sample(list(streams), len(streams)):
+            if result := next(streams[name]).result:
+                results[name] = result
+    if len({(tuple(result.token_ids), result.logits_digest) for result in results.values()}) != 1:
+        sys.exit(f"The modes differ on: {prompt}")
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="one that has a recommended draft")
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="Default: those of `localspec bench`.")
+    parser.add_argument("--max-tokens", type=int, default=128)
+    args = parser.parse_args()
+    if not (draft := recommended_draft(resolve(args.model))):
+        parser.error(f"{args.model} has no recommended draft")
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        configs = {
+            "plain": {"method": "none"},
+            "useless": {"method": "draft_model", "model": shuffled(fetch(draft), Path(folder))},
+            "costly": {"method": "draft_model", "model": args.model},
+        }
+        runners = {
+            name: stack.enter_context(Runner(args.model, speculative_config=config))
+            for name, config in configs.items()
+        }
+        replies = [in_turns(runners, each.turns[0], args.max_tokens) for each in read_prompts(args.prompts)]
+    for name in ("useless", "costly"):
+        pairs = [(each["plain"].stats.decode_seconds, each[name].stats.decode_seconds) for each in replies]
+        plain, drafted = map(sum, zip(*pairs, strict=True))
+        ratios = [before / after for before, after in pairs if after]
+        spread = f"median {statistics.median(ratios):.3f}, from {min(ratios):.3f} to {max(ratios):.3f}"
+        print(f"{name}: {plain / drafted:.3f}x plain. By reply: {spread}")
+
+
+if __name__ == "__main__":
+    main()
