@@ -5,18 +5,17 @@ They take turns with plain decoding token by token, since a machine's speed drif
 """
 
 import argparse
-import random
 import shutil
 import statistics
-import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 import gguf
 import numpy as np
+from turns import in_turns
 
-from localspec import Result, Runner
+from localspec import Runner
 from localspec.bench.prompts import read_prompts
 from localspec.models.fetch import fetch
 from localspec.models.ref import recommended_draft, resolve
@@ -30,21 +29,6 @@ def shuffled(model: Path, folder: Path) -> str:
             generator.shuffle(tensor.data)
     reader.data.flush()
     return str(copy)
-
-
-def in_turns(runners: dict[str, Runner], prompt: str, max_tokens: int) -> dict[str, Result]:
-    """Each runner's greedy reply. Exits if they differ."""
-    chat, order, results = [{"role": "user", "content": prompt}], random.Random(prompt), {}
-    streams = {
-        name: each.stream(chat, temperature=0, max_tokens=max_tokens) for name, each in runners.items()
-    }
-    while len(results) < len(streams):
-        for name in order.sample(list(streams), len(streams)):
-            if result := next(streams[name]).result:
-                results[name] = result
-    if len({(tuple(result.token_ids), result.logits_digest) for result in results.values()}) != 1:
-        sys.exit(f"The modes differ on: {prompt}")
-    return results
 
 
 def main() -> None:

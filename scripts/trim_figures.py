@@ -9,7 +9,6 @@ import argparse
 import itertools
 import json
 import math
-import random
 import resource
 import statistics
 import subprocess
@@ -21,6 +20,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from trim_prompts import prompts
+from turns import in_turns
 
 from localspec import Runner, storage
 from localspec.config.build import from_keywords
@@ -55,15 +55,15 @@ def trim(args: argparse.Namespace, data: Path) -> dict:
     return json.loads(subprocess.check_output([sys.executable, "-m", "localspec", *command]))
 
 
-def time_steps(seconds: list[float]) -> None:
-    """Record each guess that reads one token, with all of its Python."""
+def time_steps(seconds: dict) -> None:
+    """Record each guess that reads one token, with all of its Python, under its drafter's vocabulary."""
     guess = DraftModel.guess
 
     def timed(self, tokens, pending, sampler):
         single, started = self.unread(tokens, pending) == 1, time.perf_counter()
         found = guess(self, tokens, pending, sampler)
         if single:
-            seconds.append(time.perf_counter() - started)
+            seconds[self._vocabulary].append(time.perf_counter() - started)
         return found
 
     DraftModel.guess = timed
@@ -76,7 +76,7 @@ def measure(args: argparse.Namespace) -> None:
         report = trim(args, args.folder / f"{domain}.jsonl")
         files[f"{domain} file"] = report["file"]
         print(domain, json.dumps(report), flush=True)
-    time_steps(steps := [])
+    time_steps(steps := defaultdict(list))
     columns = (
         "Workload|Vocabulary|Fixed + added|Covered by fixed|Trimmed steps|Step, ms|Accepted|Tokens/s|Gain"
     )
@@ -87,12 +87,13 @@ def measure(args: argparse.Namespace) -> None:
     print("\nAll modes gave the same tokens and logits. Gain is end to end, with its standard error.")
 
 
-def compare(args: argparse.Namespace, workload: str, modes: dict[str, str], steps: list[float]) -> None:
+def compare(args: argparse.Namespace, workload: str, modes: dict[str, str], steps: dict) -> None:
     """Each repeat has new prompts, since a vocabulary would have learned a reply that it had seen."""
     config = {"method": "draft_model", "model": args.draft}
     if args.n_draft:
         config |= {"adaptive": False, "num_speculative_tokens": args.n_draft}
-    results, times, order = defaultdict(list), defaultdict(list), random.Random(0)
+    results = defaultdict(list)
+    steps.clear()
     with ExitStack() as stack:
         runners = {
             name: stack.enter_context(
@@ -101,20 +102,12 @@ def compare(args: argparse.Namespace, workload: str, modes: dict[str, str], step
             for name, mode in modes.items()
         }
         for prompt in prompts(workload, args.prompts * args.repeats, measured=True):
-            chat, options = [{"role": "user", "content": prompt}], {"max_tokens": args.max_tokens}
-            streams = {name: each.stream(chat, temperature=0, **options) for name, each in runners.items()}
-            while streams:  # token by token, since the machine's speed drifts by more than the effect
-                for name in order.sample(list(streams), len(streams)):
-                    steps.clear()
-                    if result := next(streams[name]).result:
-                        results[name].append(result)
-                        del streams[name]
-                    times[name] += steps
-            if len({(tuple(r[-1].token_ids), r[-1].logits_digest) for r in results.values()}) != 1:
-                sys.exit(f"The modes differ on: {prompt}")
+            for name, result in in_turns(runners, prompt, args.max_tokens).items():
+                results[name].append(result)
         for name, runner in runners.items():
             vocabulary = runner._loaded._drafting.vocabulary
-            print(f"| {workload} | {name} | {row(vocabulary, results[name], results['none'], times[name])} |")
+            cells = row(vocabulary, results[name], results["none"], steps[vocabulary])
+            print(f"| {workload} | {name} | {cells} |")
 
 
 def row(vocabulary, results: list, untrimmed: list, steps: list[float]) -> str:
