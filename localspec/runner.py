@@ -16,8 +16,8 @@ from localspec.decode.queue import RequestQueue, Ticket
 from localspec.decode.request import Request
 from localspec.decode.result import Chunk, Result
 from localspec.errors import LocalSpecError, PromptError
-from localspec.loading import Loaded, load
 from localspec.models.progress import Progress
+from localspec.session.loading import Loaded, load
 from localspec.text.prompt import Messages
 
 StrPath = str | os.PathLike[str]

@@ -10,7 +10,7 @@ from localspec.config.request import RequestOptions
 from localspec.config.settings import MODEL_FREE
 from localspec.config.validation import did_you_mean
 from localspec.errors import ConfigError
-from localspec.loading import Loaded
+from localspec.session.loading import Loaded
 from localspec.text.prompt import Messages
 
 

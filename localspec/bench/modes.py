@@ -8,7 +8,7 @@ from localspec.decode.request import Request
 from localspec.engine.model import LlamaModel
 from localspec.engine.stock import StockLlama
 from localspec.engine.worker import on_engine_thread
-from localspec.loading import Loaded
+from localspec.session.loading import Loaded
 
 
 @dataclass(frozen=True)

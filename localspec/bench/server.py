@@ -12,7 +12,7 @@ from localspec.config.request import RequestOptions
 from localspec.decode.request import Request
 from localspec.engine.model import LlamaModel
 from localspec.errors import EngineError
-from localspec.loading import Loaded
+from localspec.session.loading import Loaded
 
 # The server takes these only at its start, so each one tried costs a load of the model.
 SETTINGS = {

@@ -19,12 +19,12 @@ from localspec.bench.prompts import Prompt
 from localspec.bench.summary import summarise
 from localspec.config.request import RequestOptions
 from localspec.config.settings import RunnerSettings
-from localspec.config.tuned import read_stored, stored_file, write_stored
 from localspec.engine.kernels.binding import chosen_instruction_set
 from localspec.engine.worker import on_engine_thread
-from localspec.loading import Loaded, load
 from localspec.models.fetch import fetch
 from localspec.models.ref import ModelRef
+from localspec.planner.tuning import read_stored, stored_file, write_stored
+from localspec.session.loading import Loaded, load
 from localspec.storage import file_identity
 
 log = logging.getLogger("localspec")

@@ -15,17 +15,17 @@ from localspec.bench.drafts import candidate_drafts, lasting_name, with_draft
 from localspec.bench.modes import Ours
 from localspec.bench.prompts import read_prompts
 from localspec.config.settings import RunnerSettings
-from localspec.config.tuned import Timing, Tuned, tuned_file, write_stored
-from localspec.decode.costs import Costs
 from localspec.engine.machine import physical_cores
 from localspec.engine.model import LlamaModel
 from localspec.engine.worker import on_engine_thread
 from localspec.errors import ConfigError
-from localspec.loading import load
 from localspec.models.fetch import fetch
 from localspec.models.gate import require_runnable
 from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef
+from localspec.planner.costs import Costs
+from localspec.planner.tuning import Timing, Tuned, tuned_file, write_stored
+from localspec.session.loading import load
 
 log = logging.getLogger("localspec")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from localspec.bench.modes import Ours
 from localspec.config.request import RequestOptions
 from localspec.decode.request import Request
-from localspec.loading import Loaded
+from localspec.session.loading import Loaded
 from localspec.text.prompt import Messages
 
 

@@ -96,7 +96,7 @@ def _compare(
     from localspec.bench.server import Server, server_modes
     from localspec.bench.server_process import find_binary
     from localspec.bench.summary import summarise
-    from localspec.loading import load
+    from localspec.session.loading import load
 
     settings, prompts = flags.settings(), read_prompts(path)
     options = measured_options(flags, settings)

@@ -12,8 +12,8 @@ def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False
 
     Loads no weights. Exits with 2 if they are refused.
     """
-    from localspec.config.tuned import in_force
     from localspec.models.gate import judge
+    from localspec.planner.tuning import in_force
 
     settings = flags.settings(model)
     target, draft, speculative = settings.target.ref, in_force(settings).draft, settings.speculative

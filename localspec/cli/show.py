@@ -31,8 +31,8 @@ def show(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False)
 
 
 def _describe(settings: "RunnerSettings") -> dict[str, Any]:
-    from localspec.config.tuned import in_force
     from localspec.models.fetch import local_path
+    from localspec.planner.tuning import in_force
 
     speculative = settings.speculative
     draft = in_force(settings).draft

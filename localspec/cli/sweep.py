@@ -62,8 +62,8 @@ def sweep(
     from localspec.bench.drafts import fetch_pair
     from localspec.bench.plots import check_plot, plot_sweep
     from localspec.bench.prompts import read_prompts
-    from localspec.config.tuned import in_force
     from localspec.engine.machine import physical_cores
+    from localspec.planner.tuning import in_force
 
     if thread_counts is not None and "n_threads" in flags.values:
         raise ConfigError("Give --threads or --thread-counts, not both.")

@@ -150,9 +150,9 @@ def _check_files(sources: list[Path], output: Path, plot: Path | None) -> None:
 
 
 def _draft(settings: "RunnerSettings", judged: bool) -> tuple["ModelSettings", Path]:
-    from localspec.config.tuned import in_force
     from localspec.models.fetch import fetch
     from localspec.models.gate import judge, require_runnable
+    from localspec.planner.tuning import in_force
 
     draft = in_force(settings).draft
     if draft is None:

@@ -10,7 +10,7 @@ from localspec.errors import ConfigError
 
 if TYPE_CHECKING:
     from localspec.config.settings import RunnerSettings
-    from localspec.config.tuned import Tuned
+    from localspec.planner.tuning import Tuned
 
 _DAY = 86400
 

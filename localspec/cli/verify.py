@@ -28,7 +28,7 @@ def verify(
     """
     from localspec.bench.prompts import read_prompts
     from localspec.bench.verify import verify as compare
-    from localspec.loading import load
+    from localspec.session.loading import load
 
     settings = flags.settings()
     options = settings.request.merged(max_tokens=flags.values.get("max_tokens", _MAX_TOKENS))

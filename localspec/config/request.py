@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from localspec.config.constraints import CONSTRAINTS, bounded, schema_text
 from localspec.config.tools import ToolChoice, Tools
 from localspec.config.validation import Checked, SettingError
+from localspec.grammar.constraints import CONSTRAINTS, bounded, schema_text
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Biases = dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]]

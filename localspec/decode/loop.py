@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable
 
-from localspec.decode.draft import Draft
-from localspec.decode.planner import Planner
 from localspec.decode.request import Request
-from localspec.decode.seating import Seating
+from localspec.decode.scheduler import Seating
 from localspec.engine.protocol import Part, Scored, Target
 from localspec.errors import LocalSpecError
+from localspec.planner.draft import Draft
+from localspec.planner.search import Planner
 
 PROMPT_CHUNK = 128  # tokens of prompt in one pass: the step of progress, and what a new request waits for
 SHARED_CHUNK = 48  # the same while other requests are decoding, which wait for it

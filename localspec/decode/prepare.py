@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from localspec.config.request import RequestOptions
 from localspec.config.tools import Function, callable_functions
 from localspec.decode.request import Request, check_room
-from localspec.sampling.grammar import Grammar, Grammars
+from localspec.grammar.compiler import Grammar, Grammars
 from localspec.text.calls.schema import arguments_schema
 from localspec.text.prompt import Messages, Prompt, PromptEncoder
 from localspec.text.reply import Calling, ReplyParser

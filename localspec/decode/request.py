@@ -12,7 +12,7 @@ from localspec.decode.result import Chunk, FinishReason, Logprob, Result, Stats
 from localspec.decode.transcript import Transcript
 from localspec.engine.protocol import Logits
 from localspec.errors import PromptError
-from localspec.sampling.cursor import Grammar
+from localspec.grammar.cursor import Grammar
 from localspec.sampling.logprobs import top_logprobs
 from localspec.sampling.sampler import Sampler
 from localspec.text.reply import ReplyParser

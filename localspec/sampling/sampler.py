@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from localspec.config.request import RequestOptions
-from localspec.sampling.cursor import Cursor, Grammar
+from localspec.grammar.cursor import Cursor, Grammar
+from localspec.grammar.place import Place
 from localspec.sampling.draw import Ranked, draw, standings, standings_among
 from localspec.sampling.filters import NEGLIGIBLE, Candidates, candidates
 from localspec.sampling.penalties import REPEAT_WINDOW, has_penalties, penalise
-from localspec.sampling.place import Place
 from localspec.sampling.ranking import Floats, Ids, best_id, top_ids
 
 _NEAR = 12.0  # a confidence ignores tokens that are e^12 times less likely than the best

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from localspec.config.constraints import CONSTRAINTS
 from localspec.config.validation import brief
+from localspec.grammar.constraints import CONSTRAINTS
 from localspec.server import fields
 from localspec.server.errors import bad
 

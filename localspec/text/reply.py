@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from localspec.config.tools import Function
+from localspec.grammar.lark import SOME, Lark, literal
 from localspec.text.calls.base import ArgumentReader, CallFormat
 from localspec.text.dialect import Thinking
-from localspec.text.lark import SOME, Lark, literal
 from localspec.text.scanner import Reading, Scanner, Sink
 
 _SYMBOLS = re.compile("[\ud800-\udfff]")

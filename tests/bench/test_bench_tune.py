@@ -11,9 +11,9 @@ from bench_support import invoke, refusal_of, report_of
 from localspec.bench import tune
 from localspec.bench.drafts import candidate_drafts
 from localspec.config.build import from_keywords
-from localspec.config.tuned import Tuned, in_force, tuned_file, write_stored
 from localspec.engine.knobs import Knobs
-from localspec.loading import load
+from localspec.planner.tuning import Tuned, in_force, tuned_file, write_stored
+from localspec.session.loading import load
 
 
 def store(model, **fields):
@@ -117,7 +117,7 @@ def test_tuning_holds_for_one_file_on_one_cpu(tiny, tmp_path, monkeypatch):
     os.utime(model, (1, 1))
     assert chosen(model).file is None
     assert store(model) == chosen(model).file
-    monkeypatch.setattr("localspec.config.tuned.cpu_name", lambda: "another")
+    monkeypatch.setattr("localspec.planner.tuning.cpu_name", lambda: "another")
     assert chosen(model).file is None
 
 

@@ -15,9 +15,9 @@ from typer.testing import CliRunner
 from localspec.cli.answer import print_answer
 from localspec.cli.app import build_app
 from localspec.cli.progress import Progress
-from localspec.config.tuned import Tuned, tuned_file, write_stored
 from localspec.decode.result import Chunk, Result, Stats
 from localspec.engine.knobs import Knobs
+from localspec.planner.tuning import Tuned, tuned_file, write_stored
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ import numpy as np
 
 from localspec.config.request import RequestOptions
 from localspec.decode.loop import Decoder
-from localspec.decode.planner import Limits, Planner
 from localspec.decode.request import Request
 from localspec.drafters.base import Drafter, Guess
 from localspec.drafters.draft_model import DraftModel
 from localspec.engine.protocol import Scored
 from localspec.errors import EngineError
+from localspec.planner.search import Limits, Planner
 
 VOCAB = 50
 

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted import Lookup, Rig
 
-from localspec.decode.calibration import Calibration
-from localspec.decode.costs import Costs
 from localspec.drafters.base import Guess
+from localspec.planner.calibration import Calibration
+from localspec.planner.costs import Costs
 
 CHEAP = (0.1, 0.02)
 

@@ -3,7 +3,7 @@ import pytest
 from localspec import Runner
 from localspec.config.build import from_keywords
 from localspec.drafters.reply_cache import ReplyCache
-from localspec.loading import load
+from localspec.session.loading import load
 
 REPLIES = [[1, 2, 3], [99, 0]]
 

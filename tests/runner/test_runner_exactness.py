@@ -21,7 +21,7 @@ from localspec import IncompatibleError, Runner
 from localspec.config import build
 from localspec.engine.knobs import Knobs
 from localspec.engine.model import LlamaModel
-from localspec.loading import load
+from localspec.session.loading import load
 
 WIDTHS = range(1, 34)
 

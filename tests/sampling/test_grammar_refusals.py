@@ -7,8 +7,8 @@ from grammar_support import vocabulary_of
 
 from localspec.config.request import RequestOptions
 from localspec.errors import ConfigError
-from localspec.sampling.grammar import Grammars
-from localspec.sampling.lark import MAX_BRACKETS, MAX_RULES
+from localspec.grammar.compiler import Grammars
+from localspec.grammar.lark_check import MAX_BRACKETS, MAX_RULES
 
 
 @pytest.fixture(scope="module")

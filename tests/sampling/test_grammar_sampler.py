@@ -17,8 +17,8 @@ from tiny_vocab import END_OF_TEXT, IM_START
 
 from localspec.config.request import RequestOptions
 from localspec.errors import ConfigError, InputError
-from localspec.sampling.cursor import Cursor
-from localspec.sampling.grammar import CACHED, Grammars
+from localspec.grammar.compiler import CACHED, Grammars
+from localspec.grammar.cursor import Cursor
 
 
 @pytest.fixture(scope="module")
@@ -254,7 +254,7 @@ def test_a_full_lexer_is_renewed_and_changes_no_reply(bpe, monkeypatch):
     wanted = [
         random_reply(sampler_for(grammars, **options), vocabulary, seed, 30, lean) for seed in range(25)
     ]
-    monkeypatch.setattr("localspec.sampling.grammar._limits", lambda: LLParserLimits(max_lexer_states=150))
+    monkeypatch.setattr("localspec.grammar.compiler._limits", lambda: LLParserLimits(max_lexer_states=150))
     small = Grammars(vocabulary)
     first = small.for_options(RequestOptions(**options)).start
     assert [

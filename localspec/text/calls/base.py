@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from localspec.config.tools import Function
-from localspec.text.lark import Lark
+from localspec.grammar.lark import Lark
 from localspec.text.scanner import Marker, Reading, Scanner, Sink
 
 ArgumentReader = Callable[[Scanner, Sink], Reading[None]]  # passes on the arguments as JSON text

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from localspec.config.tools import Function
+from localspec.grammar.lark import Lark, characters, literal, marker
 from localspec.text.calls.base import ArgumentReader, CallFormat, read_object
 from localspec.text.calls.schema import Parameters, Schema, bounds, members, scalars
-from localspec.text.lark import Lark, characters, literal, marker
 from localspec.text.scanner import Marker, Markers
 
 _KEY = r"[\w.$@-]+"

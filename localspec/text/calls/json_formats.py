@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from localspec.config.tools import Function
+from localspec.grammar.lark import Lark, literal, marker
 from localspec.text.calls.base import ArgumentReader, CallFormat, read_object
 from localspec.text.calls.schema import Parameters
-from localspec.text.lark import Lark, literal, marker
 from localspec.text.scanner import Marker, Markers
 
 

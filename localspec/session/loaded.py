@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from localspec.config.request import RequestOptions
-from localspec.config.tuned import InForce
 from localspec.decode.loop import PROMPT_CHUNK, Decoder
 from localspec.decode.prepare import RequestMaker
 from localspec.decode.request import Request
 from localspec.drafters.reply_cache import ReplyCache
 from localspec.drafters.suffix import Replies
-from localspec.drafting import Drafting, Source, wanted_branches, wanted_rows
 from localspec.engine import params, selftest
 from localspec.engine.header import read_header
 from localspec.engine.model import LlamaModel
 from localspec.errors import IncompatibleError
+from localspec.planner.tuning import InForce
+from localspec.session.drafting import Drafting, Source, wanted_branches, wanted_rows
 from localspec.text.prompt import Messages
 
 log = logging.getLogger("localspec")

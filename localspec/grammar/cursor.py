@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from localspec.engine.grammar_tokens import GrammarTokens
 from localspec.errors import InputError
-from localspec.sampling.place import Place
+from localspec.grammar.place import Place
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from localspec.decode.calibration import Candidate
+from localspec.planner.calibration import Candidate
 
 
 @dataclass(eq=False, slots=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from localspec.config.constraints import pointer
+from localspec.grammar.constraints import pointer
 
 Located = tuple[Any, str]  # a part of the schema, and its JSON pointer
 

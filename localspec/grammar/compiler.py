@@ -6,14 +6,14 @@ from collections import OrderedDict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from localspec.config.constraints import schema_text
 from localspec.config.request import RequestOptions
 from localspec.config.validation import SettingError
 from localspec.engine.grammar_tokens import GrammarTokens, Spelling
-from localspec.sampling.cursor import Grammar
-from localspec.sampling.gbnf import gbnf_to_lark, regex_literal
-from localspec.sampling.lark import checked_lark
-from localspec.sampling.schema import Schema
+from localspec.grammar.constraints import schema_text
+from localspec.grammar.cursor import Grammar
+from localspec.grammar.gbnf import gbnf_to_lark, regex_literal
+from localspec.grammar.lark_check import checked_lark
+from localspec.grammar.schema import Schema
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer

@@ -4,9 +4,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from localspec.decode.calibration import log_odds, sigmoid
-from localspec.decode.costs import Costs
 from localspec.drafters.base import CostlyDrafter, Guess
+from localspec.planner.calibration import log_odds, sigmoid
+from localspec.planner.costs import Costs
 from localspec.sampling.sampler import Sampler
 
 TRIAL_ROUNDS = 3  # of a trial, in which the drafter is asked whatever the estimates say

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from localspec.config.constraints import pointer
 from localspec.config.validation import SettingError, brief
-from localspec.sampling.references import Located, Resolver, base_at, never_ends
+from localspec.grammar.constraints import pointer
+from localspec.grammar.references import Located, Resolver, base_at, never_ends
 
 MAX_REFERENCES = 1000  # different ones
 MAX_DEPTH = 100  # of schemas inside schemas, with each $ref followed
@@ -43,7 +43,7 @@ class _Part(NamedTuple):
 
 
 class Schema:
-    """`text` is JSON within the limits of config/constraints.py. `where` names it in errors."""
+    """`text` is JSON within the limits of constraints.py. `where` names it in errors."""
 
     def __init__(self, text: str, where: str) -> None:
         self._where = where

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from localspec.decode.budget import Budget
-from localspec.decode.calibration import Calibration, Candidate
-from localspec.decode.draft import Node
 from localspec.decode.request import Request
 from localspec.drafters.base import CostlyDrafter, Drafter, Guess
+from localspec.planner.budget import Budget
+from localspec.planner.calibration import Calibration, Candidate
+from localspec.planner.draft import Node
 
 _USUAL_REPLY = 200.0  # tokens, until replies have been seen
 

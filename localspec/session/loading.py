@@ -4,15 +4,15 @@ import logging
 from pathlib import Path
 
 from localspec.config.settings import ModelSettings, RunnerSettings
-from localspec.config.tuned import in_force
-from localspec.drafting import Source
 from localspec.engine.worker import on_engine_thread
 from localspec.errors import ConfigError, IncompatibleError, LocalSpecError
-from localspec.loaded import Loaded
 from localspec.models.fetch import fetch, local_path
 from localspec.models.gate import judge, require_runnable
 from localspec.models.heads.resolve import resolve_head
 from localspec.models.progress import Progress, silent
+from localspec.planner.tuning import in_force
+from localspec.session.drafting import Source
+from localspec.session.loaded import Loaded
 
 __all__ = ["Loaded", "load"]
 

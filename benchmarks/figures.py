@@ -1,6 +1,6 @@
 """Measures the figures in docs/performance.md that `localspec bench` does not.
 
-python scripts/figures.py perplexity|digests|start|scaling|overhead MODEL...
+python benchmarks/figures.py perplexity|digests|start|scaling|overhead MODEL...
 """
 
 import json

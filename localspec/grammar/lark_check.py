@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Callable
 
-from localspec.config.constraints import MAX_DEPTH
 from localspec.config.validation import SettingError
+from localspec.grammar.constraints import MAX_DEPTH
 
 # llguidance follows rules and brackets into each other on the native stack, which has no other guard.
 MAX_RULES = 1000

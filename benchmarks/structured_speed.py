@@ -1,6 +1,6 @@
 """Measures JSON extraction under a schema: localspec beside stock llama-cpp-python with its own grammar.
 
-python scripts/structured_speed.py MODEL [--draft DRAFT] [--repeats 3] [--texts 6] [--threads N]
+python benchmarks/structured_speed.py MODEL [--draft DRAFT] [--repeats 3] [--texts 6] [--threads N]
 
 Both get the same file, knobs, prompt tokens and schema, and decode greedily, taking turns text by text. Each
 repeat starts with drafters that have learned nothing, and each request with an empty prompt cache.
@@ -22,7 +22,7 @@ from localspec.bench.modes import Ours
 from localspec.config import build
 from localspec.engine.stock import StockLlama
 from localspec.engine.worker import on_engine_thread
-from localspec.loading import load
+from localspec.session.loading import load
 
 MAX_TOKENS = 300
 TEXT, WHOLE, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}

@@ -11,13 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from localspec.decode.asking import Asker
-from localspec.decode.budget import Budget
-from localspec.decode.costs import Costs, Timing
-from localspec.decode.draft import Draft, Node
 from localspec.decode.request import Request
 from localspec.drafters.base import CostlyDrafter, Drafter
 from localspec.engine.protocol import Part, Scored, States
+from localspec.planner.asking import Asker
+from localspec.planner.budget import Budget
+from localspec.planner.costs import Costs, Timing
+from localspec.planner.draft import Draft, Node
 
 _GAIN_MEMORY = 0.96  # for each round
 _PLAIN_EVERY = 8  # rounds, while drafting gains less than _CLEAR_GAIN: the cost of one row must stay known

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from localspec.config.settings import RunnerSettings
-from localspec.decode.costs import Timing
-from localspec.decode.planner import Limits, Planner
 from localspec.drafters.base import Drafter
 from localspec.drafters.draft_model import DraftModel
 from localspec.drafters.forced import Forced
@@ -23,6 +21,8 @@ from localspec.engine import params
 from localspec.engine.header import read_header
 from localspec.engine.knobs import Knobs
 from localspec.engine.model import LlamaModel
+from localspec.planner.costs import Timing
+from localspec.planner.search import Limits, Planner
 
 log = logging.getLogger("localspec")
 

@@ -1,0 +1,1 @@
+"""From schemas, regular expressions, GBNF and Lark to masks of allowed tokens."""

@@ -1,0 +1,1 @@
+"""From settings to one plan, and from the plan to loaded models."""
