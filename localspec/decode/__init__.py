@@ -1,1 +1,1 @@
-"""The decoding loop and the planner that decides what to draft."""
+"""Decoding: requests, their queue and slots, and the round that advances them."""

@@ -4,18 +4,17 @@ import time
 from collections.abc import Callable
 
 from localspec.decode.request import Request
-from localspec.decode.scheduler import Seating
+from localspec.decode.scheduler import SlotScheduler
 from localspec.engine.protocol import Part, Scored, Target
 from localspec.errors import LocalSpecError
 from localspec.planner.draft import Draft
 from localspec.planner.search import Planner
 
 PROMPT_CHUNK = 128  # tokens of prompt in one pass: the step of progress, and what a new request waits for
-SHARED_CHUNK = 48  # the same while other requests are decoding, which wait for it
 
 
 class Decoder:
-    """Serves a request in each slot of the target. Between rounds a slot holds all tokens but the newest."""
+    """The loop over a target's slots. Between rounds a slot holds all of its tokens but the newest."""
 
     def __init__(
         self,
@@ -30,29 +29,26 @@ class Decoder:
     ) -> None:
         """`progress(done, total)` follows the tokens of each prompt."""
         self.target, self.planner, self.slots = target, planner, slots
-        self._seating = Seating(target, slots, reuse_prompts)
-        self._prompt_chunk, self._progress, self._clock = prompt_chunk, progress, clock
+        self._scheduler = SlotScheduler(target, slots, reuse_prompts, prompt_chunk)
+        self._progress, self._clock = progress, clock
 
     def advance(self, *requests: Request) -> dict[Request, LocalSpecError]:
         """One pass for these requests. Any other that was under way is given up.
 
         Returns the requests that failed by a fault of their own, or raises if there is just one request.
         """
-        started, planner, target = self._clock(), self.planner, self.target
-        before_first = [not request.stats.completion_tokens for request in requests]
-        for request in self._seating.seat(requests):
+        started, planner, target, scheduler = self._clock(), self.planner, self.target, self._scheduler
+        before_first = [not request.generated for request in requests]
+        for request in scheduler.admit(requests):
             if planner:
-                planner.begin(self._seating.slot[request], request)
-        seated = {self._seating.slot[request]: request for request in requests}
-        decoding = {slot: request for slot, request in seated.items() if self._is_decoding(slot, request)}
-        reading = self._prompt_parts({s: r for s, r in seated.items() if s not in decoding}, bool(decoding))
+                planner.begin(scheduler.slot[request], request)
+        running = {scheduler.slot[request]: request for request in requests}
+        decoding, reading = scheduler.schedule(requests)
 
         drafts = {slot: Draft(request.tokens[-1]) for slot, request in decoding.items()}
         if planner:
             planner.draft(decoding, drafts, reading, len(requests))
-        parts = [
-            Part(s, draft.tokens, len(draft.nodes), draft.parents) for s, draft in drafts.items()
-        ] + reading
+        parts = [Part(s, d.tokens, len(d.nodes), d.parents) for s, d in drafts.items()] + reading
 
         pass_started = self._clock()
         results = target.score_parts(parts)
@@ -62,19 +58,19 @@ class Decoder:
         for part, scored in zip(parts, results, strict=True):
             try:
                 if part.slot in drafts:
-                    self._accept(part, seated[part.slot], drafts[part.slot], scored)
+                    self._accept(part, running[part.slot], drafts[part.slot], scored)
                 else:
-                    self._after_reading(part, seated[part.slot], scored)
+                    self._after_reading(part, running[part.slot], scored)
             except LocalSpecError as error:
                 target.rollback(len(target.cached[part.slot]), part.slot)  # drops its tree
                 if len(requests) == 1:
                     raise
-                failures[seated[part.slot]] = error
+                failures[running[part.slot]] = error
         if planner:
             planner.end_round(seconds)
         for request, prefill in zip(requests, before_first, strict=True):
             if planner and request.finish_reason:
-                planner.finish(self._seating.slot[request], request)
+                planner.finish(scheduler.slot[request], request, request.finish_reason == "length")
             request.add_time(self._clock() - started, prefill=prefill)
         return failures
 
@@ -97,27 +93,11 @@ class Decoder:
             request.stats.spec_draft_token_num += len(draft.nodes) - 1
             request.stats.spec_accept_token_num += len(visited) - (child is None)
 
-    def _is_decoding(self, slot: int, request: Request) -> bool:
-        return (
-            request.stats.completion_tokens > 0 and len(self.target.cached[slot]) == len(request.tokens) - 1
-        )
-
-    def _prompt_parts(self, reading: dict[int, Request], shared: bool) -> list[Part]:
-        """The next tokens of the oldest prompts."""
-        parts, room = [], min(SHARED_CHUNK, self._prompt_chunk) if shared else self._prompt_chunk
-        for slot, request in reading.items():
-            if room:
-                cached = self._seating.reuse(request)
-                tokens = request.tokens[cached : cached + room]
-                parts.append(Part(slot, tokens, int(cached + len(tokens) == len(request.tokens))))
-                room -= len(tokens)
-        return parts
-
     def _after_reading(self, part: Part, request: Request, scored: Scored) -> None:
         done = len(self.target.cached[part.slot])
         if self.planner:
             self.planner.read(part.slot, request, done, scored.states)
-        if self._progress and not request.stats.completion_tokens:
+        if self._progress and not request.generated:
             self._progress(done, len(request.tokens))
         if part.rows:
             request.emit(scored.logits[0])

@@ -17,13 +17,13 @@ if TYPE_CHECKING:
 
 
 class RequestMaker:
+    """One model's factory of requests. It keeps the chat template and the compiled grammars."""
+
     def __init__(self, vocabulary: "Vocabulary", context_length: int, exact: bool) -> None:
         self._vocabulary, self._context_length, self._exact = vocabulary, context_length, exact
         self._prompts = PromptEncoder(vocabulary, context_length)
         self._grammars = Grammars(vocabulary)
-        self._checked = lru_cache(4)(
-            partial(_checked, self._grammars)
-        )  # agents send the same tools each turn
+        self._checked = lru_cache(4)(partial(_checked, self._grammars))  # agents resend their tools
 
     def make(self, prompt: str | Messages, options: RequestOptions) -> Request:
         """Everything that can be wrong with a request is refused here, before any token is made."""

@@ -1,4 +1,4 @@
-"""Lets any number of threads share one decoder, first come, first served."""
+"""The request queue, through which any number of threads share one decoder: first come, first served."""
 
 import threading
 from collections import deque
@@ -15,6 +15,8 @@ from localspec.errors import CancelledError
 
 @dataclass(eq=False)
 class Ticket:
+    """A request's place in the queue, and what its reader has yet to take."""
+
     request: Request
     chunks: deque[Chunk] = field(default_factory=deque)  # of finished rounds, not yet read
     finished: bool = False
@@ -22,7 +24,7 @@ class Ticket:
 
 
 class RequestQueue:
-    """Whoever waits for a chunk runs the rounds of the oldest requests, even if those are other readers'.
+    """A queue with no thread of its own: whoever waits for a chunk runs the rounds of the oldest requests.
 
     So nothing runs while nobody reads, and a reader that has paused or gone cannot block the others.
     `interrupt(on)` makes the models' passes end early.

@@ -1,24 +1,27 @@
 """All the state of one request: its tokens, sampler, text and statistics."""
 
+import secrets
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 import xxhash
 
 from localspec.config.request import RequestOptions
-from localspec.decode.result import Chunk, FinishReason, Logprob, Result, Stats
-from localspec.decode.transcript import Transcript
+from localspec.decode.result import Chunk, FinishReason, Logprob, Result, Stats, ToolCall, ToolCallDelta
 from localspec.engine.protocol import Logits
 from localspec.errors import PromptError
 from localspec.grammar.cursor import Grammar
 from localspec.sampling.logprobs import top_logprobs
 from localspec.sampling.sampler import Sampler
 from localspec.text.reply import ReplyParser
+from localspec.text.stream import TextStream
 
 
 class Pieces(Protocol):
+    """What a request needs of a vocabulary."""
+
     def piece(self, token: int) -> bytes: ...
     def is_end(self, token: int) -> bool: ...
 
@@ -34,6 +37,8 @@ def check_room(prompt: list[int], context_length: int) -> None:
 
 
 class Request:
+    """A prompt and its reply so far. Only `emit` adds to it."""
+
     def __init__(
         self,
         prompt: list[int],
@@ -60,9 +65,17 @@ class Request:
         self._created = time.perf_counter()
 
     @property
+    def generated(self) -> int:
+        return self.stats.completion_tokens
+
+    @property
     def remaining(self) -> int:
         """How many more tokens the limits allow."""
         return self._end - len(self.tokens)
+
+    def would_end(self, drafted: list[int]) -> bool:
+        """Whether the last of these tokens is an end token, or completes the grammar."""
+        return self.vocabulary.is_end(drafted[-1]) or self.sampler.ends(drafted)
 
     def emit(self, logits: Logits, guesses: Mapping[int, str] | None = None) -> int:
         """Pick the next token from the target's logits, just as plain decoding does, and add it to the reply.
@@ -117,3 +130,57 @@ class Request:
         else:
             self.stats.decode_seconds += seconds
         self.stats.e2e_latency = time.perf_counter() - self._created
+
+
+class Transcript:
+    """A reply's text, reasoning and tool calls. Without a parser all is text. Only text has stop strings."""
+
+    def __init__(self, stops: Iterable[str], parser: ReplyParser | None) -> None:
+        self._stream, self._parser = TextStream(stops), parser
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[tuple[str, str, list[str]]] = []
+
+    @property
+    def stopped(self) -> bool:
+        return self._stream.stopped
+
+    def push(self, token: int, piece: bytes, final: bool) -> tuple[str, str, list[ToolCallDelta]]:
+        """What this token adds to the text, the reasoning and the calls."""
+        text = reasoning = ""
+        deltas: dict[int, ToolCallDelta] = {}
+        if self._parser is None:
+            text = self._stream.push(piece)
+        for kind, part in self._parser.push(token, piece, final) if self._parser else ():
+            index = len(self._calls) - 1
+            if self.stopped:
+                break
+            if kind == "text":
+                text += self._stream.push(part.encode())
+            elif kind == "reasoning":
+                reasoning += part
+            elif kind == "call":
+                text += self._stream.flush()  # no text follows a call
+                self._calls.append((f"call_{secrets.token_hex(12)}", part, []))
+                deltas[index + 1] = ToolCallDelta(index + 1, self._calls[-1][0], part, "")
+            else:
+                self._calls[-1][2].append(part)
+                so_far = deltas.get(index) or ToolCallDelta(index, None, None, "")
+                deltas[index] = ToolCallDelta(index, so_far.id, so_far.name, so_far.arguments + part)
+        if final:
+            text += self._stream.flush()
+        self._text.append(text)
+        self._reasoning.append(reasoning)
+        return text, reasoning, list(deltas.values())
+
+    @property
+    def text(self) -> str:
+        return "".join(self._text)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._reasoning)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [ToolCall(identity, name, "".join(parts)) for identity, name, parts in self._calls]

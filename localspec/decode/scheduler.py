@@ -1,21 +1,25 @@
-"""Gives each request a slot of the target, with as much of its prompt as any slot has cached."""
+"""The slot scheduler: which slot each request has, and which of its prompt's tokens a pass reads."""
 
 import weakref
 from collections.abc import MutableMapping, Sequence
 
 from localspec.decode.request import Request
-from localspec.engine.protocol import Target, common_prefix
+from localspec.engine.protocol import Part, Target, common_prefix
+
+SHARED_CHUNK = 48  # tokens of prompt in a pass while other requests are decoding, which wait for it
 
 
-class Seating:
-    def __init__(self, target: Target, slots: int, reuse_prompts: bool) -> None:
+class SlotScheduler:
+    """The target's slots. A request starts with as much of its prompt as any of them has cached."""
+
+    def __init__(self, target: Target, slots: int, reuse_prompts: bool, prompt_chunk: int) -> None:
         self.slot: MutableMapping[Request, int] = weakref.WeakKeyDictionary()
-        self._target, self._reuse_prompts = target, reuse_prompts
+        self._target, self._reuse_prompts, self._prompt_chunk = target, reuse_prompts, prompt_chunk
         self._by_age = list(range(slots))  # the least recently taken first
         self._fresh: weakref.WeakSet[Request] = weakref.WeakSet()
 
-    def seat(self, requests: Sequence[Request]) -> list[Request]:
-        """Free the slots of all other requests. Returns those that had none before."""
+    def admit(self, requests: Sequence[Request]) -> list[Request]:
+        """Give each request a slot, and free those of all others. Returns the requests that had none."""
         for request in [request for request in self.slot if request not in requests]:
             del self.slot[request]
         arrivals = [request for request in requests if request not in self.slot]
@@ -24,15 +28,24 @@ class Seating:
             self._by_age.remove(slot)
             self._by_age.append(slot)
             self._fresh.add(request)
-            self._start(request)
+            self._reuse_prefix(request)
         return arrivals
 
-    def reuse(self, request: Request) -> int:
-        """How many of the request's tokens are cached. Others may have read some since it was seated."""
-        if request in self._fresh:
-            self._fresh.remove(request)
-            self._start(request)
-        return len(self._target.cached[self.slot[request]])
+    def schedule(self, requests: Sequence[Request]) -> tuple[dict[int, Request], list[Part]]:
+        """One pass's work: the requests that are decoding, by slot, and the next of the oldest prompts."""
+        cached, slots = self._target.cached, {self.slot[request]: request for request in requests}
+        decoding = {s: r for s, r in slots.items() if r.generated and len(cached[s]) == len(r.tokens) - 1}
+        reading, room = [], min(SHARED_CHUNK, self._prompt_chunk) if decoding else self._prompt_chunk
+        for slot, request in slots.items():
+            if room and slot not in decoding:
+                if request in self._fresh:  # others may have read some of its prompt since it was admitted
+                    self._fresh.remove(request)
+                    self._reuse_prefix(request)
+                done = len(self._target.cached[slot])
+                tokens = request.tokens[done : done + room]
+                reading.append(Part(slot, tokens, int(done + len(tokens) == len(request.tokens))))
+                room -= len(tokens)
+        return decoding, reading
 
     def _choose(self, tokens: list[int]) -> int:
         """A free slot whose text this prompt mostly continues, or else the one that has rested longest."""
@@ -41,8 +54,8 @@ class Seating:
         continued = [slot for slot in free if 2 * kept[slot] > len(self._target.cached[slot])]
         return max(continued, key=kept.__getitem__, default=free[0])
 
-    def _start(self, request: Request) -> None:
-        """The last token is always read, because its logits are needed."""
+    def _reuse_prefix(self, request: Request) -> None:
+        """Share the longest cached prefix. The last token is always read, because its logits are needed."""
         slot, cached, wanted = self.slot[request], self._target.cached, request.tokens[:-1]
         kept = {
             s: common_prefix(cached[s], wanted) if self._reuse_prompts else 0 for s in (slot, *self._by_age)

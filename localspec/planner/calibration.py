@@ -1,4 +1,4 @@
-"""Learns the chance that a guess is accepted, from the confidence of every drafter that was asked."""
+"""The acceptance model: the chance that a guess is accepted, given every drafter's confidence."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,7 +10,7 @@ from localspec.drafters.base import Guess
 # confidence when it backs the token, and the same two when it backs another.
 Features = dict[tuple[str, str, int], float]
 
-# First weights, fitted to SmolLM2's greedy replies to the built-in prompts.
+# The prior of each role's four weights, fitted to SmolLM2's greedy replies to the built-in prompts.
 _PRIOR = {
     "free": (0.3, 1.25, -2.5, -0.6),
     "free beside costly": (0.3, 0.9, -0.85, -0.35),
@@ -18,11 +18,15 @@ _PRIOR = {
     "grammar": (1.0, 1.0, -1.5, -1.0),
     "runner-up": (-0.2, 1.0, 0.0, 0.0),
 }
-_PRIOR_VARIANCE = (3.0, 0.1, 0.5, 0.1)
+_PRIOR_VARIANCE = (3.0, 0.1, 0.5, 0.1)  # a new drafter's bias is far less certain than its slope
 _LEAST_VARIANCE = 0.01  # of the prior's: weights keep following a change of subject
+_LEAST_CURVATURE = 0.05  # bounds the step after a near-certain guess turns out wrong
+_SURE_ODDS = 2.0  # log-odds of a confidence of 0.88: trust is read where a guess would be drafted
 
 
 class Candidate(NamedTuple):
+    """A token that some drafter guessed."""
+
     token: int
     chance: float  # of being accepted, if every token before it is
     drafter: str  # its most confident backer
@@ -30,6 +34,7 @@ class Candidate(NamedTuple):
 
 
 def log_odds(probability: float) -> float:
+    """Bounded, so that a drafter that claims certainty can still be outvoted."""
     bounded = min(max(probability, 0.005), 0.995)
     return math.log(bounded / (1 - bounded))
 
@@ -82,7 +87,7 @@ class Calibration:
             curvature = chance * (1 - chance)
             variances = {key: self._variances.get(key, _PRIOR_VARIANCE[key[2]]) for key in candidate.features}
             spread = sum(variances[key] * x * x for key, x in candidate.features.items())
-            step = ((candidate.token == truth) - chance) / (1 + max(curvature, 0.05) * spread)
+            step = ((candidate.token == truth) - chance) / (1 + max(curvature, _LEAST_CURVATURE) * spread)
             for key, x in candidate.features.items():
                 self._weights[key] = (
                     self._weights.get(key, _PRIOR[key[1]][key[2]]) + variances[key] * x * step
@@ -97,4 +102,4 @@ class Calibration:
         """The log-odds by which a fairly sure guess of this drafter has proved better than was assumed."""
         prior = _PRIOR["costly"]
         changes = (self._weights.get((costly, "costly", term), prior[term]) - prior[term] for term in (0, 1))
-        return sum(change * x for change, x in zip(changes, (1.0, 2.0), strict=True))
+        return sum(change * x for change, x in zip(changes, (1.0, _SURE_ODDS), strict=True))

@@ -1,4 +1,4 @@
-"""Learns how long a model takes to score some rows at some context length."""
+"""The cost model: how long a pass takes, by its rows and its cached tokens."""
 
 from collections.abc import Iterable
 from operator import mul
@@ -11,9 +11,10 @@ Timing = tuple[int, int, float]  # rows, cached tokens, seconds
 # In units of a one-row pass: the base, each extra row, what rows up to the second, fourth and sixth save by
 # overlapping with the wait for memory, and attention for each 1,000 cached tokens: once, and for each row.
 _PRIOR = np.array([1.0, 0.25, -0.07, -0.04, -0.03, 0.1, 0.03])
-_PRIOR_SPREAD = np.array([0.3, 0.2, 0.1, 0.06, 0.05, 0.15, 0.04])
+_PRIOR_SPREAD = np.array([0.3, 0.2, 0.1, 0.06, 0.05, 0.15, 0.04])  # wide, since CPUs and weight types differ
 _NOISE = 0.08  # of one timing, relative to it
 _DRIFT = 0.01  # of the machine's speed from one pass to the next
+_OUTLIER = 3  # standard deviations at which a timing is clipped: a stall says little about the next pass
 
 
 def _features(rows: int, cached: int) -> tuple[float, ...]:
@@ -32,6 +33,7 @@ class Costs:
             self.observe(*timing)
 
     def seconds(self, rows: int, cached: int) -> float:
+        """Bounded below, since a price must stay positive however noisy the timings were."""
         estimate: float = sum(map(mul, self._weights, _features(rows, cached)))
         return max(estimate, abs(self._weights[0]) / 4, 1e-9)
 
@@ -46,7 +48,7 @@ class Costs:
         covariance = self._covariance + _DRIFT**2 * (np.outer(mean, mean) + np.diag(mean**2) / 10)
         gain = covariance @ x
         variance = x @ gain + (_NOISE * expected) ** 2
-        limit = 3 * variance**0.5  # a stall says little about the next pass
+        limit = _OUTLIER * variance**0.5
         self._mean = mean + gain * min(max(seconds - x @ mean, -limit), limit) / variance
         self._covariance = covariance - np.outer(gain, gain) / variance
         self._weights = self._mean.tolist()

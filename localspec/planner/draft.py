@@ -1,26 +1,43 @@
-"""One request's draft for one round: a tree whose root is the newest token. Mostly it is a chain."""
+"""A draft, and the request that it continues as the planner sees it."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from localspec.planner.calibration import Candidate
+from localspec.sampling.sampler import Sampler
+
+
+class Decoding(Protocol):
+    """A request under way. The planner changes only how many runners-up its sampler gives."""
+
+    tokens: list[int]  # the prompt and the reply so far
+    sampler: Sampler
+
+    @property
+    def generated(self) -> int: ...
+    @property
+    def remaining(self) -> int: ...
+    def would_end(self, drafted: list[int]) -> bool: ...
 
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """One token of a draft."""
+
     index: int  # its row within the request's part of the pass
     token: int
     parent: int = -1
     path: list[int] = field(default_factory=list)  # the drafted tokens down to this one
     ranks: tuple[int, ...] = ()  # of each of them among its parent's candidates
     reach: float = 1.0  # the chance that all of them are accepted
-    candidates: list[Candidate] = field(
-        default_factory=list
-    )  # for the next token; one left out is a lesson too
+    candidates: list[Candidate] = field(default_factory=list)  # for the next token, drafted or not
     children: dict[int, "Node"] = field(default_factory=dict)
     drafters: dict[int, str] = field(default_factory=dict)  # who guessed each child
 
 
 class Draft:
+    """One request's tokens for one round: a tree whose root is the newest token. Mostly it is a chain."""
+
     def __init__(self, newest: int) -> None:
         self.nodes = [Node(0, newest)]
 

@@ -1,9 +1,4 @@
-"""Builds each round's drafts for the most tokens per second.
-
-At the current speed every second is worth some tokens. The likeliest guess of any request, on any branch,
-joins the pass for as long as the chance of its being reached and accepted is worth more than a row's time.
-When nothing pays, the drafts are empty, which is plain decoding.
-"""
+"""The best-first search that grows each round's drafts, by the objective in the package's docstring."""
 
 import heapq
 import time
@@ -11,26 +6,29 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from localspec.decode.request import Request
-from localspec.drafters.base import CostlyDrafter, Drafter
+from localspec.drafters.base import CostlyDrafter, Drafter, Guess
 from localspec.engine.protocol import Part, Scored, States
-from localspec.planner.asking import Asker
 from localspec.planner.budget import Budget
+from localspec.planner.calibration import Calibration, Candidate
 from localspec.planner.costs import Costs, Timing
-from localspec.planner.draft import Draft, Node
+from localspec.planner.draft import Decoding, Draft, Node
 
-_GAIN_MEMORY = 0.96  # for each round
-_PLAIN_EVERY = 8  # rounds, while drafting gains less than _CLEAR_GAIN: the cost of one row must stay known
-_CLEAR_GAIN = 1.25
-_RUNNERS_UP = 2
-# The estimates can be too hopeful. Each token's worth of time that drafting really loses raises all prices.
+_GAIN_MEMORY = 0.96  # kept each round: the speed is that of the last 25 or so, which follows the text
+# While drafting gains less than _CLEAR_GAIN, a plain round follows each _PLAIN_EVERY that drafted. Whether
+# to draft at all then hangs on the cost of one row, which only a plain round measures.
+_PLAIN_EVERY, _CLEAR_GAIN = 8, 1.25
+_RUNNERS_UP = 2  # from each drafter: a later guess is seldom likely enough to pay for a row
+# The estimates can be optimistic, so each token's worth of time that drafting really loses raises all prices.
+# That fades each round and has a cap, so that drafting can resume.
 _CAUTION_PER_TOKEN, _CAUTION_FADE, _MOST_CAUTION = 0.1, 0.0005, 2.5
-_TIMED_EVERY = 4  # of a run of plain rounds: learning from each would slow a small model
-_ASK = -1  # in place of a candidate's rank: the node's drafters have yet to be asked
+_TIMED_FIRST, _TIMED_EVERY = 16, 4  # of a run of plain rounds: learning from each would slow a small model
+_UNEXPANDED = -1  # in place of a candidate's rank: the node has no candidates yet
 
 
 @dataclass
 class Limits:
+    """The bounds of the search, from the settings and the target."""
+
     max_draft: int = 16  # tokens for one request in one round
     adaptive: bool = True  # False: draft all that the limits allow
     max_depth: int | None = None
@@ -43,7 +41,10 @@ class Limits:
 
 
 class Planner:
-    """teams: each slot's drafters. pass_seconds: a first estimate of a one-row pass."""
+    """The drafting policy of one target. What it learns serves every slot.
+
+    teams: each slot's drafters, of which at most one is costly. pass_seconds: the prior of a one-row pass.
+    """
 
     def __init__(
         self,
@@ -56,15 +57,17 @@ class Planner:
     ) -> None:
         self.teams, self.limits, self._clock = teams, limits, clock
         self.costs = Costs(pass_seconds, timings)
-        budget = next((Budget(d.step_seconds, clock) for d in teams[0] if isinstance(d, CostlyDrafter)), None)
-        self._asker = Asker(teams, budget, limits.adaptive)
+        self._free = [[d for d in team if not isinstance(d, CostlyDrafter)] for team in teams]
+        self._costly = [d for team in teams for d in team if isinstance(d, CostlyDrafter)]
+        self._budget = Budget(self._costly[0].step_seconds, clock) if self._costly else None
+        self._calibration = Calibration()
         self._plain_seconds = self._spent_seconds = pass_seconds  # for recent tokens: plainly, and as it went
         self._rounds_since_plain = self._plain_rounds = 0
         self._caution = 1.0
         self._has_drafted = False  # the very first guess is always scored, to time a second row
         self._round = _Round()
 
-    def begin(self, slot: int, request: Request) -> None:
+    def begin(self, slot: int, request: Decoding) -> None:
         limits = self.limits
         if limits.tree:
             request.sampler.runners_up = max(ranks[-1] for ranks in limits.tree)
@@ -73,19 +76,27 @@ class Planner:
         for drafter in self.teams[slot]:
             drafter.begin(request.tokens)
 
-    def read(self, slot: int, request: Request, done: int, states: States | None) -> None:
+    def read(self, slot: int, request: Decoding, done: int, states: States | None) -> None:
         """The target has read the prompt up to `done`. At its end a costly drafter may read it too."""
         if not self._round.requests:
             self._round.cached = max(done - self._round.reading, 0)
         if states is not None and len(states):
             for drafter in self.teams[slot]:
                 drafter.absorb(done - len(states), states)
-        if done == len(request.tokens) and self._depth(request) > 1 and not self._round.resting:
+        if done < len(request.tokens) or self._depth(request) <= 1 or self._round.resting:
+            return
+        if (budget := self._budget) and (unread := self._costly[slot].unread(request.tokens, [])):
             speed = self._speed(max(self._round.requests, 1), done)
-            self._asker.offer_prompt(slot, request, self._prices(1, done, speed), speed)
+            value = budget.value(0.0, 1.0, self._prices(1, done, speed), speed, done)
+            if not self.limits.adaptive or budget.should_catch_up(request, unread, speed, value):
+                budget.read(self._costly[slot], request.tokens, unread)
 
     def draft(
-        self, requests: Mapping[int, Request], drafts: Mapping[int, Draft], reading: Sequence[Part], load: int
+        self,
+        requests: Mapping[int, Decoding],
+        drafts: Mapping[int, Draft],
+        reading: Sequence[Part],
+        load: int,
     ) -> None:
         """Fill in each slot's draft. `reading` shares the pass; `load` counts all running requests."""
         limits = self.limits
@@ -98,59 +109,81 @@ class Planner:
         if requests and not now.resting and not overdue:
             self._grow(requests, drafts, limits.rows - len(requests) - sum(part.rows for part in reading))
 
-    def _grow(self, requests: Mapping[int, Request], drafts: Mapping[int, Draft], spare_rows: int) -> None:
+    def _grow(self, requests: Mapping[int, Decoding], drafts: Mapping[int, Draft], spare_rows: int) -> None:
         """Best first. A node is as promising as its own chance until its drafters have been asked."""
         limits, now, order = self.limits, self._round, count()
         speed, branches = self._speed(now.requests, now.cached), limits.branches
         prices = self._prices(now.rows, now.cached, speed)
-        heap = [(-1.0, next(order), slot, draft.nodes[0], _ASK) for slot, draft in drafts.items()]
+        heap = [(-1.0, next(order), slot, draft.nodes[0], _UNEXPANDED) for slot, draft in drafts.items()]
         while heap and now.drafted < spare_rows:
             priority, _, slot, node, rank = heapq.heappop(heap)
-            request, draft, at_root = requests[slot], drafts[slot], rank == _ASK and not node.index
+            request, draft, at_root = requests[slot], drafts[slot], rank == _UNEXPANDED and not node.index
             if limits.adaptive and -priority <= prices[0] and self._has_drafted and not at_root:
                 break
             if not self._has_room(request, draft, node):
                 continue
-            if rank == _ASK:
-                node.candidates = self._asker.candidates(slot, request, node, prices, speed)
+            if rank == _UNEXPANDED:
+                node.candidates = self._expand(slot, request, node, prices, speed)
                 for rank, candidate in enumerate(node.candidates):
                     if self._may_draft(request, node, rank):
                         heapq.heappush(heap, (-node.reach * candidate.chance, next(order), slot, node, rank))
             elif branches or not node.children:
                 branches -= bool(node.children)
                 child = draft.add(node, rank)
-                heapq.heappush(heap, (-child.reach, next(order), slot, child, _ASK))
+                heapq.heappush(heap, (-child.reach, next(order), slot, child, _UNEXPANDED))
                 now.drafted += 1
                 self._has_drafted = True
                 prices = self._prices(now.rows, now.cached, speed)
 
-    def _has_room(self, request: Request, draft: Draft, node: Node) -> bool:
+    def _expand(
+        self, slot: int, request: Decoding, node: Node, prices: tuple[float, float], speed: float
+    ) -> list[Candidate]:
+        """The legal candidates after `node`, likeliest first. The costly drafter guesses only if it pays."""
+        tokens, pending, budget = request.tokens, node.path, self._budget
+        free = ((d.name, d.guess(tokens, pending, request.sampler)) for d in self._free[slot])
+        guesses = {name: legal for name, guess in free if (legal := _legal(guess, request, pending))}
+        candidates = self._calibration.candidates(guesses)
+        if not budget or (unread := (costly := self._costly[slot]).unread(tokens, pending)) is None:
+            return candidates
+        chance = candidates[0].chance if candidates else 0.0
+        value = budget.value(chance, node.reach, prices, speed, len(tokens))
+        budget.note_value(value)
+        if self.limits.adaptive:
+            keeps_up = budget.should_catch_up(request, unread, speed, value)
+            if not keeps_up or (value <= 0 and not (budget.trial and not pending)):
+                return candidates
+        if guess := _legal(budget.ask(costly, request, pending, unread), request, pending):
+            candidates = self._calibration.candidates({**guesses, costly.name: guess}, costly=costly.name)
+            budget.note_answer(chance, candidates[0].chance)
+        return candidates
+
+    def _has_room(self, request: Decoding, draft: Draft, node: Node) -> bool:
         """For a child of this node. Side branches take cells of the cache too."""
         limits = self.limits
         most = min(limits.max_draft, limits.context_length - len(request.tokens))
         in_tree = not limits.tree or any(ranks[:-1] == node.ranks for ranks in limits.tree)
         return len(draft.nodes) <= most and len(node.path) < self._depth(request) and in_tree
 
-    def _may_draft(self, request: Request, node: Node, rank: int) -> bool:
+    def _may_draft(self, request: Decoding, node: Node, rank: int) -> bool:
         limits, token = self.limits, node.candidates[rank].token
         if (*node.ranks, rank) not in limits.tree if limits.tree else rank and not limits.adaptive:
             return False
         # The row before a reply's last token already yields it.
-        return not request.vocabulary.is_end(token) and not request.sampler.ends([*node.path, token])
+        return not request.would_end([*node.path, token])
 
-    def _depth(self, request: Request) -> int:
+    def _depth(self, request: Decoding) -> int:
         """A pass also yields the token after its draft, so the draft stops one short of every limit."""
         limits = self.limits
         depth = min(limits.max_depth or limits.max_draft, request.remaining - 1)
         return depth if limits.max_length is None else min(depth, limits.max_length - len(request.tokens) - 1)
 
     def learn(
-        self, slot: int, request: Request, known: int, draft: Draft, visited: list[Node], scored: Scored
+        self, slot: int, request: Decoding, known: int, draft: Draft, visited: list[Node], scored: Scored
     ) -> None:
         """The request had `known` tokens before this round, and each visited node has added one."""
         self._round.emitted += len(visited)
         for node, token in zip(visited, request.tokens[known:], strict=True):
-            self._asker.calibration.learn(node.candidates, token)
+            self._calibration.learn(node.candidates, token)
         contexts = draft.contexts(request.tokens[known - 2])
         for drafter in self.teams[slot]:
             drafter.observe(contexts, scored.logits)
@@ -158,9 +191,10 @@ class Planner:
                 drafter.absorb(known - 1, scored.states[[node.index for node in visited]])
 
     def end_round(self, pass_seconds: float) -> None:
-        now, asker = self._round, self._asker
+        """Learn the cost of the pass, and check the estimates against what the round really gained."""
+        now, budget = self._round, self._budget
         self._plain_rounds = self._plain_rounds + 1 if now.rows == 1 else 0
-        if self._plain_rounds < 4 * _TIMED_EVERY or not self._plain_rounds % _TIMED_EVERY:
+        if self._plain_rounds < _TIMED_FIRST or not self._plain_rounds % _TIMED_EVERY:
             self.costs.observe(now.rows, now.cached, pass_seconds)
         if now.reading or now.resting or not now.emitted:
             return
@@ -168,17 +202,18 @@ class Planner:
         elapsed = self._clock() - now.started
         plain_pass = self.costs.seconds(now.requests, now.cached)
         plain = now.emitted * plain_pass / now.requests
-        spent = self.costs.seconds(now.rows, now.cached) + (asker.budget.asked_seconds if asker.budget else 0)
+        spent = self.costs.seconds(now.rows, now.cached) + (budget.asked_seconds if budget else 0)
         caution = self._caution + _CAUTION_PER_TOKEN * (spent - plain) / plain_pass - _CAUTION_FADE
         self._caution = min(max(caution, 1.0), _MOST_CAUTION)
         self._plain_seconds = _GAIN_MEMORY * self._plain_seconds + plain
         self._spent_seconds = _GAIN_MEMORY * self._spent_seconds + elapsed
-        if asker.budget:
-            asker.budget.end_round(now.emitted, elapsed, asker.calibration.trust(asker.costly[0].name))
+        if budget:
+            budget.end_round(now.emitted, elapsed, self._calibration.trust(self._costly[0].name))
 
-    def finish(self, slot: int, request: Request) -> None:
-        if request.finish_reason != "length":
-            self._asker.note_reply(request.stats.completion_tokens)
+    def finish(self, slot: int, request: Decoding, cut_short: bool) -> None:
+        """The reply has ended. One that a limit `cut_short` says nothing of how long replies are."""
+        if self._budget and not cut_short:
+            self._budget.note_reply(request.generated)
         for drafter in self.teams[slot]:
             drafter.finish(request.tokens)
 
@@ -194,8 +229,19 @@ class Planner:
         return speed * self.costs.extra_row(rows, cached), speed * self.costs.extra_row(rows + 1, cached)
 
 
+def _legal(guess: Guess | None, request: Decoding, pending: list[int]) -> Guess | None:
+    """The guess without the tokens that the request's grammar forbids."""
+    if not guess or not request.sampler.constrained:
+        return guess
+    pairs = (guess.token, guess.confidence), *guess.others
+    legal = [pair for pair in pairs if request.sampler.allows(pending, pair[0])]
+    return Guess(*legal[0], tuple(legal[1:])) if legal else None
+
+
 @dataclass
 class _Round:
+    """The counts of the round under way."""
+
     started: float = 0.0
     requests: int = 0  # that are decoding
     resting: bool = False  # under load
