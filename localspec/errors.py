@@ -1,5 +1,9 @@
 """The errors that localspec raises. Each message names the cause and, where there is one, the fix."""
 
+import difflib
+import reprlib
+from collections.abc import Iterable
+
 
 class LocalSpecError(Exception):
     """Base of every error that the library raises."""
@@ -11,6 +15,18 @@ class InputError(LocalSpecError):
 
 class ConfigError(InputError):
     """A setting, request option or model name is unknown or out of range."""
+
+
+class SettingError(ConfigError):
+    """One setting is wrong. `key` is kept apart so that a front end can use its own name for it."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(key, problem)
+        self.key = key
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.key} {self.problem}"
 
 
 class ModelFileError(InputError):
@@ -39,3 +55,16 @@ class EngineError(LocalSpecError):
 
 class CancelledError(LocalSpecError):
     """The request was cancelled before it finished."""
+
+
+def brief(value: object) -> str:
+    """`value` for a message: short, and on one line."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    return " ".join(reprlib.repr(value).split())
+
+
+def did_you_mean(name: object, known: Iterable[str], cutoff: float = 0.6, *, verbatim: bool = False) -> str:
+    """A sentence to append that suggests the nearest of `known`, or "". `verbatim` keeps case, and quotes."""
+    close = difflib.get_close_matches(str(name) if verbatim else str(name).lower(), list(known), 1, cutoff)
+    return f" Did you mean {repr(close[0]) if verbatim else close[0]}?" if close else ""

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from localspec.config.document import read_document, tier_names
+from localspec.config.document import read_document, read_speculative, tier_names
 from localspec.config.layer import Layer, entries, put
 from localspec.config.request import KnobKwargs, RequestOptions
 from localspec.config.request_files import with_constraints
-from localspec.config.sections import read_speculative
 from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.config.speculation import settle
 from localspec.config.validation import Given, SettingError, validate

@@ -9,8 +9,7 @@ from localspec.config.request import RequestOptions
 from localspec.config.tree import Tree
 from localspec.config.validation import Checked
 from localspec.engine.knobs import Knobs
-from localspec.models.pairing import helpful_draft
-from localspec.models.ref import ModelRef
+from localspec.models.ref import ModelRef, helpful_draft
 
 Method = Literal[
     "auto", "none", "draft_model", "ngram", "suffix", "recycle",

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import cast
 
 from localspec.config.layer import Layer, ModelLayer, Values, normal_key
-from localspec.config.lookup import lookup_settings
 from localspec.config.settings import (
     HEAD_METHODS,
     MODEL_FREE,
@@ -14,12 +13,16 @@ from localspec.config.settings import (
     ModelSettings,
     SpeculativeSettings,
 )
-from localspec.config.speculative_fields import METHODS, UNAVAILABLE_METHODS, SpeculativeFields
+from localspec.config.speculative_fields import (
+    METHODS,
+    UNAVAILABLE_METHODS,
+    SpeculativeFields,
+    lookup_settings,
+)
 from localspec.config.tree import tree_settings
 from localspec.config.validation import SettingError, brief, validate
 from localspec.engine.knobs import Knobs
-from localspec.models.pairing import helpful_draft
-from localspec.models.ref import recommended_draft
+from localspec.models.ref import helpful_draft, recommended_draft
 
 log = logging.getLogger("localspec")
 

@@ -1,27 +1,93 @@
-"""The scalar fields of `speculative_config`, each checked by itself."""
+"""The scalar fields of `speculative_config`, each checked by itself, and the lookup methods' defaults."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from pydantic import Field, field_validator
 
-from localspec.config.layer import normal_key
-from localspec.config.lookup import LookupFields
+from localspec.config.layer import Values, normal_key
 from localspec.config.settings import (
     BatchSize,
     DraftLength,
     Method,
     OnIncompatible,
     Positive,
+    SpeculativeSettings,
+    SuffixSettings,
 )
 from localspec.config.tree import Tree, parse_tree
-from localspec.config.validation import brief, did_you_mean
+from localspec.config.validation import Checked, SettingError, brief, did_you_mean
+
+log = logging.getLogger("localspec")
+
+_PREFIXES = {"ngram": "prompt_lookup_", "suffix": "suffix_decoding_"}
+# vLLM's defaults, for when the method is chosen by name.
+_WINDOW = 5
+_SUFFIX = {"max_tree_depth": 24, "max_spec_factor": 1.0, "min_token_prob": 0.1}
 
 METHODS: tuple[str, ...] = get_args(Method)
 UNAVAILABLE_METHODS = ("ngram_gpu", "dflash", "extract_hidden_states", "custom_class")
 
 Text = Annotated[str, Field(min_length=1)]
+
+
+class LookupFields(Checked):
+    """The fields of the ngram and suffix methods, as the user gives them. None is "not given"."""
+
+    prompt_lookup_min: Positive | None = None
+    prompt_lookup_max: Positive | None = None
+    suffix_decoding_max_tree_depth: Positive | None = None
+    suffix_decoding_max_cached_requests: Annotated[int, Field(ge=0)] | None = None
+    suffix_decoding_max_spec_factor: Annotated[float, Field(ge=0)] | None = None
+    suffix_decoding_min_token_prob: Annotated[float, Field(ge=0, le=1)] | None = None
+    suffix_decoding_cache: Path | None = None
+
+    @field_validator("suffix_decoding_cache", mode="before")
+    @classmethod
+    def _a_file_name(cls, value: Any) -> Path:
+        if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+            raise ValueError(f"must be a file's path, not {brief(value)}.")
+        return Path(os.path.expanduser(value))  # noqa: PTH111 (Path's own raises for an unknown ~user)
+
+
+def lookup_settings(method: str, fields: LookupFields, given: Values, base_dir: Path) -> dict[str, Any]:
+    """The `SpeculativeSettings` fields of the methods in use. `base_dir` starts a relative cache path."""
+    for owner, prefix in _PREFIXES.items():
+        keys = [item.key for name, item in given.items() if name.startswith(prefix)]
+        if keys and method not in ("auto", owner):
+            log.warning("The method is %s, so %s has no effect.", method, " or ".join(keys))
+    settings: dict[str, Any] = {}
+    if method in ("auto", "ngram"):
+        settings["prompt_lookup_min"], settings["prompt_lookup_max"] = _window(method, fields, given)
+    if method in ("auto", "suffix"):
+        settings["suffix"] = _suffix(method, fields, given, base_dir)
+    return settings
+
+
+def _window(method: str, fields: LookupFields, given: Values) -> tuple[int, int]:
+    low, high = fields.prompt_lookup_min, fields.prompt_lookup_max
+    if low and high and low > high:
+        raise SettingError(
+            given["prompt_lookup_min"].key, f"must be at most prompt_lookup_max, {high}, not {brief(low)}."
+        )
+    if method == "ngram":
+        return low or high or _WINDOW, high or low or _WINDOW
+    auto = SpeculativeSettings()
+    return low or auto.prompt_lookup_min, high or max(low or 0, auto.prompt_lookup_max)
+
+
+def _suffix(method: str, fields: LookupFields, given: Values, base_dir: Path) -> SuffixSettings:
+    values = {name: getattr(fields, _PREFIXES["suffix"] + name) for name in SuffixSettings.model_fields}
+    chosen = {name: value for name, value in values.items() if value is not None}
+    if "cache" in chosen:
+        if chosen.get("max_cached_requests") == 0:
+            raise SettingError(
+                given["suffix_decoding_cache"].key, "needs suffix_decoding_max_cached_requests above 0."
+            )
+        chosen["cache"] = (base_dir / chosen["cache"]).absolute()
+    return SuffixSettings(**{**(_SUFFIX if method == "suffix" else {}), **chosen})
 
 
 class SpeculativeFields(LookupFields):

@@ -1,13 +1,13 @@
 """Validation whose every failure is one line that names the key as the user wrote it."""
 
-import difflib
-import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidatorFunctionWrapHandler, model_validator
 
-from localspec.errors import ConfigError
+from localspec.errors import SettingError, brief, did_you_mean
+
+__all__ = ["Checked", "Given", "SettingError", "brief", "did_you_mean", "unknown_key", "validate"]
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -29,18 +29,6 @@ _REQUIREMENTS = {
     "less_than_equal": "be at most {le}",
     "literal_error": "be {expected}",
 }
-
-
-class SettingError(ConfigError):
-    """One setting is wrong. `key` is kept apart so that a front end can use its own name for it."""
-
-    def __init__(self, key: str, problem: str) -> None:
-        super().__init__(key, problem)
-        self.key = key
-        self.problem = problem
-
-    def __str__(self) -> str:
-        return f"{self.key} {self.problem}"
 
 
 class Given(NamedTuple):
@@ -82,19 +70,6 @@ def unknown_key(key: str, name: object, known: Collection[str]) -> SettingError:
     """The error for `name`, which the user wrote at `key` and is not among `known`."""
     hint = did_you_mean(name, known) or f" Known: {', '.join(sorted(known))}."
     return SettingError(key if key.isprintable() else repr(key), f"is not a setting.{hint}")
-
-
-def did_you_mean(name: object, known: Collection[str], cutoff: float = 0.6) -> str:
-    """A sentence to append that suggests the nearest of `known`, or "" if none is near."""
-    close = difflib.get_close_matches(str(name).lower(), list(known), n=1, cutoff=cutoff)
-    return f" Did you mean {close[0]}?" if close else ""
-
-
-def brief(value: object) -> str:
-    """`value` for a message: short, and on one line."""
-    if isinstance(value, int) and value.bit_length() > 128:
-        return "a huge number"
-    return " ".join(reprlib.repr(value).split())
 
 
 def _check_keys_and_booleans(model: type[BaseModel], data: Mapping[Any, Any]) -> None:

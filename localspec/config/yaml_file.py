@@ -69,7 +69,7 @@ def _parse(path: Path, text: str) -> Any:
 
 
 class _Builder:
-    """Builds values from parser events, so that a limit stops the work before it is done."""
+    """A builder of values from parser events, so that a limit stops the work before it is done."""
 
     def __init__(self, text: str) -> None:
         self._events = yaml.parse(text, Loader=yaml.BaseLoader)

@@ -13,7 +13,7 @@ from localspec.decode.result import Chunk, FinishReason, Logprob, Result, Stats,
 from localspec.engine.protocol import Logits
 from localspec.errors import PromptError
 from localspec.grammar.cursor import Grammar
-from localspec.sampling.logprobs import top_logprobs
+from localspec.sampling.filters import top_logprobs
 from localspec.sampling.sampler import Sampler
 from localspec.text.reply import ReplyParser
 from localspec.text.stream import TextStream

@@ -3,12 +3,12 @@
 import re
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from localspec.config.request import RequestOptions
-from localspec.config.validation import SettingError
 from localspec.engine.grammar_tokens import GrammarTokens, Spelling
+from localspec.errors import SettingError
 from localspec.grammar.constraints import schema_text
 from localspec.grammar.cursor import Grammar
 from localspec.grammar.gbnf import gbnf_to_lark, regex_literal
@@ -25,8 +25,25 @@ CACHED = 16  # compiled grammars
 _GBNF = re.compile(r"(?:\s|#[^\n]*\n)*[\w-]+[ \t]*::=")
 
 
+class Constrained(Protocol):
+    """The options of a request that limit its tokens."""
+
+    @property
+    def json_schema(self) -> Any: ...
+    @property
+    def json_object(self) -> bool: ...
+    @property
+    def regex(self) -> str | None: ...
+    @property
+    def choices(self) -> Sequence[str] | None: ...
+    @property
+    def grammar(self) -> str | None: ...
+    @property
+    def logit_bias(self) -> Mapping[int, float] | None: ...
+
+
 class Grammars:
-    """Costs nothing until a request has a constraint. Threads may share one."""
+    """A vocabulary's compiler and cache of grammars. It is built on first use. Threads may share one."""
 
     def __init__(self, vocabulary: Spelling) -> None:
         self._vocabulary = vocabulary
@@ -34,18 +51,18 @@ class Grammars:
         self._compiled: OrderedDict[str, Grammar] = OrderedDict()
         self._lock = threading.Lock()
 
-    def for_options(self, options: RequestOptions) -> Grammar | None:
+    def for_options(self, options: Constrained) -> Grammar | None:
         """The grammar of the options' constraint, if they have one."""
         self.check_biases(options)
         expression = self.expression(options)
         return None if expression is None else self.lark(f"start: {expression}")
 
-    def check_biases(self, options: RequestOptions) -> None:
+    def check_biases(self, options: Constrained) -> None:
         if options.logit_bias and (token := max(options.logit_bias)) >= self._vocabulary.size:
             last = self._vocabulary.size - 1
             raise SettingError("logit_bias", f"names token {token}, but this model's ids end at {last}.")
 
-    def expression(self, options: RequestOptions) -> str | None:
+    def expression(self, options: Constrained) -> str | None:
         """The options' constraint, checked, as the body of a Lark rule."""
         if options.json_schema is not None:
             return self.check_schema(options.json_schema, "json_schema")
@@ -126,7 +143,7 @@ def _limits() -> "LLParserLimits":
 def _matcher(tokenizer: "LLTokenizer", text: str) -> "LLMatcher":
     from llguidance import LLMatcher
 
-    unforced = f'{text}\n%llguidance {{"no_forcing": true}}'  # place.py finds forced text, within a limit
+    unforced = f'{text}\n%llguidance {{"no_forcing": true}}'  # `Place` finds forced text, within a limit
     return LLMatcher(tokenizer, unforced, log_level=0, limits=_limits())
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from localspec.config.validation import brief
+from localspec.errors import brief
 
 CONSTRAINTS = ("json_schema", "json_object", "regex", "choices", "grammar")
 MAX_CHARACTERS = 256 * 1024

@@ -7,7 +7,7 @@ can never come. Here a grammar without recursion becomes one lexeme, and in any 
 import re
 from graphlib import CycleError, TopologicalSorter
 
-from localspec.config.validation import SettingError, brief
+from localspec.errors import SettingError, brief
 
 MAX_NESTING = 24  # of brackets
 

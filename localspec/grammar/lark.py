@@ -2,12 +2,23 @@
 
 import json
 
-from localspec.config.validation import SettingError
-from localspec.text.scanner import Marker
+from localspec.errors import SettingError
 
 MAX_CHARACTERS = 4_000_000
 ANY = "/(?s:.*)/"
 SOME = "/(?s:.+)/"
+
+
+class Marker:
+    """Text with a meaning in a reply, such as `<think>`.
+
+    A control token adds no text, so the parser is given a lone surrogate in its place, which decoded text
+    cannot contain. Any other marker counts however its text is split into tokens.
+    """
+
+    def __init__(self, text: str, token: int | None = None, symbol: str | None = None) -> None:
+        self.text, self.token = text, token
+        self.symbol = symbol or text  # what the parser looks for
 
 
 def literal(text: str) -> str:
@@ -23,7 +34,7 @@ def characters(shortest: int, longest: int | None) -> str:
 
 
 class Lark:
-    """Collects definitions. Each method returns an expression that stands for what it defined."""
+    """A grammar being written. Each method returns an expression that stands for what it defined."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []

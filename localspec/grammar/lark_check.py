@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable
 
-from localspec.config.validation import SettingError
+from localspec.errors import SettingError
 from localspec.grammar.constraints import MAX_DEPTH
 
 # llguidance follows rules and brackets into each other on the native stack, which has no other guard.

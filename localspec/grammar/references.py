@@ -14,7 +14,7 @@ def base_at(node: Any, place: str, outer: Located) -> Located:
 
 
 class Resolver:
-    """For one schema. It reads a part once, however many references lead through it."""
+    """An index of one schema, which reads a part once however many references lead through it."""
 
     def __init__(self) -> None:
         self._children: dict[int, dict[str, Any]] = {}

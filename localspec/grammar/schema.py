@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from localspec.config.validation import SettingError, brief
+from localspec.errors import SettingError, brief
 from localspec.grammar.constraints import pointer
 from localspec.grammar.references import Located, Resolver, base_at, never_ends
 
@@ -43,7 +43,7 @@ class _Part(NamedTuple):
 
 
 class Schema:
-    """`text` is JSON within the limits of constraints.py. `where` names it in errors."""
+    """A checked schema. `text` is JSON within the limits of constraints.py; `where` names it in errors."""
 
     def __init__(self, text: str, where: str) -> None:
         self._where = where

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from localspec import storage
 from localspec.errors import ModelFileError
 from localspec.models.heads.files import WEIGHT_SUFFIXES
-from localspec.models.progress import Progress
+from localspec.models.progress import Progress, exclusive
 from localspec.models.quants import CONVERSION_DEFAULT
 from localspec.models.ref import ModelRef
 
@@ -48,8 +48,6 @@ def path_of(ref: ModelRef) -> Path | None:
 
 def locked(path: Path, what: str, progress: Progress) -> AbstractContextManager[None]:
     """The lock on all conversions from the same source as the one at `path`."""
-    from localspec.models.locks import exclusive
-
     return exclusive(root() / ".locks" / f"{path.parents[1].name}.lock", what, progress)
 
 

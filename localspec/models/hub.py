@@ -22,8 +22,7 @@ from huggingface_hub import constants
 from localspec import storage
 from localspec.errors import DownloadError, StorageError
 from localspec.models import cache
-from localspec.models.locks import exclusive
-from localspec.models.progress import Progress
+from localspec.models.progress import Progress, exclusive
 from localspec.models.registry import Source
 
 _ATTEMPTS = 3  # in a row that bring no new bytes

@@ -2,14 +2,14 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from localspec.errors import ConfigError, ModelFileError
+from localspec.errors import ConfigError, ModelFileError, did_you_mean
 from localspec.models import external, registry
 from localspec.models.heads.files import WEIGHT_SUFFIXES
-from localspec.models.hints import did_you_mean
 from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, is_quant, model_files, parse_quant
 from localspec.models.registry import Entry, Source
 
@@ -17,6 +17,8 @@ DEFAULT_MODEL = "smollm2_1_7b"
 
 Origin = Literal["registry", "hub", "file", "folder", "lmstudio", "ollama"]
 _REVISION = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+
+MAX_SHARE = 0.2  # of the target's size
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def resolve(
         if text.startswith(("http://", "https://")):
             raise ConfigError(f"{text} is a URL. Name a Hugging Face model as owner/repo[:quant].")
         if not re.search(r"[/\\]|^[.~]", text):
-            hint = did_you_mean(stem.lower(), known) or " See `localspec list`."
+            hint = did_you_mean(stem.lower(), known, verbatim=True) or " See `localspec list`."
             raise ConfigError(f"Unknown model {stem!r}.{hint}")
     raise ModelFileError(
         f"{_absolute(stem if colon and is_quant(suffix) else text, base_dir)} does not exist."
@@ -89,7 +91,7 @@ def find_by_selector(family: str, size: str, quant: str) -> ModelRef:
     labelled = [entry for entry in registry.entries().values() if entry.family and entry.size]
     related = [entry for entry in labelled if plain(entry.family) == plain(family)]
     if not related:
-        hint = did_you_mean(family.lower(), {str(entry.family) for entry in labelled})
+        hint = did_you_mean(family.lower(), {str(entry.family) for entry in labelled}, verbatim=True)
         raise ConfigError(f"No model has the family {family!r}.{hint or ' See `localspec list`.'}")
     sized = [entry for entry in related if plain(entry.size) == plain(size)]
     if not sized:
@@ -166,7 +168,8 @@ def _from_program(name: str, quant: str | None, revision: str | None) -> ModelRe
     held = external.find(program)
     path = held.get(name) or held.get(f"{name}:latest")
     if path is None:
-        raise ConfigError(f"Unknown model {name!r}.{did_you_mean(name, held) or ' See `localspec list`.'}")
+        hint = did_you_mean(name, held, verbatim=True) or " See `localspec list`."
+        raise ConfigError(f"Unknown model {name!r}.{hint}")
     return replace(_from_path(name, path, quant, revision), origin=program)
 
 
@@ -190,3 +193,29 @@ def _absolute(text: str, base_dir: Path | None) -> Path:
 
 def _exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110 (never raises)
+
+
+def helpful_draft(target: ModelRef) -> ModelRef | None:
+    """The recommended draft, unless it is known to be too large."""
+    draft = recommended_draft(target)
+    if draft is None:
+        return None
+    ours, theirs = _gigabytes(target), _gigabytes(draft)
+    return None if ours and theirs and theirs > MAX_SHARE * ours else draft
+
+
+def _gigabytes(ref: ModelRef) -> float | None:
+    """The size of a local file, or else the recorded size, scaled to the quantisation."""
+    if ref.path and not re.search(r"-of-\d+\.gguf$", ref.path.name):
+        with suppress(OSError):
+            return ref.path.stat().st_size / 1e9
+    if ref.entry is None or ref.entry.size_gb is None:
+        return None
+    wanted, recorded = _bits(ref.quant), _bits(ref.entry.quant)
+    return ref.entry.size_gb * (wanted / recorded if wanted and recorded else 1)
+
+
+def _bits(quant: str | None) -> float | None:
+    """Roughly, for each weight: the number in the name, and half a bit for scales."""
+    number = re.search(r"\d+", quant or "")
+    return int(number[0]) + 0.5 if number else None

@@ -10,8 +10,7 @@ from typing import Any
 import yaml
 
 from localspec import storage
-from localspec.errors import ConfigError
-from localspec.models.hints import did_you_mean
+from localspec.errors import ConfigError, did_you_mean
 from localspec.models.quants import parse_quant, quant_of
 
 FORMAT_VERSION = 1
@@ -126,7 +125,8 @@ def _checked(raw: object, allowed: Mapping[str, tuple[type, ...]], where: str) -
         raise ConfigError(f"{where} must be a mapping.")
     for name, value in raw.items():
         if name not in allowed:
-            raise ConfigError(f"{where} has an unknown field {name!r}.{did_you_mean(str(name), allowed)}")
+            hint = did_you_mean(name, allowed, verbatim=True)
+            raise ConfigError(f"{where} has an unknown field {name!r}.{hint}")
         if value is not None and type(value) not in allowed[name]:
             raise ConfigError(f"`{name}` in {where} must be a {allowed[name][0].__name__}, not {value!r}.")
     return {name: value for name, value in raw.items() if value is not None}

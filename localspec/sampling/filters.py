@@ -1,11 +1,14 @@
-"""Temperature, top-k, top-p and min-p, in that order: from scores to the weights that a draw uses."""
+"""From logits to weights: penalties, temperature, top-k, top-p and min-p, in that order, and logprobs."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from localspec.config.request import RequestOptions
-from localspec.sampling.ranking import Floats, Ids, top_ids, top_mask
+from localspec.sampling.ranking import Floats, Ids, best_id, top_ids, top_mask
+
+REPEAT_WINDOW = 64
 
 # Weights stop at e^-80, because smaller floats are slow. No draw is lucky enough to lift them to a win.
 _LOWEST_EXPONENT = np.float32(-80)
@@ -14,6 +17,24 @@ NEGLIGIBLE = 1e-30
 _SPARSE = 16  # top-k lists its ids when it keeps at most a 16th of them, and otherwise zeroes the rest
 _STRIDE = 61  # top-p estimates its cut from every 61st score,
 _MARGIN = 40  # and sorts the scores within this many samples of the estimate
+
+
+def has_penalties(options: RequestOptions) -> bool:
+    return bool(options.repeat_penalty != 1 or options.frequency_penalty or options.presence_penalty)
+
+
+def penalise(logits: Floats, recent: Ids, reply: Ids, options: RequestOptions) -> Floats:
+    """A copy of `logits` with the penalties applied. Ids beyond a draft's smaller vocabulary are skipped."""
+    scores = logits.copy()
+    if options.repeat_penalty != 1:
+        ids = recent[recent < len(scores)]
+        seen = scores[ids].astype(np.float64)
+        with np.errstate(over="ignore", under="ignore"):
+            scores[ids] = np.where(seen > 0, seen / options.repeat_penalty, seen * options.repeat_penalty)
+    if options.frequency_penalty or options.presence_penalty:
+        ids, counts = np.unique(reply[reply < len(scores)], return_counts=True)
+        scores[ids] -= counts * options.frequency_penalty + options.presence_penalty
+    return scores
 
 
 class Candidates(NamedTuple):
@@ -83,3 +104,17 @@ def _bracket(scores: Floats, weights: Floats, spare: float) -> tuple[float, floa
     low = float(sample[rank - _MARGIN]) if rank >= _MARGIN else -np.inf
     high = float(sample[rank + _MARGIN]) if rank + _MARGIN < len(sample) else np.inf
     return low, high
+
+
+def top_logprobs(logits: Floats, token: int, n: int) -> tuple[float, list[tuple[int, float]]]:
+    """The log-probability of `token`, and up to `n` possible tokens with theirs, likeliest first.
+
+    They are the model's own, before penalties, temperature and filters.
+    """
+    top = float(logits[best_id(logits)])
+    if top == math.inf:  # the infinite logits share all the probability
+        return top_logprobs(np.where(logits == top, 0, -np.inf).astype(np.float32), token, n)
+    log_total = math.log(weigh(logits, top).sum())
+    ids = top_ids(logits, min(n, len(logits))).tolist() if n > 0 else []
+    best = [(i, float(logits[i]) - top - log_total) for i in ids if logits[i] > -math.inf]
+    return float(logits[token]) - top - log_total, sorted(best, key=lambda pair: -pair[1])

@@ -7,11 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from localspec.config.request import RequestOptions
-from localspec.grammar.cursor import Cursor, Grammar
-from localspec.grammar.place import Place
+from localspec.grammar.cursor import Cursor, Grammar, Place
 from localspec.sampling.draw import Ranked, draw, standings, standings_among
-from localspec.sampling.filters import NEGLIGIBLE, Candidates, candidates
-from localspec.sampling.penalties import REPEAT_WINDOW, has_penalties, penalise
+from localspec.sampling.filters import (
+    NEGLIGIBLE,
+    REPEAT_WINDOW,
+    Candidates,
+    candidates,
+    has_penalties,
+    penalise,
+)
 from localspec.sampling.ranking import Floats, Ids, best_id, top_ids
 
 _NEAR = 12.0  # a confidence ignores tokens that are e^12 times less likely than the best
@@ -20,7 +25,7 @@ Guessed = tuple[int, float, tuple[tuple[int, float], ...]]  # a token, its confi
 
 
 class Sampler:
-    """Only `commit` changes state, so looking at a position, however often, uses up no randomness.
+    """One request's token picker. Only `commit` changes state, so looking ahead uses up no randomness.
 
     `pending` is always one unverified branch after the committed tokens. Branches may come in any order.
     """

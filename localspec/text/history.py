@@ -77,23 +77,6 @@ def _set_reasoning(message: Message, thinking: Thinking | None, where: str) -> N
         message["reasoning"] = message["reasoning_content"] = reasoning
 
 
-def one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """For templates that refuse several calls in a message: each call is followed by its own result."""
-    done: list[Message] = []
-    waiting: list[Message] = []
-    for message in messages:
-        if message["role"] == "tool" and waiting:
-            ids = [turn["tool_calls"][0].get("id") for turn in waiting]
-            wanted = message.get("tool_call_id")
-            done.append(waiting.pop(ids.index(wanted) if wanted in ids else 0))
-        else:
-            done += waiting
-            waiting = [{**message, "tool_calls": [call]} for call in message.get("tool_calls", ())]
-        if "tool_calls" not in message:
-            done.append(message)
-    return done + waiting
-
-
 def in_plain_text(messages: list[Message], tools: Sequence[Mapping[str, Any]], system: bool) -> list[Message]:
     """For templates that know no tools. Without a `system` role, the user's first turn describes them."""
     done: list[Message] = []

@@ -9,8 +9,7 @@ from localspec.config.request import RequestOptions
 from localspec.errors import PromptError
 from localspec.text import history
 from localspec.text.calls.base import CallFormat
-from localspec.text.calls.gemma_format import Gemma
-from localspec.text.calls.json_formats import Listed, Llama
+from localspec.text.calls.formats import Listed
 from localspec.text.dialect import Dialect, Thinking
 from localspec.text.messages import Message, check_text, normalise
 from localspec.text.template import ChatTemplate, Segment
@@ -100,17 +99,16 @@ class PromptEncoder:
         form = self.call_format if uses_tools else None
         if isinstance(form, Listed):
             messages, tools = history.in_plain_text(messages, tools, self._takes_system), ()
-        elif isinstance(form, Llama):
-            messages = history.one_call_a_turn(messages)
+        elif form:
+            messages = form.arranged(messages)
         variables: dict[str, Any] = {}
         if tools:
             variables["tools"] = [{**tool, "function": _filled(tool["function"])} for tool in tools]
         if options.enable_thinking is not None:
             variables["enable_thinking"] = options.enable_thinking
         segments = self._template.render(messages, self._vocabulary.special_pattern, variables)
-        if isinstance(form, Gemma) and segments[-1].trusted and segments[-1].text.endswith("<turn|>\n"):
-            # After a turn with both text and calls, the template closes the turn and opens no other.
-            segments.append(Segment("<|turn>model\n", trusted=True))
+        if form and segments and segments[-1].trusted and (end := form.missing_end(segments[-1].text)):
+            segments.append(Segment(end, trusted=True))
         return segments
 
     @cached_property

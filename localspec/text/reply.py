@@ -29,7 +29,7 @@ class Calling(NamedTuple):
 
 
 class ReplyParser:
-    """Reasoning, if there is any, then text, then calls.
+    """A reader of one reply: reasoning, if there is any, then text, then calls.
 
     `thinking` is None if the reply cannot reason, and `opened` if the prompt has begun the block.
     `answer` is the Lark expression of a response format. `symbols` stand for control tokens that are markers.

@@ -3,23 +3,12 @@
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TypeVar
 
+from localspec.grammar.lark import Marker
 from localspec.text.stream import opening
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
-
-
-class Marker:
-    """Text with a meaning in a reply, such as `<think>`.
-
-    A control token adds no text, so the parser is given a lone surrogate in its place, which decoded text
-    cannot contain. Any other marker counts however its text is split into tokens.
-    """
-
-    def __init__(self, text: str, token: int | None = None, symbol: str | None = None) -> None:
-        self.text, self.token = text, token
-        self.symbol = symbol or text  # what the parser looks for
 
 
 class Markers:
@@ -37,7 +26,7 @@ class Markers:
 
 
 class Scanner:
-    """No method decides anything that later text could change, so chunk boundaries have no effect."""
+    """The unread text of a reply. It decides nothing that later text could change."""
 
     def __init__(self) -> None:
         self.text = ""  # not read yet

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class TextStream:
-    """Holds back half a character, and anything that may turn out to be the start of a stop string.
+    """A reply's text, less half a character and anything that may be the start of a stop string.
 
     The text ends before the stop string that is completed first, the longest if several are completed
     together, so it does not depend on where pieces break. Invalid UTF-8 becomes U+FFFD.

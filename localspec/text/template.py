@@ -28,7 +28,7 @@ class Segment(NamedTuple):
 
 
 class ChatTemplate:
-    """Compiles on first use, so a model with a missing or broken template still takes raw prompts."""
+    """A model's template. It compiles on first use, so a missing or broken one still allows raw prompts."""
 
     def __init__(self, source: str | None, bos: str, eos: str) -> None:
         self._source = source or ""

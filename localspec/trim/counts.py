@@ -22,7 +22,7 @@ _BATCH = 100_000  # characters for a thread at a time
 
 
 class Counts:
-    """Replies are dealt in turn into ten folds. One fold is held out, and has no say in any choice."""
+    """Token counts of replies, dealt in turn into ten folds. One is held out from every choice."""
 
     def __init__(self, size: int, special: Sequence[int]) -> None:
         self.size, self.special = size, list(special)

@@ -1,12 +1,60 @@
-"""From counted tokens and a cost to the tokens to keep, with the figures behind that choice."""
+"""The vocabulary size that best weighs coverage against a draft step's time, with the figures behind it."""
 
+import importlib.util
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from localspec.errors import InputError
 from localspec.trim.cost import Cost
 from localspec.trim.counts import Counts, Shares
-from localspec.trim.search import choose
+
+TRIALS = 100
+TOLERANCE = 0.001  # of utility: TPE's answer stands unless the scan's is better by more
+
+
+@dataclass(frozen=True)
+class Choice:
+    size: int
+    search: str  # whose answer that is: "tpe" or "scan"
+    scan_size: int
+    tpe_size: int | None  # None without Optuna
+    tpe_shortfall: float | None  # of utility, below the scan's
+
+
+def utility(coverage: Shares, cost: Shares, weight: float) -> Shares:
+    """For each size. `cost` is a share of the untrimmed step."""
+    return weight * coverage + (1 - weight) * (1 - cost)
+
+
+def choose(coverage: Shares, cost: Shares, *, floor: float, weight: float, least: int, seed: int) -> Choice:
+    """Coverage only grows with size, so the sizes that reach `floor` are those from some size up."""
+    values = utility(coverage, cost, weight)
+    least = max(least, 1, int(coverage.searchsorted(floor)))
+    scanned = least + int(values[least:].argmax())
+    if importlib.util.find_spec("optuna") is None:
+        return Choice(scanned, "scan", scanned, None, None)
+    found = _tpe(values, least, seed)
+    shortfall = float(values[scanned] - values[found])
+    size, search = (found, "tpe") if shortfall <= TOLERANCE else (scanned, "scan")
+    return Choice(size, search, scanned, found, shortfall)
+
+
+def _tpe(values: Shares, least: int, seed: int) -> int:
+    import optuna
+
+    def objective(trial: optuna.Trial) -> float:
+        return float(values[trial.suggest_int("size", least, len(values) - 1, log=True)])
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        study = optuna.create_study(
+            direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed % 2**32)
+        )
+        study.optimize(objective, n_trials=TRIALS)
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+    return int(study.best_params["size"])
 
 
 @dataclass(frozen=True)

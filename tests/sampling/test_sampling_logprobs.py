@@ -5,7 +5,7 @@ import pytest
 from sampling_reference import options, probabilities, realistic_logits
 
 from localspec.errors import EngineError
-from localspec.sampling.logprobs import top_logprobs
+from localspec.sampling.filters import top_logprobs
 
 
 @pytest.mark.parametrize("n", [0, 1, 20])

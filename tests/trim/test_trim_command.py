@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from localspec import Runner
 from localspec.cli.app import build_app
 from localspec.engine.header import read_header
-from localspec.trim import search
+from localspec.trim import report as search
 from localspec.trim.cost import CACHED, Cost, count_flops
 from localspec.trim.counts import Counts
 from localspec.trim.report import trim_vocabulary

@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from localspec.config.tools import Function
-from localspec.grammar.lark import Lark
-from localspec.text.scanner import Marker, Reading, Scanner, Sink
+from localspec.grammar.lark import Lark, Marker, marker
+from localspec.text.messages import Message
+from localspec.text.scanner import Reading, Scanner, Sink
 
 ArgumentReader = Callable[[Scanner, Sink], Reading[None]]  # passes on the arguments as JSON text
 
@@ -15,7 +16,10 @@ _PLAIN_RUN = re.compile(r'[^"\\]+')
 
 
 class CallFormat(ABC):
-    """The grammar fixes all text after the opening marker, so a reader may skip what it does not need."""
+    """How a family of models writes tool calls: a grammar, and readers for what it allows.
+
+    The grammar fixes all text after the opening marker, so a reader may skip what it does not need.
+    """
 
     opener: Marker
     around_name: tuple[str, str]
@@ -31,6 +35,20 @@ class CallFormat(ABC):
     def bare_beginnings(self, functions: Sequence[Function]) -> list[str]:
         """If calls can only be the whole reply: how that may begin when the marker is left out."""
         return []
+
+    def arranged(self, messages: list[Message]) -> list[Message]:
+        """The conversation as this format's templates need it."""
+        return messages
+
+    def missing_end(self, prompt_end: str) -> str:
+        """What the template should have written after this end of a prompt."""
+        return ""
+
+
+def tagged_calls(call: str, several: bool, opener: Marker, closer: Marker) -> str:
+    """Calls that each stand on lines of their own between two tags."""
+    one = f'"\\n" {call} "\\n" {marker(closer)}'
+    return f'{one} ("\\n"? {marker(opener)} {one})* "\\n"?' if several else one
 
 
 def escaped(sink: Sink) -> Sink:

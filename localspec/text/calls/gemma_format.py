@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from localspec.config.tools import Function
-from localspec.grammar.lark import Lark, characters, literal, marker
+from localspec.grammar.lark import Lark, Marker, characters, literal, marker
 from localspec.text.calls.base import ArgumentReader, CallFormat, read_object
 from localspec.text.calls.schema import Parameters, Schema, bounds, members, scalars
-from localspec.text.scanner import Marker, Markers
+from localspec.text.scanner import Markers
 
 _KEY = r"[\w.$@-]+"
 _MOST_RULES = 400  # llguidance follows one rule into the next on the native stack
@@ -34,6 +34,10 @@ class Gemma(CallFormat):
         arguments = _Values(lark, Parameters(function), self._quote).arguments()
         reader = partial(read_object, quote=self._quote.symbol, opened=True)
         return f"{literal('call:' + function['name'])} {arguments}", reader
+
+    def missing_end(self, prompt_end: str) -> str:
+        # After a turn with both text and calls, the template closes the turn and opens no other.
+        return "<|turn>model\n" if prompt_end.endswith("<turn|>\n") else ""
 
 
 class _Values:

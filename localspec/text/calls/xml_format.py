@@ -10,8 +10,7 @@ from typing import Any
 
 from localspec.config.tools import Function
 from localspec.grammar.lark import Lark, literal
-from localspec.text.calls.base import ArgumentReader, CallFormat, escaped, read_object
-from localspec.text.calls.json_formats import tagged_calls
+from localspec.text.calls.base import ArgumentReader, CallFormat, escaped, read_object, tagged_calls
 from localspec.text.calls.schema import Parameters, Schema, bounds, members, scalars
 from localspec.text.scanner import Markers, Reading, Scanner, Sink
 
