@@ -105,7 +105,7 @@ def compare(args: argparse.Namespace, workload: str, modes: dict[str, str], step
             for name, result in in_turns(runners, prompt, args.max_tokens).items():
                 results[name].append(result)
         for name, runner in runners.items():
-            vocabulary = runner._loaded._drafting.vocabulary
+            vocabulary = runner._loaded.speculator.vocabulary
             cells = row(vocabulary, results[name], results["none"], steps[vocabulary])
             print(f"| {workload} | {name} | {cells} |")
 

@@ -19,6 +19,7 @@ from localspec.decode.result import Chunk, Result
 from localspec.errors import CancelledError, LocalSpecError, PromptError
 from localspec.models.progress import Progress
 from localspec.runner import Runner, Stream, StrPath
+from localspec.session.plan import Plan
 from localspec.text.prompt import Messages
 
 T = TypeVar("T")
@@ -167,22 +168,27 @@ class AsyncRunner:
         progress: Progress | None = None,
         **knobs: Unpack[KnobKwargs],
     ) -> None:
-        self._set_up(lambda: build.from_keywords(model, speculative_config, knobs), progress)
+        self._set_up(lambda: Plan(build.from_keywords(model, speculative_config, knobs)), progress)
 
     @classmethod
     def from_config(
         cls, path: StrPath, model: StrPath | None = None, *, progress: Progress | None = None
     ) -> Self:
         """For what a YAML file describes. `model` is one of its tiers, or any other model."""
-        return cls.__new__(cls)._set_up(lambda: build.from_file(path, model), progress)
+        return cls.__new__(cls)._set_up(lambda: Plan(build.from_file(path, model)), progress)
 
     @classmethod
     def from_settings(cls, settings: RunnerSettings, progress: Progress | None = None) -> Self:
         """For the server, which builds its settings first. Not part of the public interface."""
-        return cls.__new__(cls)._set_up(lambda: settings, progress)
+        return cls.__new__(cls)._set_up(lambda: Plan(settings), progress)
 
-    def _set_up(self, settings: Callable[[], RunnerSettings], progress: Progress | None) -> Self:
-        self._settings, self._progress = settings, progress
+    @classmethod
+    def from_plan(cls, plan: Plan, progress: Progress | None = None) -> Self:
+        """For the server, which sizes up a plan first. Not part of the public interface."""
+        return cls.__new__(cls)._set_up(lambda: plan, progress)
+
+    def _set_up(self, plan: Callable[[], Plan], progress: Progress | None) -> Self:
+        self._plan, self._progress = plan, progress
         self._runner: Runner | None = None
         self._opening: Future[None] | None = None
         self._closing: Future[None] | None = None
@@ -234,11 +240,11 @@ class AsyncRunner:
         await self.close()
 
     def _load(self, report: Progress) -> None:
-        settings = self._settings()
+        plan = self._plan()
         self._checking = ThreadPoolExecutor(1, "localspec-check")
         # One thread for each request that can share a pass. The others wait in its queue, in order.
-        self._reading = ThreadPoolExecutor(settings.n_parallel, "localspec-read")
-        self._runner = Runner.from_settings(settings, report)
+        self._reading = ThreadPoolExecutor(plan.settings.n_parallel, "localspec-read")
+        self._runner = Runner.from_plan(plan, report)
 
     def _open_runner(self) -> Runner:
         if self._closing:

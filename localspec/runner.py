@@ -17,7 +17,8 @@ from localspec.decode.request import Request
 from localspec.decode.result import Chunk, Result
 from localspec.errors import LocalSpecError, PromptError
 from localspec.models.progress import Progress
-from localspec.session.loading import Loaded, load
+from localspec.session.plan import Plan
+from localspec.session.session import Session, load
 from localspec.text.prompt import Messages
 
 StrPath = str | os.PathLike[str]
@@ -64,7 +65,7 @@ class Runner:
 
         `progress(what, done, total)` follows downloads and "load" in bytes, and each "prefill" in tokens.
         """
-        self._start(build.from_keywords(model, speculative_config, knobs), progress)
+        self._start(Plan(build.from_keywords(model, speculative_config, knobs)), progress)
 
     @classmethod
     def from_config(
@@ -76,12 +77,17 @@ class Runner:
     @classmethod
     def from_settings(cls, settings: RunnerSettings, progress: Progress | None = None) -> Self:
         """For the commands, which build their settings first. Not part of the public interface."""
+        return cls.from_plan(Plan(settings), progress)
+
+    @classmethod
+    def from_plan(cls, plan: Plan, progress: Progress | None = None) -> Self:
+        """For `AsyncRunner`, which resolves its plan first. Not part of the public interface."""
         runner = cls.__new__(cls)
-        runner._start(settings, progress)
+        runner._start(plan, progress)
         return runner
 
-    def _start(self, settings: RunnerSettings, progress: Progress | None) -> None:
-        self._loaded = loaded = load(settings, progress)
+    def _start(self, plan: Plan, progress: Progress | None) -> None:
+        self._loaded = loaded = load(plan, progress)
         self._queue = RequestQueue(
             loaded.lasting_decoder(progress and partial(progress, "prefill")), loaded.interrupt
         )
@@ -126,6 +132,6 @@ class Runner:
         self.close()
 
 
-def _release(queue: RequestQueue, loaded: Loaded) -> None:
+def _release(queue: RequestQueue, loaded: Session) -> None:
     queue.close()
     loaded.close()

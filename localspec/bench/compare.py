@@ -10,7 +10,7 @@ from localspec.config.request import RequestOptions
 from localspec.config.settings import MODEL_FREE
 from localspec.config.validation import did_you_mean
 from localspec.errors import ConfigError
-from localspec.session.loading import Loaded
+from localspec.session.session import Session
 from localspec.text.prompt import Messages
 
 
@@ -25,7 +25,7 @@ class Record:
     sample: Sample
 
 
-def open_mode(name: str, loaded: Loaded) -> Mode:
+def open_mode(name: str, loaded: Session) -> Mode:
     ours = {"plain": (), **{method: (method,) for method in loaded.methods}}
     if loaded.methods:
         ours[loaded.describe()["method"]] = loaded.methods
@@ -45,19 +45,19 @@ def open_mode(name: str, loaded: Loaded) -> Mode:
     )
 
 
-def default_modes(loaded: Loaded, with_server: bool = False) -> list[str]:
+def default_modes(loaded: Session, with_server: bool = False) -> list[str]:
     others = ["stock", "stock-lookup", *(server_modes(loaded) if with_server else ())]
     return [*others, "plain"] + [loaded.describe()["method"]] * bool(loaded.methods)
 
 
-def check_prompts(loaded: Loaded, prompts: Sequence[Prompt], options: RequestOptions) -> None:
+def check_prompts(loaded: Session, prompts: Sequence[Prompt], options: RequestOptions) -> None:
     """Refuse a bad prompt now, not an hour in."""
     for prompt in prompts:
         loaded.request(_messages(prompt.turns[:1], [], options), options)
 
 
 def compare(
-    loaded: Loaded,
+    loaded: Session,
     modes: Sequence[Mode],
     prompts: Sequence[Prompt],
     options: RequestOptions,
@@ -93,7 +93,7 @@ def compare(
 
 
 def _read_for_all(
-    loaded: Loaded, modes: Sequence[Mode], prompt: str | Messages, options: RequestOptions
+    loaded: Session, modes: Sequence[Mode], prompt: str | Messages, options: RequestOptions
 ) -> None:
     """A server keeps its own cache, so it still reads the prompt itself."""
     Ours("reader", loaded, ()).run(loaded.request(prompt, options.merged(max_tokens=1)))
@@ -102,7 +102,7 @@ def _read_for_all(
             mode.copy_cache_from(loaded.target)
 
 
-def _converse(loaded: Loaded, mode: Mode, prompt: Prompt, options: RequestOptions) -> list[Sample]:
+def _converse(loaded: Session, mode: Mode, prompt: Prompt, options: RequestOptions) -> list[Sample]:
     samples: list[Sample] = []
     for turn in range(len(prompt.turns)):
         pieces = (b"".join(map(loaded.target.vocabulary.piece, sample.tokens)) for sample in samples)

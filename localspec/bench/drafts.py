@@ -6,11 +6,11 @@ from typing import Any
 
 from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.errors import IncompatibleError, LocalSpecError
+from localspec.heads import identify
 from localspec.models.fetch import fetch, local_path
-from localspec.models.gate import judge
-from localspec.models.heads.detect import identify
 from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef, recommended_draft, resolve
+from localspec.session.plan import Plan
 
 log = logging.getLogger("localspec")
 
@@ -25,17 +25,26 @@ def default_draft(settings: RunnerSettings) -> ModelRef | None:
     return recommended_draft(settings.target.ref) if speculative.recommend_draft else None
 
 
-def fetch_pair(target: ModelRef, draft: ModelRef, progress: Progress | None) -> None:
-    """Make both present, or refuse them: before the download if the registry knows enough."""
-    for _ in range(2):
-        if not (verdict := judge(target, draft)).ok:
-            raise IncompatibleError(verdict.reason)
+def fetch_pair(settings: RunnerSettings, draft: ModelRef, progress: Progress | None, **fields: Any) -> Plan:
+    """The fetched plan of `with_draft`. A refusal comes before the download if the registry allows."""
+    settings = with_draft(settings, draft, method="draft_model", method_given=False, **fields)
+
+    def admitted() -> Plan:
+        plan = Plan(settings)
+        if not plan.verdict.ok:
+            raise IncompatibleError(plan.verdict.reason)
         if identify(draft).method != "draft_model":
             raise IncompatibleError(
                 f"{draft.name} is a learned head, and sweep and tune compare draft models. Use bench for it."
             )
-        fetch(target, progress)
+        return plan
+
+    plan = admitted()
+    if not plan.present:
+        fetch(settings.target.ref, progress)
         fetch(draft, progress)
+        plan = admitted()
+    return plan.fetch(progress)
 
 
 def candidate_drafts(settings: RunnerSettings, progress: Progress | None) -> list[ModelRef]:
@@ -54,7 +63,7 @@ def candidate_drafts(settings: RunnerSettings, progress: Progress | None) -> lis
     usable = []
     for ref in refs:
         try:
-            fetch_pair(settings.target.ref, ref, progress)
+            fetch_pair(settings, ref, progress)
             usable.append(ref)
         except LocalSpecError as error:
             if settings.speculative.draft and ref is first:

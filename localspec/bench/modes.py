@@ -8,7 +8,7 @@ from localspec.decode.request import Request
 from localspec.engine.model import LlamaModel
 from localspec.engine.stock import StockLlama
 from localspec.engine.worker import on_engine_thread
-from localspec.session.loading import Loaded
+from localspec.session.session import Session
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Mode(Protocol):
 
 
 class Ours:
-    """localspec with some drafters. Modes of one `Loaded` share its models, and so its prompt cache."""
+    """localspec with some drafters. Modes of one `Session` share its models, and so its prompt cache."""
 
-    def __init__(self, name: str, loaded: Loaded, methods: Sequence[str], trees: bool = True) -> None:
+    def __init__(self, name: str, loaded: Session, methods: Sequence[str], trees: bool = True) -> None:
         self.name, self.plain = name, "plain" if methods else None
         self._loaded, self._methods, self._trees = loaded, methods, trees
         self._decoders = [loaded.decoder(methods, trees=trees)]
@@ -71,7 +71,7 @@ class Ours:
 class Stock:
     """llama-cpp-python's `Llama`, plain or with its prompt lookup."""
 
-    def __init__(self, loaded: Loaded, lookup: bool) -> None:
+    def __init__(self, loaded: Session, lookup: bool) -> None:
         self.name = "stock-lookup" if lookup else "stock"
         self.plain = "stock" if lookup else None
         self._llama = on_engine_thread(lambda: StockLlama(loaded.target.path, loaded.target.knobs, lookup))

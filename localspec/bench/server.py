@@ -12,7 +12,7 @@ from localspec.config.request import RequestOptions
 from localspec.decode.request import Request
 from localspec.engine.model import LlamaModel
 from localspec.errors import EngineError
-from localspec.session.loading import Loaded
+from localspec.session.session import Session
 
 # The server takes these only at its start, so each one tried costs a load of the model.
 SETTINGS = {
@@ -44,7 +44,7 @@ class Trial:
     tokens_per_second: float
 
 
-def server_modes(loaded: Loaded) -> list[str]:
+def server_modes(loaded: Session) -> list[str]:
     return [name for name in SETTINGS if loaded.draft or name != "server-draft"]
 
 
@@ -54,7 +54,7 @@ class Server:
     def __init__(
         self,
         name: str,
-        loaded: Loaded,
+        loaded: Session,
         binary: Path,
         options: RequestOptions,
         advance: Callable[[int, int], None],
@@ -87,7 +87,7 @@ class Server:
         return ServerProcess(self._binary, [*self._arguments, *settings.split()])
 
     def _search(
-        self, loaded: Loaded, options: RequestOptions, advance: Callable[[int, int], None]
+        self, loaded: Session, options: RequestOptions, advance: Callable[[int, int], None]
     ) -> list[Trial]:
         short = options.merged(max_tokens=_SEARCH_TOKENS, raw=True, system=None, seed=options.seed or 0)
         requests = [loaded.request(prompt, short) for prompt in _SEARCH_PROMPTS]

@@ -13,7 +13,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from localspec.bench.compare import Record, check_prompts, compare
-from localspec.bench.drafts import with_draft
+from localspec.bench.drafts import fetch_pair
 from localspec.bench.modes import Ours
 from localspec.bench.prompts import Prompt
 from localspec.bench.summary import summarise
@@ -22,9 +22,11 @@ from localspec.config.settings import RunnerSettings
 from localspec.engine.kernels.binding import chosen_instruction_set
 from localspec.engine.worker import on_engine_thread
 from localspec.models.fetch import fetch
+from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef
 from localspec.planner.tuning import read_stored, stored_file, write_stored
-from localspec.session.loading import Loaded, load
+from localspec.session.plan import Plan
+from localspec.session.session import Session, load
 from localspec.storage import file_identity
 
 log = logging.getLogger("localspec")
@@ -34,8 +36,8 @@ _PLAIN = "plain"
 
 
 @dataclass(frozen=True)
-class Plan:
-    """All the models are present, and the gate has passed each draft."""
+class Grid:
+    """What a sweep measures."""
 
     settings: RunnerSettings
     drafts: Sequence[ModelRef]
@@ -44,6 +46,11 @@ class Plan:
     prompts: Sequence[Prompt]
     options: RequestOptions
     repeats: int
+
+    def fetch(self, progress: Progress | None) -> list[Plan]:
+        """The fetched plan of each draft, so that a bad one is refused before anything is measured."""
+        fixed = {"adaptive": False, "token_tree": None, "num_speculative_tokens": max(self.lengths)}
+        return [fetch_pair(self.settings, draft, progress, **fixed) for draft in self.drafts]
 
     def file(self) -> Path:
         target, speculative = self.settings.target, self.settings.speculative
@@ -81,7 +88,7 @@ class _Saved(BaseModel):
 class _Fixed(Ours):
     """Always drafts `length` tokens. It keeps the prompt cache, because a sweep times only decoding."""
 
-    def __init__(self, loaded: Loaded, length: int) -> None:
+    def __init__(self, loaded: Session, length: int) -> None:
         super().__init__(str(length or _PLAIN), loaded, ("draft_model",) if length else ())
         self._length = length
 
@@ -91,12 +98,17 @@ class _Fixed(Ours):
             self.decoder.planner.limits.max_draft = self._length
 
 
-def sweep(plan: Plan, advance: Callable[[int, int], None], fresh: bool = False) -> list[SweepRow]:
-    """A step is one draft, thread count and prompt. Each is saved, and reused unless `fresh`."""
-    file = plan.file()
+def sweep(
+    grid: Grid, plans: Sequence[Plan], advance: Callable[[int, int], None], fresh: bool = False
+) -> list[SweepRow]:
+    """Measure the plans of `grid.fetch`.
+
+    A step is one draft, thread count and prompt. Each is saved, and reused unless `fresh`.
+    """
+    file = grid.file()
     saved = (None if fresh else read_stored(file, _Saved, "The sweep starts again.")) or _Saved()
-    grid = list(product(plan.threads, range(len(plan.prompts))))
-    total = len(plan.drafts) * len(grid)
+    steps = list(product(grid.threads, range(len(grid.prompts))))
+    total = len(grid.drafts) * len(steps)
     if saved.steps:
         log.warning(
             "Resuming with %d of %d steps done. --fresh measures them again.", len(saved.steps), total
@@ -105,28 +117,22 @@ def sweep(plan: Plan, advance: Callable[[int, int], None], fresh: bool = False) 
     def within_step(done: int, runs: int) -> None:
         advance(len(saved.steps) * runs + done, total * runs)
 
-    for number, draft in enumerate(plan.drafts):
-        missing = [step for step in grid if _key(number, *step) not in saved.steps]
+    for number, plan in enumerate(plans):
+        missing = [step for step in steps if _key(number, *step) not in saved.steps]
         if not missing:
             continue
-        fixed = {
-            "method": "draft_model",
-            "adaptive": False,
-            "token_tree": None,
-            "num_speculative_tokens": max(plan.lengths),
-        }
-        with closing(load(with_draft(plan.settings, draft, **fixed), None)) as loaded:
-            check_prompts(loaded, plan.prompts, plan.options)
+        with closing(load(plan)) as loaded:
+            check_prompts(loaded, grid.prompts, grid.options)
             for threads, index in missing:
                 on_engine_thread(partial(_set_threads, loaded, threads))
-                modes = [_Fixed(loaded, length) for length in (0, *plan.lengths)]
+                modes = [_Fixed(loaded, length) for length in (0, *grid.lengths)]
                 modes = modes[index % len(modes) :] + modes[: index % len(modes)]
                 records = compare(
-                    loaded, modes, [plan.prompts[index]], plan.options, plan.repeats, within_step
+                    loaded, modes, [grid.prompts[index]], grid.options, grid.repeats, within_step
                 )
                 saved.steps[_key(number, threads, index)] = [replace(r, prompt=index) for r in records]
                 write_stored(file, saved)
-    return [row for threads in plan.threads for row in _rows(plan, saved, threads)]
+    return [row for threads in grid.threads for row in _rows(grid, saved, threads)]
 
 
 def best(rows: Sequence[SweepRow]) -> SweepRow | None:
@@ -140,17 +146,17 @@ def _key(draft: int, threads: int, prompt: int) -> str:
     return f"draft {draft}, {threads} threads, prompt {prompt}"
 
 
-def _set_threads(loaded: Loaded, threads: int) -> None:
+def _set_threads(loaded: Session, threads: int) -> None:
     loaded.target.set_threads(threads)
     if loaded.draft and not loaded.settings.speculative.draft_knobs.n_threads:
         loaded.draft.set_threads(threads)
 
 
-def _rows(plan: Plan, saved: _Saved, threads: int) -> list[SweepRow]:
-    plain_of: dict[str, str | None] = {_PLAIN: None, **{str(length): _PLAIN for length in plan.lengths}}
+def _rows(grid: Grid, saved: _Saved, threads: int) -> list[SweepRow]:
+    plain_of: dict[str, str | None] = {_PLAIN: None, **{str(length): _PLAIN for length in grid.lengths}}
     rows, baselines = [], []
-    for number, draft in enumerate(plan.drafts):
-        records = [r for i in range(len(plan.prompts)) for r in saved.steps[_key(number, threads, i)]]
+    for number, draft in enumerate(grid.drafts):
+        records = [r for i in range(len(grid.prompts)) for r in saved.steps[_key(number, threads, i)]]
         plain, *drafted = summarise(records, plain_of)[-len(plain_of) :]
         baselines += [plain.tokens_per_second] if plain.tokens_per_second else []
         for row in drafted:

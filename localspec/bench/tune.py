@@ -19,13 +19,12 @@ from localspec.engine.machine import physical_cores
 from localspec.engine.model import LlamaModel
 from localspec.engine.worker import on_engine_thread
 from localspec.errors import ConfigError
-from localspec.models.fetch import fetch
-from localspec.models.gate import require_runnable
 from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef
 from localspec.planner.costs import Costs
 from localspec.planner.tuning import Timing, Tuned, tuned_file, write_stored
-from localspec.session.loading import load
+from localspec.session.plan import Plan, fetch_runnable
+from localspec.session.session import load
 
 log = logging.getLogger("localspec")
 
@@ -65,8 +64,7 @@ def tune(
 ) -> Finding:
     """Measure and store. Downloads are outside the budget; one round of passes is run whatever it is."""
     target = settings.target
-    path = fetch(target.ref, progress)
-    require_runnable(path)
+    path = fetch_runnable(target.ref, progress)
     drafts = candidate_drafts(settings, progress) if settings.speculative.method != "none" else []
     clock = _Clock(budget, advance)
     with closing(on_engine_thread(lambda: LlamaModel(path, target.knobs, max(_ROWS)))) as model:
@@ -155,7 +153,7 @@ def _compare_drafts(
             log.warning("The budget leaves no time to try the draft %s. Raise --budget.", draft.name)
             continue
         reserved = clock.left() * (1 - 1 / (len(drafts) - number))  # for the drafts after this one
-        with closing(load(with_draft(settings, draft, method="auto"), None)) as loaded:
+        with closing(load(Plan(with_draft(settings, draft, method="auto")))) as loaded:
             free = [method for method in loaded.methods if method != "draft_model"]
             modes = [Ours("with", loaded, loaded.methods), Ours("without", loaded, free)]
             for prompt in prompts:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from localspec.bench.modes import Ours
 from localspec.config.request import RequestOptions
 from localspec.decode.request import Request
-from localspec.session.loading import Loaded
+from localspec.session.session import Session
 from localspec.text.prompt import Messages
 
 
@@ -17,7 +17,7 @@ class Comparison:
     difference: str | None
 
 
-def verify(loaded: Loaded, prompt: str | Messages, options: RequestOptions) -> Comparison:
+def verify(loaded: Session, prompt: str | Messages, options: RequestOptions) -> Comparison:
     """Both runs start cold and share a seed."""
     plain = loaded.request(prompt, options)
     speculative = loaded.request(prompt, options.merged(seed=plain.sampler.seed))

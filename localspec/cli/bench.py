@@ -96,13 +96,14 @@ def _compare(
     from localspec.bench.server import Server, server_modes
     from localspec.bench.server_process import find_binary
     from localspec.bench.summary import summarise
-    from localspec.session.loading import load
+    from localspec.session.plan import Plan
+    from localspec.session.session import load
 
     settings, prompts = flags.settings(), read_prompts(path)
     options = measured_options(flags, settings)
     binary = binary and find_binary(binary)
     with ExitStack() as stack:
-        loaded = stack.enter_context(closing(load(settings, Progress())))
+        loaded = stack.enter_context(closing(load(Plan(settings), Progress())))
         chosen = (
             dict.fromkeys(name.strip().lower() for name in names.split(","))
             if names
@@ -168,13 +169,11 @@ def _cells(row: "Row") -> list[str]:
 
 def _passes(flags: Flags, cached: str | None, rows: str | None, repeats: int) -> Outcome:
     from localspec.bench.passes import PROMPT_TOKENS, ROWS, measure_passes
-    from localspec.models.fetch import fetch
-    from localspec.models.gate import require_runnable
+    from localspec.session.plan import fetch_runnable
 
     target = flags.settings().target
     lengths, counts = numbers("--cached", cached, [256], least=0), numbers("--rows", rows, ROWS)
-    path = fetch(target.ref, Progress())
-    require_runnable(path)
+    path = fetch_runnable(target.ref, Progress())
     with steps("Passes") as advance:
         found = measure_passes(path, target.knobs, lengths, counts, repeats, advance)
     table = [["cached", "rows", "ours ms", "stock ms", "x stock", "spread", "of read limit"]]

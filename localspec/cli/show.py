@@ -1,15 +1,46 @@
-"""`localspec show`: the settings and kernels in force, or what is known of an absent model."""
+"""`localspec check` and `show`: what a runner's plan would load. Neither downloads anything."""
 
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
+import typer
+
 from localspec.cli import terminal
-from localspec.cli.flags import MODEL_FLAGS, Flags, JsonOption, ModelArgument, with_flags
+from localspec.cli.flags import (
+    METHOD_FLAG,
+    MODEL_FLAGS,
+    SOURCE_FLAGS,
+    Flags,
+    JsonOption,
+    ModelArgument,
+    with_flags,
+)
 
 if TYPE_CHECKING:
     from localspec.config.settings import ModelSettings, RunnerSettings
 
 _ROLES = ("target", "draft")
 _RECORDED = ("description", "architecture", "licence", "size_gb", "vocab_size", "draft")
+
+
+@with_flags(SOURCE_FLAGS, [METHOD_FLAG])
+def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False) -> None:
+    """Say whether a model and a draft or head can speculate.
+
+    Loads no weights. Exits with 2 if they are refused.
+    """
+    from localspec.session.plan import Plan
+
+    plan = Plan(flags.settings(model))
+    verdict = plan.verdict
+    if as_json:
+        names = {"target": plan.settings.target.ref.name, "draft": plan.draft and plan.draft.ref.name}
+        terminal.write_json({"ok": verdict.ok, "known": verdict.known, "reason": verdict.reason, **names})
+    else:
+        word = "refused" if not verdict.ok else "ok" if verdict.known else "unknown"
+        terminal.write(f"{word}: {verdict.reason}\n")
+    if not verdict.ok:
+        raise typer.Exit(2)
 
 
 @with_flags(MODEL_FLAGS)
@@ -32,16 +63,19 @@ def show(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False)
 
 def _describe(settings: "RunnerSettings") -> dict[str, Any]:
     from localspec.models.fetch import local_path
-    from localspec.planner.tuning import in_force
+    from localspec.session.plan import Plan
+    from localspec.session.session import load
 
-    speculative = settings.speculative
-    draft = in_force(settings).draft
-    has_target = local_path(settings.target.ref) is not None
-    if has_target and (draft is None or local_path(draft.ref) or _is_local_head(draft)):
-        return _loaded(settings)
-    if has_target:
+    def read_back(plan: Plan) -> dict[str, Any]:
+        with closing(load(plan)) as session:
+            return session.describe()
+
+    plan, speculative = Plan(settings), settings.speculative
+    if plan.present:
+        return read_back(plan)
+    if local_path(settings.target.ref):
         plain = speculative.model_copy(update={"method": "none", "draft": None})
-        target = _loaded(settings.model_copy(update={"speculative": plain}))["target"]
+        target = read_back(Plan(settings.model_copy(update={"speculative": plain})))["target"]
     else:
         target = _recorded(settings.target)
     return {
@@ -50,22 +84,8 @@ def _describe(settings: "RunnerSettings") -> dict[str, Any]:
         "n_draft": speculative.num_speculative_tokens,
         "adaptive": speculative.adaptive,
         "target": target,
-        "draft": _recorded(draft) if draft else None,
+        "draft": _recorded(plan.draft) if plan.draft else None,
     }
-
-
-def _is_local_head(draft: "ModelSettings") -> bool:
-    from localspec.models.heads.detect import ORDINARY, identify
-
-    found = identify(draft.ref)
-    return found.checkpoint is not None and found.method != ORDINARY
-
-
-def _loaded(settings: "RunnerSettings") -> dict[str, Any]:
-    from localspec.runner import Runner
-
-    with Runner.from_settings(settings) as runner:
-        return runner.describe()
 
 
 def _recorded(model: "ModelSettings") -> dict[str, Any]:

@@ -28,9 +28,8 @@ def pull(
     ] = None,
 ) -> None:
     """Download or convert a model or a head, and print its path."""
+    from localspec.heads import ORDINARY, obtain, resolve_head
     from localspec.models.fetch import fetch
-    from localspec.models.heads.detect import ORDINARY
-    from localspec.models.heads.resolve import obtain, resolve_head
     from localspec.models.ref import DEFAULT_MODEL, resolve
 
     ref, progress = resolve(DEFAULT_MODEL if model is None else model), Progress()

@@ -59,11 +59,10 @@ def sweep(
     Every draft has a fixed length. Run an interrupted sweep again and it resumes.
     """
     from localspec.bench import sweep as sweeping
-    from localspec.bench.drafts import fetch_pair
     from localspec.bench.plots import check_plot, plot_sweep
     from localspec.bench.prompts import read_prompts
     from localspec.engine.machine import physical_cores
-    from localspec.planner.tuning import in_force
+    from localspec.session.plan import Plan
 
     if thread_counts is not None and "n_threads" in flags.values:
         raise ConfigError("Give --threads or --thread-counts, not both.")
@@ -73,8 +72,8 @@ def sweep(
     tables.check_writable(plot)
     check_plot(plot)
     settings, chosen = flags.settings(), read_prompts(prompts)
-    usual = in_force(settings).settings.target.knobs.n_threads or physical_cores()
-    plan = sweeping.Plan(
+    usual = Plan(settings).settings.target.knobs.n_threads or physical_cores()
+    grid = sweeping.Grid(
         settings,
         _drafts(drafts, settings),
         sorted(numbers("--lengths", lengths, sweeping.LENGTHS, most=_MOST)),
@@ -83,14 +82,13 @@ def sweep(
         measured_options(flags, settings),
         repeats or 2,
     )
-    for draft in plan.drafts:
-        fetch_pair(settings.target.ref, draft, Progress())
+    plans = grid.fetch(Progress())
     with steps("Sweep") as advance:
-        rows = sweeping.sweep(plan, advance, fresh)
+        rows = sweeping.sweep(grid, plans, advance, fresh)
     best, records = sweeping.best(rows), list(map(asdict, rows))
     if as_json:
-        facts = {"model": settings.target.ref.name, "options": plan.options.model_dump()}
-        results = {"repeats": plan.repeats, "rows": records, "best": best and asdict(best)}
+        facts = {"model": settings.target.ref.name, "options": grid.options.model_dump()}
+        results = {"repeats": grid.repeats, "rows": records, "best": best and asdict(best)}
         terminal.write_json({**machine_facts(), **facts, **results})
     else:
         terminal.write_table([_HEAD, *map(_cells, rows)])

@@ -150,18 +150,14 @@ def _check_files(sources: list[Path], output: Path, plot: Path | None) -> None:
 
 
 def _draft(settings: "RunnerSettings", judged: bool) -> tuple["ModelSettings", Path]:
-    from localspec.models.fetch import fetch
-    from localspec.models.gate import judge, require_runnable
-    from localspec.planner.tuning import in_force
+    from localspec.session.plan import Plan, fetch_runnable
 
-    draft = in_force(settings).draft
-    if draft is None:
+    plan = Plan(settings)
+    if plan.draft is None:
         raise ConfigError("There is no draft model to trim. Name one with --draft.")
-    if judged and not (verdict := judge(settings.target.ref, draft.ref)).ok:
-        raise IncompatibleError(verdict.reason)
-    path = fetch(draft.ref, Progress())
-    require_runnable(path)
-    return draft, path
+    if judged and not plan.verdict.ok:
+        raise IncompatibleError(plan.verdict.reason)
+    return plan.draft, fetch_runnable(plan.draft.ref, Progress())
 
 
 def _count_file(counts: "Counts", file: Path, model: Path, threads: int) -> None:

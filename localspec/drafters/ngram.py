@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from localspec.config.settings import SpeculativeSettings
 from localspec.drafters.base import Drafter, Guess
 from localspec.drafters.index import MAX_WIDTH, ContextIndex, match_confidence
 from localspec.sampling.sampler import Sampler
@@ -35,3 +36,7 @@ class Ngram(Drafter):
         token = max(found)[1]
         agreeing = [after for _, after in found].count(token)
         return Guess(token, match_confidence(match.length, agreeing, len(found)))
+
+
+def for_slots(settings: SpeculativeSettings, slots: int) -> list[Drafter]:
+    return [Ngram(settings.prompt_lookup_min, settings.prompt_lookup_max) for _ in range(slots)]

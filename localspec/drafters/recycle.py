@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from operator import itemgetter
 
+from localspec.config.settings import SpeculativeSettings
 from localspec.drafters.base import Drafter, Guess
 from localspec.engine.kernels.likeliest import Ranked, likeliest
 from localspec.engine.protocol import Logits
@@ -56,3 +57,7 @@ class Recycle(Drafter):
         self._table[context] = visits, ranked
         if len(self._table) > self._max_contexts:
             self._table.popitem(last=False)
+
+
+def for_slots(settings: SpeculativeSettings, slots: int) -> list[Drafter]:
+    return [Recycle()] * slots

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Sequence
 
-from localspec.config.settings import SuffixSettings
+from localspec.config.settings import SpeculativeSettings, SuffixSettings
 from localspec.drafters.base import Drafter, Guess
 from localspec.drafters.index import MAX_WIDTH, ContextIndex, Match, match_confidence
 from localspec.sampling.sampler import Sampler
@@ -115,3 +115,8 @@ class Suffix(Drafter):
             if drafted + 1 >= depth:
                 return False
         return factor is None or drafted + 1 <= factor * (length - drafted)
+
+
+def for_slots(settings: SpeculativeSettings, slots: int) -> list[Drafter]:
+    replies = Replies(settings.suffix)
+    return [Suffix(settings.suffix, replies) for _ in range(slots)]

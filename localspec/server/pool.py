@@ -8,18 +8,28 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
+
 from localspec.aio import AsyncRunner, in_thread
 from localspec.config.layer import normal_key
 from localspec.config.settings import RunnerSettings
 from localspec.config.validation import brief
+from localspec.engine.machine import memory_bytes
 from localspec.errors import CancelledError
 from localspec.models.progress import Progress, silent
-from localspec.server import memory
 from localspec.server.catalog import Catalog
 from localspec.server.errors import ApiError, internal, log
 from localspec.server.settings import ServerSettings
+from localspec.session.plan import Plan
 
 _CHECK_SECONDS = 5.0
+_BUDGET_SHARE = 0.8  # of the machine's memory, for all models together
+_RESERVE_SHARE = 0.05  # with less than this available, memory is short
+
+
+def spare_bytes() -> int:
+    """What the system can still give, less the reserve. Negative when memory is short."""
+    return int(psutil.virtual_memory().available - _RESERVE_SHARE * memory_bytes())
 
 
 @dataclass(eq=False)
@@ -33,7 +43,7 @@ class Served:
     loads: int = 0
     last_used: float = 0.0
     pace: float = 1.0  # recent seconds for a request, waiting included
-    fetching: "asyncio.Future[int] | None" = None
+    fetching: "asyncio.Future[Plan] | None" = None
 
     @property
     def running(self) -> int:
@@ -44,7 +54,7 @@ class Pool:
     def __init__(self, catalog: Catalog, settings: ServerSettings, progress: Progress = silent) -> None:
         self.models = [Served(name, model) for name, model in catalog.items()]
         self._settings, self._progress = settings, progress
-        self._budget = settings.max_memory * 1e9 if settings.max_memory else memory.default_budget()
+        self._budget = settings.max_memory * 1e9 if settings.max_memory else _BUDGET_SHARE * memory_bytes()
         self._changing = asyncio.Lock()  # held to load or unload
         self._released = asyncio.Event()
         self._crowded = False  # a model waits for room, so the loaded ones take no new holders
@@ -88,12 +98,13 @@ class Pool:
     async def load(self, model: Served) -> AsyncRunner:
         if model.runner and not self._crowded:
             return model.runner
+        plan = None
         if not model.runner and len(self.models) > 1:  # a lone model needs no room made
-            await self._fetch(model)
+            plan = await self._fetch(model)
         async with self._changing:
             if not model.runner:
                 await self._make_room(model)
-                await _to_the_end(self._open(model))
+                await _to_the_end(self._open(model, plan))
             assert model.runner
             return model.runner
 
@@ -104,7 +115,7 @@ class Pool:
             await asyncio.sleep(max(0.05, min(_CHECK_SECONDS, limit / 4)))
             async with self._changing:
                 while unused := [model for model in self._unheld() if not model.admitted]:
-                    if time.monotonic() - unused[0].last_used < limit and memory.spare_bytes() >= 0:
+                    if time.monotonic() - unused[0].last_used < limit and spare_bytes() >= 0:
                         break
                     await self._unload(unused[0])
 
@@ -117,13 +128,18 @@ class Pool:
             for model in self.models:
                 await self._unload(model)
 
-    async def _fetch(self, model: Served) -> None:
-        """A download is shared by all who wait, and goes on without them: it may outlast any client."""
+    async def _fetch(self, model: Served) -> Plan:
+        """The model's fetched plan. A download is shared by all who wait, and may outlast them all."""
+
+        def fetch() -> Plan:
+            plan = Plan(model.settings).fetch(self._report)
+            model.size = plan.memory_bytes
+            return plan
+
         if not model.fetching or model.fetching.done():
-            work = in_thread(lambda: memory.fetch_and_estimate(model.settings, self._report))
-            model.fetching = asyncio.wrap_future(work)
+            model.fetching = asyncio.wrap_future(in_thread(fetch))
             model.fetching.add_done_callback(_retrieve)
-        model.size = await asyncio.shield(model.fetching)
+        return await asyncio.shield(model.fetching)
 
     def _report(self, what: str, done: int, total: int | None) -> None:
         if self._closed:
@@ -138,7 +154,7 @@ class Pool:
         """Unload others until it fits, waiting for those in use. A model that is alone is always tried."""
         try:
             while loaded := [model for model in self.models if model.runner]:
-                if wanted.size <= min(self._budget - sum(m.size for m in loaded), memory.spare_bytes()):
+                if wanted.size <= min(self._budget - sum(m.size for m in loaded), spare_bytes()):
                     return
                 self._crowded = True
                 if unheld := self._unheld():
@@ -153,8 +169,11 @@ class Pool:
         """The loaded models that nobody holds, the least recently used first."""
         return sorted((m for m in self.models if m.runner and not m.holders), key=lambda m: m.last_used)
 
-    async def _open(self, model: Served) -> None:
-        self._opening = AsyncRunner.from_settings(model.settings, self._report_downloads)
+    async def _open(self, model: Served, plan: Plan | None) -> None:
+        report = self._report_downloads
+        self._opening = (
+            AsyncRunner.from_plan(plan, report) if plan else AsyncRunner.from_settings(model.settings, report)
+        )
         try:
             model.runner = await self._opening.open()
         finally:

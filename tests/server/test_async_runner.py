@@ -141,7 +141,7 @@ def test_progress_comes_on_the_loop(make):
 
 
 def test_a_cancelled_open_leaves_nothing_loaded(make, monkeypatch):
-    started, go, made, load = threading.Event(), threading.Event(), [], Runner.from_settings
+    started, go, made, load = threading.Event(), threading.Event(), [], Runner.from_plan
 
     def slow(*arguments):
         made.append(load(*arguments))
@@ -159,5 +159,5 @@ def test_a_cancelled_open_leaves_nothing_loaded(make, monkeypatch):
         go.set()
         await until(lambda: not made[0]._release.alive)
 
-    monkeypatch.setattr(Runner, "from_settings", slow)
+    monkeypatch.setattr(Runner, "from_plan", slow)
     run(main())

@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 from localspec.cli.app import build_app
 from localspec.decode.request import Request
 from localspec.errors import EngineError
-from localspec.server import memory, pool
+from localspec.server import pool
+from localspec.session.plan import Plan
 
 LONG = {"messages": HELLO, **ENDLESS}
 
@@ -110,7 +111,7 @@ def test_models_load_on_demand_and_unload_when_idle_but_not_in_use(tiny, turnsti
 
 def test_a_model_waits_for_room_and_the_least_recently_used_makes_it(tiny, turnstile):
     model = settings(tiny(quant="q8_0"))
-    size = memory.fetch_and_estimate(model, lambda *_: None)
+    size = Plan(model).fetch().memory_bytes
     assert size == tiny(quant="q8_0").stat().st_size + 4 * 2048 * 2 * 2 * 128 * 2  # slots, layers, K and V
     with serving(dict.fromkeys("abc", model), max_memory=2.5 * size / 1e9) as site:
         for name in "abac":
@@ -134,7 +135,7 @@ def test_an_unused_model_is_unloaded_when_the_system_is_short_of_memory(tiny, mo
     monkeypatch.setattr(pool, "_CHECK_SECONDS", 0.05)
     with serving({"plain": settings(tiny(quant="q8_0"))}, idle_seconds=0) as site:
         assert site.loaded() == {"plain"}
-        monkeypatch.setattr(memory, "spare_bytes", lambda: -1)
+        monkeypatch.setattr(pool, "spare_bytes", lambda: -1)
         wait_until(lambda: not site.loaded())
         assert site.chat().choices
 

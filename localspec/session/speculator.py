@@ -1,54 +1,42 @@
-"""Opens a runner's draft model or learned head, and makes planners from its settings."""
+"""The drafting side of a session: its draft model or head, its drafters and its planners."""
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
-from pathlib import Path
-from typing import NamedTuple
 
-from localspec.config.settings import RunnerSettings
+from localspec.config.settings import MODEL_FREE, RunnerSettings
 from localspec.drafters.base import Drafter
 from localspec.drafters.draft_model import DraftModel
 from localspec.drafters.forced import Forced
-from localspec.drafters.heads.base import Head
-from localspec.drafters.ngram import Ngram
 from localspec.drafters.prediction import Prediction
-from localspec.drafters.recycle import Recycle
-from localspec.drafters.suffix import Replies, Suffix
 from localspec.drafters.vocabulary import DraftVocabulary, open_draft_vocabulary
 from localspec.engine import params
 from localspec.engine.header import read_header
-from localspec.engine.knobs import Knobs
 from localspec.engine.model import LlamaModel
-from localspec.planner.costs import Timing
+from localspec.heads import Head, open_head
 from localspec.planner.search import Limits, Planner
+from localspec.session.plan import Plan, Source
 
 log = logging.getLogger("localspec")
 
 _BRANCHES = 4  # side branches in a pass, when the planner shapes the trees
 _SEQUENCES = 256  # the most that llama.cpp has
-_EAGLE_ROWS = 31  # it needs the last state of every prompt token, which llama.cpp gives only with logits
 _SHARED_ROWS = 64  # drafted rows in a pass of several requests
 
 
-class Source(NamedTuple):
-    """A draft model or a head, ready to load."""
-
-    method: str
-    name: str
-    path: Path
-    knobs: Knobs
+Drafters = Mapping[str, Sequence[Drafter]]
+"""For each method, a drafter for each slot."""
 
 
-def wanted_rows(settings: RunnerSettings, slots: int, source: Source | None) -> int:
+def wanted_rows(settings: RunnerSettings, slots: int, head_rows: int) -> int:
     """The most rows of logits in a pass that has drafts."""
     draft = _max_draft(settings)
-    least = _EAGLE_ROWS if source and source.method == "eagle" else draft
-    return slots + max(draft, least, min(slots * draft, _SHARED_ROWS))
+    return slots + max(draft, head_rows, min(slots * draft, _SHARED_ROWS))
 
 
 def wanted_branches(settings: RunnerSettings, slots: int) -> int:
+    """The most side branches in a pass."""
     speculative = settings.speculative
     if speculative.token_tree:
         inner = {ranks[:-1] for ranks in speculative.token_tree}
@@ -60,18 +48,18 @@ def _max_draft(settings: RunnerSettings) -> int:
     return len(settings.speculative.token_tree or ()) or settings.speculative.num_speculative_tokens
 
 
-class Drafting:
-    """Make it on the engine's thread, and close it before the target."""
+class Speculator:
+    """The loaded draft model or head of a plan, if it has one, and the maker of its planners.
 
-    def __init__(
-        self, settings: RunnerSettings, target: LlamaModel, slots: int, source: Source | None
-    ) -> None:
-        self._settings, self._target, self._slots = settings, target, slots
-        self.source = source
+    Make it on the engine's thread, and close it before the target.
+    """
+
+    def __init__(self, plan: Plan, target: LlamaModel, slots: int) -> None:
+        settings, source = plan.settings, plan.source
+        self._settings, self._timings, self._target, self._slots = settings, plan.timings, target, slots
         self.model: LlamaModel | None = None
         self.vocabulary: DraftVocabulary | None = None
         self.head: Head | None = None
-        self.methods = (*settings.speculative.model_free, *([source.method] if source else []))
         self.depth = settings.speculative.num_speculative_tokens
         try:
             self._pass_seconds = _one_row_seconds(target)
@@ -99,44 +87,29 @@ class Drafting:
         return LlamaModel(source.path, knobs.model_copy(update=inherited), slots=self._slots)
 
     def _open_head(self, source: Source) -> None:
-        method = import_module(f"localspec.drafters.heads.{source.method}")
-        head = self.head = method.open_head(source.path, self._target, source.knobs)
+        head = self.head = open_head(source.method, source.path, self._target, source.knobs)
         speculative = self._settings.speculative
         if head.depth and self.depth > head.depth:
             if speculative.length_given or speculative.token_tree:
                 log.warning("%s predicts at most %d tokens, not %d.", source.name, head.depth, self.depth)
             self.depth = head.depth
 
-    def planner(
-        self,
-        methods: Sequence[str],
-        timings: Sequence[Timing],
-        replies: Replies | None = None,
-        *,
-        trees: bool = True,
-    ) -> Planner:
-        """With fresh drafters. A request's grammar and prediction draft beside any method."""
+    def drafters(self, method: str) -> Sequence[Drafter]:
+        """Fresh drafters of one method, one for each slot."""
+        settings, slots = self._settings, range(self._slots)
+        if method in MODEL_FREE:
+            module = import_module(f"localspec.drafters.{method}")
+            return list(module.for_slots(settings.speculative, self._slots))
+        if self.head:
+            return [self.head.drafter(slot) for slot in slots]
+        assert self.model
+        shared = self._target.n_vocab, self._step_seconds, settings.prompt_cache, self.vocabulary
+        return [DraftModel(self.model.slot(slot), *shared) for slot in slots]
+
+    def planner(self, drafters: Drafters, trees: bool) -> Planner:
+        """A planner for these drafters. A request's grammar and prediction draft beside any method."""
         speculative, target = self._settings.speculative, self._target
-        replies, recycle = replies or Replies(speculative.suffix), Recycle()
-
-        def drafter(method: str, slot: int) -> Drafter:
-            if method == "ngram":
-                return Ngram(speculative.prompt_lookup_min, speculative.prompt_lookup_max)
-            if method == "suffix":
-                return Suffix(speculative.suffix, replies)
-            if method == "recycle":
-                return recycle
-            if self.head:
-                return self.head.drafter(slot)
-            assert self.model
-            reuse = self._settings.prompt_cache
-            return DraftModel(
-                self.model.slot(slot), target.n_vocab, self._step_seconds, reuse, self.vocabulary
-            )
-
-        teams = [
-            [*(drafter(m, slot) for m in methods), Forced(), Prediction()] for slot in range(self._slots)
-        ]
+        teams = [[*team, Forced(), Prediction()] for team in zip(*drafters.values(), strict=True)]
         limits = Limits(
             max_draft=_max_draft(self._settings),
             adaptive=speculative.adaptive,
@@ -148,7 +121,7 @@ class Drafting:
             context_length=target.context_length,
             busy=speculative.disable_by_batch_size,
         )
-        return Planner(teams, self._pass_seconds, limits, timings=timings)
+        return Planner(teams, self._pass_seconds, limits, timings=self._timings)
 
     def interrupt(self, on: bool) -> None:
         if loaded := self.model or self.head:

@@ -1,0 +1,190 @@
+"""A loaded plan: the models of one runner, and the maker of its requests and decoders."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from localspec.config.request import RequestOptions
+from localspec.decode.loop import PROMPT_CHUNK, Decoder
+from localspec.decode.prepare import RequestMaker
+from localspec.decode.request import Request
+from localspec.drafters.reply_cache import ReplyCache
+from localspec.drafters.suffix import Replies, Suffix
+from localspec.engine import selftest
+from localspec.engine.model import LlamaModel
+from localspec.engine.worker import on_engine_thread
+from localspec.errors import IncompatibleError
+from localspec.heads import ORDINARY, target_needs
+from localspec.models.progress import Progress, silent
+from localspec.session.plan import Plan
+from localspec.session.speculator import Drafters, Speculator, wanted_branches, wanted_rows
+from localspec.text.prompt import Messages
+
+log = logging.getLogger("localspec")
+
+
+def load(plan: Plan, progress: Progress | None = None) -> "Session":
+    """Fetch and load a plan. On failure nothing stays loaded."""
+    report, size = progress or silent, plan.fetch(progress).path.stat().st_size
+    report("load", 0, size)
+    try:
+        session = on_engine_thread(lambda: Session(plan))
+    except IncompatibleError as error:  # some faults of a head show only with the target's weights
+        has_head = plan.source and plan.source.method != ORDINARY
+        if not has_head or plan.settings.speculative.on_incompatible == "error":
+            raise
+        plan.run_plainly(str(error))
+        session = on_engine_thread(lambda: Session(plan))
+    try:
+        report("load", size, size)
+    except BaseException:
+        session.close()
+        raise
+    return session
+
+
+class Session:
+    """The self-tested target of a fetched plan, with its speculator. `load` makes one."""
+
+    def __init__(self, plan: Plan) -> None:
+        started = time.perf_counter()
+        settings, speculate, path, source = plan.settings, plan.speculate, plan.path, plan.source
+        self.plan, self.settings, self.methods = plan, settings, plan.methods
+        self.speculator: Speculator | None = None
+        self._stored: tuple[ReplyCache, Replies] | None = None
+        self.slots = settings.n_parallel
+        branches = wanted_branches(settings, self.slots) if speculate else 0
+        if reason := plan.why_rows_cannot_mix:
+            self._keep_rows_apart(reason)
+            branches = 0
+        head_rows, load_mtp = target_needs(source.method, source.path, path) if source else (0, False)
+        self.target = target = LlamaModel(
+            path,
+            settings.target.knobs,
+            max(wanted_rows(settings, self.slots, head_rows) if speculate else self.slots, selftest.ROWS),
+            slots=self.slots,
+            branches=branches,
+            load_mtp=load_mtp,
+        )
+        try:
+            self.exact = self._check_exact()
+            if len(target.cached) < self.slots:
+                self._keep_rows_apart("it is a hybrid or recurrent model")
+            elif self.exact and (self.slots > 1 or branches) and not selftest.can_mix_rows(target):
+                self._keep_rows_apart("its logits would depend on the rest of the pass")
+                target.max_branches = 0
+            if speculate:
+                self.speculator = Speculator(plan, target, self.slots)
+            self._requests = RequestMaker(target.vocabulary, target.context_length, self.exact)
+        except BaseException:
+            self.close()
+            raise
+        self.draft = self.speculator.model if self.speculator else None
+        self.seconds = time.perf_counter() - started
+
+    def _keep_rows_apart(self, reason: str) -> None:
+        name = self.settings.target.ref.name
+        if self.slots > 1:
+            log.warning("%s runs one request at a time, whatever n_parallel says, because %s.", name, reason)
+        if self.plan.speculate and self.settings.speculative.token_tree:
+            log.warning("%s verifies one branch of speculative_token_tree, because %s.", name, reason)
+        self.slots = 1
+
+    def _check_exact(self) -> bool:
+        reason = selftest.why_not_exact(self.target)
+        if reason is None:
+            return True
+        message = f"Exact output cannot be promised for {self.settings.target.ref.name}, because {reason}."
+        if self.settings.exact:
+            raise IncompatibleError(f"{message} Turn exact off to run it anyway.")
+        log.warning("%s", message)
+        return False
+
+    def request(self, prompt: str | Messages, options: RequestOptions) -> Request:
+        request = self._requests.make(prompt, options)
+        request.stats.load_seconds = self.seconds
+        return request
+
+    def decoder(self, methods: Sequence[str] | None = None, *, trees: bool = True) -> Decoder:
+        """A decoder with fresh drafters for these methods, by default all of the plan's."""
+        return self._decoder(self._drafters(self.methods if methods is None else methods), trees)
+
+    def lasting_decoder(self, progress: Callable[[int, int], None] | None = None) -> Decoder:
+        """The decoder for a user's requests: it starts from the suffix cache, and `close` saves that."""
+        drafters, file = self._drafters(self.methods), self.settings.speculative.suffix.cache
+        if file and "suffix" in drafters:
+            suffix, tokens = drafters["suffix"][0], self.target.header.metadata["tokenizer.ggml.tokens"]
+            assert isinstance(suffix, Suffix)
+            cache = ReplyCache(file, tokens.raw(), self.target.n_vocab)
+            suffix.replies.remember(cache.read())
+            self._stored = cache, suffix.replies
+        return self._decoder(drafters, True, progress)
+
+    def _drafters(self, methods: Sequence[str]) -> Drafters:
+        return {method: self.speculator.drafters(method) for method in methods} if self.speculator else {}
+
+    def _decoder(
+        self, drafters: Drafters, trees: bool, progress: Callable[[int, int], None] | None = None
+    ) -> Decoder:
+        target = self.target
+        # Our kernels take a few rows at a time anyway. A GPU and a mixture of experts want large batches.
+        tiled = target.hook and not target.header.metadata.get(f"{target.header.architecture}.expert_count")
+        return Decoder(
+            target,
+            self.speculator.planner(drafters, trees) if self.speculator and drafters else None,
+            slots=self.slots,
+            reuse_prompts=self.settings.prompt_cache,
+            prompt_chunk=PROMPT_CHUNK if tiled else max(target.knobs.n_batch, PROMPT_CHUNK),
+            progress=progress,
+        )
+
+    def models(self) -> list[LlamaModel]:
+        return [self.target, self.draft] if self.draft else [self.target]
+
+    def interrupt(self, on: bool) -> None:
+        self.target.interrupt(on)
+        if self.speculator:
+            self.speculator.interrupt(on)
+
+    def close(self) -> None:
+        if self.speculator:
+            self.speculator.close()
+        self.target.close()
+        if self._stored:
+            (cache, replies), self._stored = self._stored, None
+            cache.write(replies.all())
+
+    def describe(self) -> dict[str, Any]:
+        speculative, speculator = self.settings.speculative, self.speculator
+        source = self.plan.source
+        method = speculative.method if speculator else "none"
+        facts: dict[str, Any] = {
+            "method": source.method if source and method != "auto" else method,
+            "drafters": list(self.methods),
+            "exact": self.exact,
+            "n_parallel": self.slots,
+            "n_draft": speculator.depth if speculator else speculative.num_speculative_tokens,
+            "adaptive": speculative.adaptive,
+            "trees": self.target.max_branches > 0,
+            "tuned": self.plan.tuned_file and str(self.plan.tuned_file),
+            "target": _describe(self.target, self.settings.target.ref.name),
+            "draft": None,
+            "head": None,
+        }
+        if speculator and source and speculator.model:
+            trimmed = speculator.vocabulary and speculator.vocabulary.describe()
+            facts["draft"] = _describe(speculator.model, source.name) | {"vocabulary": trimmed}
+        elif speculator and source and speculator.head:
+            facts["head"] = {"name": source.name, "path": str(source.path), **speculator.head.describe()}
+        return facts
+
+
+def _describe(model: LlamaModel, name: str) -> dict[str, Any]:
+    return {
+        "name": name,
+        "path": str(model.path),
+        "architecture": model.header.architecture,
+        "settings": model.knobs.model_dump(mode="json"),
+        "kernels": model.kernel_paths(),
+    }
