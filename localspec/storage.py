@@ -1,4 +1,4 @@
-"""Where localspec keeps its data, and how files get there whole or not at all."""
+"""Where localspec keeps its data, how files get there whole or not at all, and how text is read."""
 
 import os
 import uuid
@@ -9,6 +9,9 @@ from pathlib import Path
 import platformdirs
 
 from localspec.errors import StorageError
+
+_ENCODINGS = ["ascii", "cp1252", "utf-8", "utf-8-sig"]
+_ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 
 
 def home() -> Path:
@@ -38,3 +41,16 @@ def atomic_path(final: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def encoding_of(data: bytes) -> str:
+    """The encoding of a text or of its start: UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    import chardet  # slow to import
+
+    found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS)["encoding"]
+    return "utf-8" if found is None or found == "ascii" else found  # an ASCII start may go on in UTF-8
+
+
+def decode_text(data: bytes) -> str:
+    """Text as editors and shells save it, without its byte order mark."""
+    return data.decode(encoding_of(data), "replace").lstrip("\ufeff")

@@ -87,7 +87,7 @@ def run(
 
 def _argument_text(argument: str) -> str:
     """An argument that is not valid in the locale's encoding arrives with surrogates in it."""
-    from localspec.config.encoding import decode_text
+    from localspec.storage import decode_text
 
     try:
         argument.encode()

@@ -25,7 +25,7 @@ def is_terminal() -> bool:
 
 def read_all() -> str:
     """All of stdin as text, however long it takes; "" if stdin is closed."""
-    from localspec.config.encoding import decode_text
+    from localspec.storage import decode_text
 
     data = bytearray()
     while sys.stdin is not None and (block := _read_block()):

@@ -3,10 +3,10 @@
 import os
 from pathlib import Path
 
-from localspec.config.encoding import decode_text
 from localspec.config.layer import Values
 from localspec.config.validation import Given, SettingError, brief
 from localspec.grammar.constraints import CONSTRAINTS
+from localspec.storage import decode_text
 
 MAX_BYTES = 4 * 2**20
 

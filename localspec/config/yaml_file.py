@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from localspec.config.encoding import decode_text
 from localspec.config.validation import brief
 from localspec.errors import ConfigError
+from localspec.storage import decode_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32

@@ -1,6 +1,5 @@
 """Reads the assistant's replies out of a file, without ever holding much of it."""
 
-import codecs
 import io
 import json
 import re
@@ -8,15 +7,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from localspec.config.encoding import decode_text
 from localspec.errors import InputError
-from localspec.trim.json_stream import JsonStream
+from localspec.storage import encoding_of
+from localspec.trim.records import records
 
 _CHATS = ("messages", "conversations", "conversation")
 _REPLIES = ("completion", "response", "output", "text")
 _ASSISTANTS = ("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing")
 _JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')
-_SAMPLE = 4096  # bytes that tell the encoding and the format
+_SAMPLE = 1 << 17  # bytes that tell the encoding and the format
 _PASSAGE = 1000  # characters of plain text that count as one reply
 
 
@@ -28,13 +27,13 @@ def read_replies(path: Path, advance: Callable[[int], None] = lambda done: None)
     """Chats as JSON lines or JSON, or else plain text. `advance` gets the bytes read so far."""
     found = False
     try:
-        with path.open("rb") as raw:
+        with path.open("rb", _SAMPLE) as raw:
             sample = raw.peek(_SAMPLE)[:_SAMPLE]  # type: ignore[attr-defined,unused-ignore]
-            start, suffix = decode_text(sample), path.suffix.lower()
+            encoding, suffix = encoding_of(sample), path.suffix.lower()
+            start = sample[:4096].decode(encoding, "replace").lstrip("\ufeff")
             if "\0" in start or sample.startswith(b"\x1f\x8b"):
                 raise InputError(f"{path} is not text. Unpack it, or export it as JSON lines.")
-            encoding = _encoding(sample, start)
-            file = io.TextIOWrapper(raw, encoding, _WINDOWS if encoding == "utf-8" else "replace")
+            file = io.TextIOWrapper(raw, encoding, "replace")
             chats = suffix in (".json", ".jsonl", ".ndjson") or (
                 suffix != ".txt" and _JSON_START.match(start)
             )
@@ -62,25 +61,9 @@ def cut(text: str, size: int) -> Iterator[str]:
     yield text[at:]
 
 
-def _encoding(sample: bytes, start: str) -> str:
-    """The one in which `decode_text` read the sample, whose last character may be cut."""
-    names = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-    alike = (name for name in names if sample.decode(name, "replace").lstrip("\ufeff")[:100] == start[:100])
-    return next(alike, "utf-8")
-
-
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-_WINDOWS = "localspec-windows-1252"  # for bytes that are not UTF-8
-codecs.register_error(_WINDOWS, _as_windows_text)
-
-
 def _passages(file: TextIO) -> Iterator[str]:
     text, inside_line = "", False
-    while part := file.readline(_SAMPLE):
+    while part := file.readline(4096):
         part = part.lstrip("\ufeff")
         if inside_line or part.strip() or not part.endswith("\n"):  # not a blank line
             text += part
@@ -92,7 +75,7 @@ def _passages(file: TextIO) -> Iterator[str]:
 
 
 def _chat_replies(file: TextIO, path: Path) -> Iterator[str]:
-    for line, record in JsonStream(file, str(path), _CHATS).records():
+    for line, record in records(file, str(path), _CHATS):
         try:
             yield from _replies(record)
         except _Malformed as error:

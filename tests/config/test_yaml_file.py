@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from localspec.config.encoding import decode_text
 from localspec.config.yaml_file import load_yaml
 from localspec.errors import ConfigError
+from localspec.storage import decode_text
 
 AGENT = Path(__file__).with_name("agent.yaml")
 
@@ -107,3 +107,11 @@ def test_an_unreadable_file_is_named(tmp_path, name):
 )
 def test_decode_text(data, text):
     assert decode_text(data) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize(
+    "text", ["Résumé", "café", "Größe\n", "año", "€5", "voilà", "a " * 150_000 + "é a"], ids=len
+)
+def test_a_few_accents_are_enough(text, encoding):
+    assert decode_text(text.encode(encoding)) == text

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from localspec.errors import InputError
-from localspec.trim import json_stream
+from localspec.trim import records
 from localspec.trim.corpus import cut, read_replies
 
 REPLIES = ["café one", "two\n\nlines", "three"]
@@ -20,8 +20,8 @@ def chat(reply):
     return {"id": 12345.5, "messages": [{"role": role, "content": text} for role, text in roles.items()]}
 
 
-def lines(records):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+def lines(values):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in values)
 
 
 def read(folder, text, name="data.jsonl", encoding="utf-8"):
@@ -71,6 +71,18 @@ def test_marks_line_ends_and_blank_lines_read_like_clean_data(tmp_path, encoding
     assert read(tmp_path, saved, name, encoding) == read(tmp_path, clean, name)
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_a_long_ascii_start_may_go_on_in_utf8(tmp_path, name):
+    text = lines([chat("hello world")] * 1000 + [chat("Résumé")])
+    assert "Résumé" in "".join(read(tmp_path, text, name))
+
+
+def test_numbers_and_joined_files_keep_their_values(tmp_path):
+    call = {"name": "f", "arguments": {"a": 0.1, "b": 10**30}}
+    text = "\ufeff" + lines([{"role": "assistant", "tool_calls": [call]}])
+    assert read(tmp_path, text * 2) == ["f\n" + json.dumps(call["arguments"])] * 2
+
+
 def test_plain_text_loses_nothing(tmp_path):
     text = "{not json}\n" + "word " * 3000 + "x" * 9000 + "\n  last"
     passages = read(tmp_path, text, "notes")
@@ -95,6 +107,9 @@ def test_cutting_keeps_the_text(text, size):
         ('{"messages": [{"role": "assistant", "content": 3}]}', "a message's content must be"),
         ('{"messages": [{"role": "assistant"}]}', "a message by the assistant needs"),
         ('{"question": "a"}', "needs an object with"),
+        ('{"text": "a", "score": NaN}', "not valid JSON"),
+        ('{"text": "a" é}', "not valid JSON"),
+        pytest.param('{"a": ' + "1" * 5000 + "}", "not valid JSON", id="huge number"),
         ("7", "needs an object with"),
         pytest.param("[" * 100_000, "the JSON is nested too deeply", id="deep array"),
         pytest.param('{"a":' * 100_000, "the JSON is nested too deeply", id="deep object"),
@@ -123,12 +138,12 @@ def test_a_file_with_nothing_to_count_is_refused(tmp_path, data, message):
 
 
 def test_where_blocks_end_makes_no_difference(tmp_path, monkeypatch):
-    monkeypatch.setattr(json_stream, "VALUE_LIMIT", 150)  # so that some chats are read a message at a time
+    monkeypatch.setattr(records, "VALUE_LIMIT", 150)  # so that some chats are read a message at a time
 
     @settings(max_examples=60)
     @given(st.lists(st.text('a"\\\n\U0001f600]', max_size=8), min_size=1), st.integers(1, 40), st.booleans())
     def check(texts, block, as_array):
-        monkeypatch.setattr(json_stream, "_BLOCK", block)
+        monkeypatch.setattr(records, "_BLOCK", block)
         chats = [chat(f"a{text}") for text in texts]
         text = json.dumps(chats, indent=1) if as_array else lines(chats)
         assert read(tmp_path, text) == [f"a{text}" for text in texts]
@@ -142,10 +157,11 @@ def test_where_blocks_end_makes_no_difference(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("shape", ["array", "one chat", "text"])
 def test_one_huge_line_is_never_held_whole(tmp_path, monkeypatch, shape):
-    monkeypatch.setattr(json_stream, "VALUE_LIMIT", 1 << 16)
+    monkeypatch.setattr(records, "VALUE_LIMIT", 1 << 16)
     messages = [{"role": "assistant", "content": "word " * 200}] * 4000
     text = {"array": json.dumps(messages), "one chat": json.dumps({"messages": messages})}
     (tmp_path / "data").write_text(text.get(shape, "word " * 800_000))
+    read(tmp_path, "{}", "warm.txt")  # the detector loads its tables once
     tracemalloc.start()
     try:
         words = sum(reply.count("word") for reply in read_replies(tmp_path / "data"))
