@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from localspec.bench.modes import Mode, Ours, Sample, Stock
 from localspec.bench.prompts import Prompt
 from localspec.bench.server import SETTINGS, server_modes
+from localspec.config.methods import MODEL_FREE
 from localspec.config.request import RequestOptions
-from localspec.config.settings import MODEL_FREE
 from localspec.config.validation import did_you_mean
 from localspec.errors import ConfigError
 from localspec.session.session import Session

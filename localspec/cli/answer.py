@@ -1,20 +1,25 @@
-"""Prints one answer and its line of statistics."""
+"""Answers on a terminal: one with its line of statistics, or a chat."""
 
-from contextlib import closing
+import sys
+from collections.abc import Callable
+from contextlib import closing, suppress
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 from localspec.cli import terminal
-from localspec.errors import EngineError
+from localspec.config.methods import MODEL_FREE
+from localspec.errors import EngineError, PromptError
 
 if TYPE_CHECKING:
     from localspec.runner import Runner
 
 Messages = list[dict[str, str]]
 
-# Green, cyan, yellow, magenta, red and blue.
-_COLOURS = {"ngram": 32, "suffix": 36, "recycle": 33, "draft_model": 35, "grammar": 31, "prediction": 34}
-_HEAD_COLOUR = 35  # a head takes the draft model's place
+# Green, cyan and yellow, then their bright forms, for the model-free drafters; red and blue.
+_COLOURS = dict(zip(MODEL_FREE, cycle((32, 36, 33, 92, 96, 93)))) | {"grammar": 31, "prediction": 34}
+_MODEL_COLOUR = 35  # magenta, for a draft model or a head
 _PER_REQUEST = ("grammar", "prediction")  # in the legend only if they guessed a token
+HELP = "/clear forgets the conversation, /exit or Ctrl-D ends it, and a final \\ continues the line."
 
 
 def print_answer(
@@ -26,11 +31,11 @@ def print_answer(
     """
     result, held = None, []
     drafters = runner.describe()["drafters"] if highlight else ()
-    colours = {name: _COLOURS.get(name, _HEAD_COLOUR) for name in drafters if name not in _PER_REQUEST}
+    colours = {name: _COLOURS.get(name, _MODEL_COLOUR) for name in drafters if name not in _PER_REQUEST}
     with closing(runner.stream(prompt)) as chunks:
         for chunk in chunks:
             if highlight and chunk.drafter:
-                colours.setdefault(chunk.drafter, _COLOURS.get(chunk.drafter, _HEAD_COLOUR))
+                colours.setdefault(chunk.drafter, _COLOURS.get(chunk.drafter, _MODEL_COLOUR))
             colour = colours.get(chunk.drafter, 0) if highlight else None
             if stream and not as_json:
                 terminal.aside(chunk.reasoning)
@@ -72,3 +77,60 @@ def statistics_line(result: dict[str, Any]) -> str:
         accepted = stats["spec_accept_token_num"]
         draft = f"{accepted} of {drafted} drafted accepted ({accepted / drafted:.0%})"
     return " | ".join([answer, prompt, draft, "exact" if result["exact"] else "not exact"])
+
+
+def chat(answer: Callable[[Messages], str]) -> None:
+    """Read messages until the user leaves. `answer` prints the reply to a conversation and returns it."""
+    if sys.stdout.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives input() line editing and history)
+    terminal.note(HELP)
+    history: Messages = []
+    while (message := _read_message()) not in (None, "/exit", "/quit"):
+        if message == "/clear":
+            history = []
+        elif message == "/help":
+            terminal.note(HELP)
+        elif message:
+            try:
+                history = _take_turn(answer, [*history, {"role": "user", "content": message}])
+            except PromptError as error:
+                terminal.note(f"error: {error}")
+            except KeyboardInterrupt:
+                terminal.note("Stopped; this turn is forgotten. Ctrl-C again leaves.")
+
+
+def _take_turn(answer: Callable[[Messages], str], messages: Messages) -> Messages:
+    """The conversation with its reply, less as many early turns as had to go for it to fit."""
+    start = 0
+    while True:
+        try:
+            reply = answer(messages[start:])
+        except PromptError:
+            if start == len(messages) - 1:
+                raise
+            start += 2
+            continue
+        if start:
+            terminal.note(f"notice: The context is full, so the oldest {start} messages are forgotten.")
+        return [*messages[start:], {"role": "assistant", "content": reply}]
+
+
+def _read_message() -> str | None:
+    lines: list[str] = []
+    while True:
+        prompt = "... " if lines else "> "
+        if not sys.stdout.isatty():  # input() would put the prompt among the answers
+            print(prompt, end="", file=sys.stderr, flush=True)
+            prompt = ""
+        try:
+            line = input(prompt)
+        except EOFError:
+            terminal.note("")
+            return None
+        except UnicodeDecodeError:
+            terminal.note("error: That line is not valid text in the terminal's encoding.")
+            continue
+        if not line.endswith("\\"):
+            return "\n".join([*lines, line]).strip()
+        lines.append(line[:-1])

@@ -7,20 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from localspec.cli import tables, terminal
-from localspec.cli.flags import MODEL_FLAGS, REQUEST_FLAGS, Flags, JsonOption, with_flags
-from localspec.cli.measuring import (
-    CsvOption,
-    PlotOption,
-    PromptsOption,
-    RepeatsOption,
-    machine_facts,
-    measured_options,
-    numbers,
-    option,
-    steps,
-)
-from localspec.cli.progress import Progress
+from localspec.cli import measuring, terminal
+from localspec.cli.flags import MODEL_FLAGS, REQUEST_FLAGS, Flags, JsonOption, option, with_flags
+from localspec.cli.progress import Progress, steps
 from localspec.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -30,8 +19,8 @@ if TYPE_CHECKING:
 @with_flags(MODEL_FLAGS, REQUEST_FLAGS)
 def bench(
     flags: Flags,
-    prompts: PromptsOption = None,
-    repeats: RepeatsOption = None,
+    prompts: measuring.PromptsOption = None,
+    repeats: measuring.RepeatsOption = None,
     modes: Annotated[
         str | None, option("--modes", "A,B", "What to compare, baseline first. Default: every engine.")
     ] = None,
@@ -48,28 +37,26 @@ def bench(
         str | None, option("--cached", "N,N", "With --passes: cached tokens. Default: 256.")
     ] = None,
     rows: Annotated[str | None, option("--rows", "N,N", "With --passes: the row counts.")] = None,
-    csv: CsvOption = None,
-    plot: PlotOption = None,
+    csv: measuring.CsvOption = None,
+    plot: measuring.PlotOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure speed beside stock llama-cpp-python.
 
     Unless told otherwise it decodes greedily, up to 128 tokens for each prompt.
     """
-    from localspec.bench.plots import check_plot, plot_bench
+    from localspec.bench.plots import plot_bench
 
     given: dict[str, object] = {"--cached": cached, "--rows": rows}
     if passes:
         given = {"--prompts": prompts, "--modes": modes, "--llama-server": llama_server, "--plot": plot}
         given["--cold"] = cold
-        given |= {flag.names[0].split("/")[0]: flags.values.get(flag.key) for flag in REQUEST_FLAGS}
+        given |= {flag.name: flags.values.get(flag.key) for flag in REQUEST_FLAGS}
     for name in (name for name, value in given.items() if value is not None):
         raise ConfigError(f"{name} {'cannot be used with' if passes else 'needs'} --passes.")
     if cold is not None and cold < 1:
         raise ConfigError(f"--cold must be at least 1, not {cold}.")
-    tables.check_writable(csv)
-    tables.check_writable(plot)
-    check_plot(plot)
+    measuring.check_outputs(csv, plot)
     if passes:
         report, table, notes = _passes(flags, cached, rows, repeats or 5)
     else:
@@ -80,7 +67,7 @@ def bench(
         terminal.write_table(table)
         terminal.write("".join(f"{note}\n" for note in ["", *notes]))
     if csv:
-        tables.write_csv(csv, report["rows"])
+        measuring.write_csv(csv, report["rows"])
     if plot:
         plot_bench(report["rows"], plot)
 
@@ -100,7 +87,7 @@ def _compare(
     from localspec.session.session import load
 
     settings, prompts = flags.settings(), read_prompts(path)
-    options = measured_options(flags, settings)
+    options = measuring.measured_options(flags, settings)
     binary = binary and find_binary(binary)
     with ExitStack() as stack:
         loaded = stack.enter_context(closing(load(Plan(settings), Progress())))
@@ -125,7 +112,12 @@ def _compare(
         modes = [servers.get(name) or opened[name] for name in chosen]
         with steps("Benchmark") as advance:
             records = compare(loaded, modes, prompts, options, repeats, advance, cold)
-        report = {**machine_facts(), **loaded.describe(), "options": options.model_dump(), "repeats": repeats}
+        report = {
+            **measuring.machine_facts(),
+            **loaded.describe(),
+            "options": options.model_dump(),
+            "repeats": repeats,
+        }
     rows = summarise(records, {mode.name: mode.plain for mode in modes})
     report |= {"rows": list(map(asdict, rows)), "records": list(map(asdict, records))}
     searched = {name: server for name, server in servers.items() if server.trials}
@@ -133,38 +125,19 @@ def _compare(
         name: {"chosen": server.settings, "tried": list(map(asdict, server.trials))}
         for name, server in searched.items()
     }
-    head = [
-        "workload",
-        "mode",
-        "tokens/s",
-        f"x {modes[0].name}",
-        "repeats",
-        "first token",
-        "accepted",
-        "tokens/pass",
-        "identical",
-    ]
+    head = ["workload", "mode", "tokens/s", f"x {modes[0].name}", "repeats", "first token"]
     threads = report["target"]["settings"]["n_threads"]
     return (
         report,
-        [head, *map(_cells, rows)],
+        [[*head, *measuring.DRAFT_COLUMNS], *map(_cells, rows)],
         [f"{report['cpu']}, {threads} threads, {len(prompts)} prompts."]
         + [f"{name}, the fastest of {len(one.trials)}: {one.settings}" for name, one in searched.items()],
     )
 
 
 def _cells(row: "Row") -> list[str]:
-    return [
-        row.workload,
-        row.mode,
-        tables.cell(row.tokens_per_second, ".1f"),
-        tables.cell(row.speedup, ".2f"),
-        tables.spread(row.speedup_low, row.speedup_high),
-        f"{row.first_token_seconds:.2f} s",
-        tables.cell(row.accept_rate, ".0%"),
-        tables.cell(row.tokens_per_pass, ".2f"),
-        "-" if row.identical is None else f"{row.identical} of {row.replies}",
-    ]
+    first_token = f"{row.first_token_seconds:.2f} s"
+    return [row.workload, row.mode, *measuring.speed_cells(row), first_token, *measuring.draft_cells(row)]
 
 
 def _passes(flags: Flags, cached: str | None, rows: str | None, repeats: int) -> Outcome:
@@ -172,7 +145,10 @@ def _passes(flags: Flags, cached: str | None, rows: str | None, repeats: int) ->
     from localspec.session.plan import fetch_runnable
 
     target = flags.settings().target
-    lengths, counts = numbers("--cached", cached, [256], least=0), numbers("--rows", rows, ROWS)
+    lengths, counts = (
+        measuring.numbers("--cached", cached, [256], least=0),
+        measuring.numbers("--rows", rows, ROWS),
+    )
     path = fetch_runnable(target.ref, Progress())
     with steps("Passes") as advance:
         found = measure_passes(path, target.knobs, lengths, counts, repeats, advance)
@@ -182,7 +158,7 @@ def _passes(flags: Flags, cached: str | None, rows: str | None, repeats: int) ->
         table.append(
             [str(one.cached), str(one.rows), *times, f"{one.spread:.0%}", f"{found.share_of_limit(one):.0%}"]
         )
-    report = {**machine_facts(), "model": target.ref.name, **asdict(found)}
+    report = {**measuring.machine_facts(), "model": target.ref.name, **asdict(found)}
     report["rows"] = [
         row | {"share_of_limit": found.share_of_limit(one)}
         for row, one in zip(report.pop("passes"), found.passes, strict=True)

@@ -1,4 +1,4 @@
-"""Adds the flags that several commands share, and turns them into settings.
+"""The flags that several commands share, in groups, and the settings that they make.
 
     @with_flags(MODEL_FLAGS, REQUEST_FLAGS)
     def command(flags: Flags, repeats: int = 3) -> None:
@@ -11,44 +11,195 @@ Ranges and choices are checked by `localspec.config`, like those of YAML and key
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from localspec.cli.flag_table import (
-    KNOB_FLAGS,
-    LOGPROB_FLAGS,
-    LOOKUP_FLAGS,
-    METHOD_FLAG,
-    MODEL_FLAGS,
-    PARALLEL_FLAGS,
-    REQUEST_FLAGS,
-    SHAPING_FLAGS,
-    SOURCE_FLAGS,
-    SPECULATION_FLAGS,
-    Flag,
-)
+from localspec.config.methods import METHODS
 from localspec.errors import ConfigError
 
 if TYPE_CHECKING:
     from localspec.config.settings import RunnerSettings
 
-__all__ = [
-    "KNOB_FLAGS",
-    "LOGPROB_FLAGS",
-    "LOOKUP_FLAGS",
-    "METHOD_FLAG",
-    "MODEL_FLAGS",
-    "PARALLEL_FLAGS",
-    "REQUEST_FLAGS",
-    "SHAPING_FLAGS",
-    "SOURCE_FLAGS",
-    "SPECULATION_FLAGS",
-    "Flags",
-    "JsonOption",
-    "ModelArgument",
-    "with_flags",
-]
+_SPECULATIVE = "speculative_config."
+_DRAFT = "speculative_config.draft."
+
+
+class Flag(NamedTuple):
+    """One shared flag."""
+
+    names: tuple[str, ...]
+    key: str  # its dotted place in the overrides of `config.build.from_file`
+    type: Any
+    help: str
+    metavar: str | None = None
+
+    @property
+    def name(self) -> str:
+        """The spelling that messages use."""
+        return self.names[0].split("/")[0]
+
+    @property
+    def parameter(self) -> str:
+        return "flag_" + self.key.replace(".", "_")
+
+
+def _flag(names: str, key: str, kind: Any, help: str, metavar: str | None = None) -> Flag:
+    return Flag(tuple(names.split()), key, kind, help, metavar or {int: "N", float: "X"}.get(kind))
+
+
+def _draft_twin(knob: Flag) -> Flag:
+    """`--x/--no-x` becomes `--draft-x/--no-draft-x`."""
+    names = tuple(
+        "/".join(
+            part.replace("--no-", "--no-draft-") if "--no-" in part else f"--draft-{part[2:]}"
+            for part in name.split("/")
+        )
+        for name in knob.names
+    )
+    return knob._replace(names=names, key=_DRAFT + knob.key, help=f"The draft's {knob.name}.")
+
+
+SOURCE_FLAGS = (
+    _flag(
+        "--model -m",
+        "model",
+        str,
+        "A key, key:quant, GGUF path, owner/repo[:quant] or config file tier. Default: smollm2_1_7b.",
+        "MODEL",
+    ),
+    _flag(
+        "--draft -d",
+        _SPECULATIVE + "model",
+        str,
+        "The draft model or head, or none. Default: the recommended one.",
+        "DRAFT",
+    ),
+    _flag("--config -c", "config", str, "A YAML file of settings. Flags beat it.", "FILE"),
+)
+
+METHOD_FLAG = _flag(
+    "--method",
+    _SPECULATIVE + "method",
+    str,
+    f"auto (default), {', '.join(METHODS[1:-1])} or {METHODS[-1]}.",
+    "NAME",
+)
+
+SPECULATION_FLAGS = (
+    METHOD_FLAG,
+    _flag("--n-draft", _SPECULATIVE + "n_draft", int, "The most tokens to draft in a round. Default: 16."),
+    _flag(
+        "--adaptive/--no-adaptive",
+        _SPECULATIVE + "adaptive",
+        bool,
+        "Draft only what pays (default), or always draft --n-draft tokens.",
+    ),
+    _flag(
+        "--token-tree",
+        _SPECULATIVE + "speculative_token_tree",
+        str,
+        "Draft this tree of ranks, such as '[(0,), (1,), (0, 0)]'.",
+        "TREE",
+    ),
+    _flag(
+        "--trees/--no-trees",
+        _SPECULATIVE + "trees",
+        bool,
+        "Draft side branches where they pay (default), or only chains.",
+    ),
+    _flag(
+        "--draft-vocab",
+        _SPECULATIVE + "draft_vocab",
+        str,
+        "The tokens that a draft model scores: a file from `localspec trim`, auto (default) or none.",
+        "FILE",
+    ),
+    _flag("--max-model-len", _SPECULATIVE + "max_model_len", int, "Stop drafting past N tokens of context."),
+    _flag("--exact/--no-exact", "exact", bool, "Refuse to run if exactness cannot be promised."),
+    _flag(
+        "--on-incompatible", "on_incompatible", str, "For a refused pair: error (default) or plain.", "NAME"
+    ),
+)
+
+
+def _field(name: str, kind: Any, help: str, metavar: str | None = None) -> Flag:
+    return _flag("--" + name.replace("_", "-"), _SPECULATIVE + name, kind, help, metavar)
+
+
+LOOKUP_FLAGS = (
+    _field("prompt_lookup_min", int, "ngram: the shortest match to copy from."),
+    _field("prompt_lookup_max", int, "ngram: the longest match to look for."),
+    _field("suffix_decoding_max_tree_depth", int, "suffix: the most tokens in a match and its draft."),
+    _field("suffix_decoding_max_spec_factor", float, "suffix: draft at most X times the match's length."),
+    _field("suffix_decoding_min_token_prob", float, "suffix: stop a draft whose frequency falls below X."),
+    _field("suffix_decoding_max_cached_requests", int, "suffix: the earlier replies to remember."),
+    _field("suffix_decoding_cache", str, "suffix: keep earlier replies in this file between runs.", "FILE"),
+)
+
+PARALLEL_FLAGS = (
+    _flag("--n-parallel", "n_parallel", int, "The most requests that share each pass. Default: 4."),
+    _field("disable_by_batch_size", int, "Do not draft while N or more requests run. At least 2."),
+)
+
+KNOB_FLAGS = (
+    _flag("--threads --n-threads", "n_threads", int, "CPU threads. Default: the physical cores available."),
+    _flag("--context-length", "context_length", int, "Default: the training length, up to 4096."),
+    _flag("--gpu-layers", "gpu_layers", int, "Layers on the GPU; -1 is all. Default: 0."),
+    _flag("--n-batch", "n_batch", int, "The most tokens in one call to llama.cpp. Default: 512."),
+    _flag("--n-ubatch", "n_ubatch", int, "The most tokens computed at once. Default: --n-batch, up to 512."),
+    _flag("--flash-attn/--no-flash-attn", "flash_attn", bool, "Flash attention. Default: on."),
+    _flag("--use-mlock/--no-use-mlock", "use_mlock", bool, "Lock the weights in memory. Default: off."),
+    _flag("--cache-type-k", "cache_type_k", str, "Type of the key cache. Default: f16.", "TYPE"),
+    _flag("--cache-type-v", "cache_type_v", str, "Type of the value cache. Default: f16.", "TYPE"),
+    _flag("--tensor-split", "tensor_split", str, "Each GPU's share of the model, such as 3,1.", "X,X"),
+    _flag("--split-mode", "split_mode", str, "Across GPUs: none, layer (default) or row.", "NAME"),
+    _flag("--main-gpu", "main_gpu", int, "The GPU used with --split-mode none. Default: 0."),
+    _flag("--offload-kqv/--no-offload-kqv", "offload_kqv", bool, "Keep the cache on the GPU. Default: on."),
+    _flag("--rope-freq-base", "rope_freq_base", float, "RoPE base frequency. Default: the model's."),
+    _flag("--rope-freq-scale", "rope_freq_scale", float, "RoPE frequency scale. Default: the model's."),
+)
+
+MODEL_FLAGS = (*SOURCE_FLAGS, *SPECULATION_FLAGS, *LOOKUP_FLAGS, *KNOB_FLAGS, *map(_draft_twin, KNOB_FLAGS))
+
+REQUEST_FLAGS = (
+    _flag("--max-tokens", "max_tokens", int, "The most tokens to generate. Default: no limit."),
+    _flag("--temperature", "temperature", float, "0 is greedy. Default: 0.7."),
+    _flag("--top-k", "top_k", int, "Sample from the N likeliest tokens. Default: 0, off."),
+    _flag("--top-p", "top_p", float, "Sample from the likeliest tokens that add up to X. Default: 0.9."),
+    _flag("--min-p", "min_p", float, "Drop tokens below X times the top probability. Default: 0."),
+    _flag("--seed", "seed", int, "Makes sampling repeatable. Default: random."),
+    _flag("--repeat-penalty", "repeat_penalty", float, "Above 1 discourages tokens seen before. Default: 1."),
+    _flag("--frequency-penalty", "frequency_penalty", float, "-2 to 2, per use of a token. Default: 0."),
+    _flag("--presence-penalty", "presence_penalty", float, "-2 to 2, once per token used. Default: 0."),
+    _flag("--stop", "stop", list[str], "End the answer before this text. May be repeated.", "TEXT"),
+    _flag("--system", "system", str, "The system message.", "TEXT"),
+    _flag("--raw/--no-raw", "raw", bool, "Continue the prompt as it is, without the chat template."),
+)
+
+SHAPING_FLAGS = (
+    _flag("--json-schema", "json_schema", str, "Answer in JSON that fits the schema in this file.", "FILE"),
+    _flag("--json-object/--no-json-object", "json_object", bool, "Answer with any JSON object."),
+    _flag("--regex", "regex", str, "Answer with text that matches.", "PATTERN"),
+    _flag("--choice", "choices", list[str], "Answer with one of these texts. Repeat it for each.", "TEXT"),
+    _flag("--grammar", "grammar", str, "Answer in the GBNF or Lark grammar in this file.", "FILE"),
+    _flag("--logit-bias", "logit_bias", list[str], "Add X to a token's logit. May be repeated.", "ID=X"),
+    _flag(
+        "--prediction", "prediction", str, "Draft from this file, which the answer should resemble.", "FILE"
+    ),
+    _flag(
+        "--enable-thinking/--no-enable-thinking",
+        "enable_thinking",
+        bool,
+        "Whether a reasoning model thinks first. Default: as its chat template has it.",
+    ),
+)
+
+LOGPROB_FLAGS = (
+    _flag("--logprobs/--no-logprobs", "logprobs", bool, "Report log probabilities. Implies --json."),
+    _flag("--top-logprobs", "top_logprobs", int, "Also report the N likeliest tokens, up to 20."),
+)
+
 
 ModelArgument = Annotated[
     str | None, typer.Argument(metavar="MODEL", help="The same as --model.", show_default=False)
@@ -56,12 +207,17 @@ ModelArgument = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
+def option(name: str, metavar: str, help: str) -> Any:
+    """A command's own flag, whose `help` states its default."""
+    return typer.Option(name, metavar=metavar or None, help=help, show_default=False)
+
+
 class Flags:
     """The shared flags that the user gave."""
 
     def __init__(self, given: Mapping[Flag, Any]) -> None:
         self.values = {flag.key: value for flag, value in given.items()}
-        self._names = {flag.key: flag.names[0].split("/")[0] for flag in given}
+        self._names = {flag.key: flag.name for flag in given}
 
     def model(self, argument: str | None = None) -> str | None:
         """The model named by `--model` or by the command's own argument."""

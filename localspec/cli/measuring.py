@@ -1,18 +1,19 @@
-"""What the commands that measure have in common."""
+"""The flags, table cells and output files that the measuring commands share."""
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import csv
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from localspec.cli import terminal
 from localspec.cli.flags import LOOKUP_FLAGS, MODEL_FLAGS, SPECULATION_FLAGS, Flags
 from localspec.errors import ConfigError
 
 if TYPE_CHECKING:
+    from localspec.bench.summary import Row
+    from localspec.bench.sweep import SweepRow
     from localspec.config.request import RequestOptions
     from localspec.config.settings import RunnerSettings
 
@@ -36,12 +37,8 @@ PlotOption = Annotated[
 # A command that searches decides for itself how to draft.
 SEARCH_FLAGS = tuple(flag for flag in MODEL_FLAGS if flag not in SPECULATION_FLAGS + LOOKUP_FLAGS)
 
+DRAFT_COLUMNS = ("accepted", "tokens/pass", "identical")
 _DEFAULTS = {"temperature": 0.0, "max_tokens": 128}
-_BAR = 24  # characters
-
-
-def option(name: str, metavar: str, help: str) -> Any:
-    return typer.Option(name, metavar=metavar or None, help=help, show_default=False)
 
 
 def measured_options(flags: Flags, settings: "RunnerSettings") -> "RequestOptions":
@@ -70,24 +67,52 @@ def machine_facts() -> dict[str, str]:
     return {"cpu": cpu_name()}
 
 
-@contextmanager
-def steps(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields `advance(done, total)`: a bar on a terminal, and a line for each tenth in a log.
+def speed_cells(row: "Row | SweepRow") -> list[str]:
+    """Tokens a second, the speedup, and its range over the repeats."""
+    low, high = row.speedup_low, row.speedup_high
+    spread = "-" if low == high else f"{low:.2f} to {high:.2f}"
+    return [_cell(row.tokens_per_second, ".1f"), _cell(row.speedup, ".2f"), spread]
 
-    It is drawn only between measurements, so it takes no time from them.
-    """
-    tenths = -1
 
-    def advance(done: int, total: int) -> None:
-        nonlocal tenths
-        share = done / max(total, 1)
-        if sys.stderr.isatty():
-            terminal.status(f"{title} [{'#' * int(share * _BAR):<{_BAR}}] {share:.0%}")
-        elif int(share * 10) > tenths:
-            tenths = int(share * 10)
-            terminal.note(f"{title}: {share:.0%}")
+def draft_cells(row: "Row | SweepRow") -> list[str]:
+    """The cells under `DRAFT_COLUMNS`."""
+    identical = "-" if row.identical is None else f"{row.identical} of {row.replies}"
+    return [_cell(row.accept_rate, ".0%"), _cell(row.tokens_per_pass, ".2f"), identical]
 
-    try:
-        yield advance
-    finally:
-        terminal.end_lines()
+
+def _cell(value: float | None, spec: str) -> str:
+    return "-" if value is None else format(value, spec)
+
+
+def check_outputs(table: Path | None, plot: Path | None) -> None:
+    """Refuse a bad --csv or --plot before a long measurement rather than after it."""
+    from localspec.bench.plots import check_plot
+
+    for path in filter(None, (table, plot)):
+        _check_writable(path)
+    check_plot(plot)
+
+
+def _check_writable(path: Path) -> None:
+    folder = next(parent for parent in path.absolute().parents if parent.exists()) if path.name else path
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ConfigError(f"Cannot write {path}. Give a file in a folder that you can write to.")
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    from localspec.storage import atomic_path
+
+    with (
+        atomic_path(path) as partial,
+        partial.open("w", newline="", encoding="utf-8", errors="replace") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(rows[0])
+        writer.writerows([_inert(value) for value in row.values()] for row in rows)
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    return (
+        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    )

@@ -1,9 +1,12 @@
-"""Progress of downloads, conversions, loading and long prompts, on stderr."""
+"""Progress of downloads, conversions, loading, long prompts and measurements, on stderr."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from localspec.cli import terminal
 
+_BAR = 24  # characters
 _SMALL_FILE = 10**6  # bytes; over before it could be watched
 _STEP_WITHOUT_TOTAL = 10**7  # bytes
 _PASSING = {"load": "Loading the model", "prefill": "Reading the prompt"}  # shown only while they last
@@ -52,3 +55,26 @@ class Progress:
             terminal.end_lines()
         self._shown = what, done
         terminal.status(_PASSING[what] + (f": {100 * done // total}%" if total and done else ""))
+
+
+@contextmanager
+def steps(title: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields `advance(done, total)`: a bar on a terminal, and a line for each tenth in a log.
+
+    It is drawn only between measurements, so it takes no time from them.
+    """
+    tenths = -1
+
+    def advance(done: int, total: int) -> None:
+        nonlocal tenths
+        share = done / max(total, 1)
+        if sys.stderr.isatty():
+            terminal.status(f"{title} [{'#' * int(share * _BAR):<{_BAR}}] {share:.0%}")
+        elif int(share * 10) > tenths:
+            tenths = int(share * 10)
+            terminal.note(f"{title}: {share:.0%}")
+
+    try:
+        yield advance
+    finally:
+        terminal.end_lines()

@@ -8,8 +8,7 @@ from typing import Annotated
 import typer
 
 from localspec.cli import stdin
-from localspec.cli.answer import print_answer
-from localspec.cli.chat import chat
+from localspec.cli.answer import chat, print_answer
 from localspec.cli.flags import (
     LOGPROB_FLAGS,
     MODEL_FLAGS,

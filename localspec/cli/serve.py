@@ -3,12 +3,18 @@
 import functools
 import os
 from importlib.util import find_spec
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from localspec.cli import terminal
-from localspec.cli.flags import MODEL_FLAGS, PARALLEL_FLAGS, REQUEST_FLAGS, Flags, ModelArgument, with_flags
+from localspec.cli.flags import (
+    MODEL_FLAGS,
+    PARALLEL_FLAGS,
+    REQUEST_FLAGS,
+    Flags,
+    ModelArgument,
+    option,
+    with_flags,
+)
 from localspec.cli.progress import Progress
 from localspec.errors import LocalSpecError
 
@@ -17,45 +23,51 @@ DEFAULT_PARALLEL = 4
 _DEFAULTS_OF_REQUESTS = [flag for flag in REQUEST_FLAGS if flag.key != "raw"]  # the route decides that
 
 
-def _option(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, show_default=False)
-
-
 @with_flags(PARALLEL_FLAGS, _DEFAULTS_OF_REQUESTS, MODEL_FLAGS)
 def serve(
     flags: Flags,
     model: ModelArgument = None,
-    host: Annotated[str | None, _option("ADDRESS", "Where to listen. Default: 127.0.0.1.")] = None,
-    port: Annotated[int | None, _option("N", "0 takes any free port. Default: 7732.")] = None,
-    api_key: Annotated[str | None, _option("KEY", f"Require this key. Default: ${KEY_VARIABLE}.")] = None,
+    host: Annotated[str | None, option("--host", "ADDRESS", "Where to listen. Default: 127.0.0.1.")] = None,
+    port: Annotated[int | None, option("--port", "N", "0 takes any free port. Default: 7732.")] = None,
+    api_key: Annotated[
+        str | None, option("--api-key", "KEY", f"Require this key. Default: ${KEY_VARIABLE}.")
+    ] = None,
     allow_host: Annotated[
-        list[str] | None, _option("NAME", "Also answer to this Host, or to any with *. May be repeated.")
+        list[str] | None,
+        option("--allow-host", "NAME", "Also answer to this Host, or to any with *. May be repeated."),
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, _option("ORIGIN", "Answer web pages of this origin, or * for any. May be repeated.")
+        list[str] | None,
+        option("--allow-origin", "ORIGIN", "Answer web pages of this origin, or * for any. May be repeated."),
     ] = None,
     max_queue: Annotated[
-        int | None, _option("N", "Requests that may wait for each model; more get 429. Default: 32.")
+        int | None,
+        option("--max-queue", "N", "Requests that may wait for each model; more get 429. Default: 32."),
     ] = None,
-    max_body_bytes: Annotated[int | None, _option("N", "The largest request. Default: 4194304.")] = None,
+    max_body_bytes: Annotated[
+        int | None, option("--max-body-bytes", "N", "The largest request. Default: 4194304.")
+    ] = None,
     idle_seconds: Annotated[
-        float | None, _option("X", "Unload a model that is unused this long; 0 is never. Default: 600.")
+        float | None,
+        option("--idle-seconds", "X", "Unload a model that is unused this long; 0 is never. Default: 600."),
     ] = None,
     max_memory: Annotated[
-        float | None, _option("GB", "Unload models to keep all within this. Default: 80% of memory.")
+        float | None,
+        option("--max-memory", "GB", "Unload models to keep all within this. Default: 80% of memory."),
     ] = None,
 ) -> None:
     """Serve the OpenAI API.
 
     With a config file and no MODEL, each of its tiers is a model. Sampling flags are defaults for requests.
     """
-    if not all(map(find_spec, ("starlette", "uvicorn"))):
-        raise LocalSpecError("serve needs Starlette and uvicorn. Run: pip install starlette uvicorn")
+    if not all(map(find_spec, ("starlette", "uvicorn", "prometheus_client"))):
+        raise LocalSpecError(
+            "serve needs three more packages. Run: pip install starlette uvicorn prometheus-client"
+        )
 
     from localspec.config.validation import Given, validate
-    from localspec.server.catalog import build_catalog
     from localspec.server.listen import Server
-    from localspec.server.settings import ServerSettings
+    from localspec.server.settings import ServerSettings, build_catalog
 
     own = {
         "host": host,

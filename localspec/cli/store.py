@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from localspec.cli import terminal
-from localspec.cli.flags import JsonOption
+from localspec.cli.flags import JsonOption, option
 from localspec.cli.progress import Progress
 from localspec.errors import InputError
 
@@ -20,12 +20,7 @@ def pull(
             show_default=False,
         ),
     ] = None,
-    target: Annotated[
-        str | None,
-        typer.Option(
-            "--target", metavar="MODEL", help="The model to convert a head for.", show_default=False
-        ),
-    ] = None,
+    target: Annotated[str | None, option("--target", "MODEL", "The model to convert a head for.")] = None,
 ) -> None:
     """Download or convert a model or a head, and print its path."""
     from localspec.heads import ORDINARY, obtain, resolve_head

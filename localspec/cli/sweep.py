@@ -3,21 +3,9 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-from localspec.cli import tables, terminal
-from localspec.cli.flags import REQUEST_FLAGS, Flags, JsonOption, with_flags
-from localspec.cli.measuring import (
-    SEARCH_FLAGS,
-    CsvOption,
-    PlotOption,
-    PromptsOption,
-    RepeatsOption,
-    machine_facts,
-    measured_options,
-    numbers,
-    option,
-    steps,
-)
-from localspec.cli.progress import Progress
+from localspec.cli import measuring, terminal
+from localspec.cli.flags import REQUEST_FLAGS, Flags, JsonOption, option, with_flags
+from localspec.cli.progress import Progress, steps
 from localspec.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -26,20 +14,10 @@ if TYPE_CHECKING:
     from localspec.models.ref import ModelRef
 
 _MOST = 256  # threads, and drafted tokens
-_HEAD = [
-    "draft",
-    "length",
-    "threads",
-    "tokens/s",
-    "x plain",
-    "repeats",
-    "accepted",
-    "tokens/pass",
-    "identical",
-]
+_HEAD = ["draft", "length", "threads", "tokens/s", "x plain", "repeats", *measuring.DRAFT_COLUMNS]
 
 
-@with_flags(SEARCH_FLAGS, REQUEST_FLAGS)
+@with_flags(measuring.SEARCH_FLAGS, REQUEST_FLAGS)
 def sweep(
     flags: Flags,
     drafts: Annotated[
@@ -47,11 +25,11 @@ def sweep(
     ] = None,
     lengths: Annotated[str | None, option("--lengths", "N,N", "Default: 1,2,4,6,8,10,12.")] = None,
     thread_counts: Annotated[str | None, option("--thread-counts", "N,N", "Default: --threads.")] = None,
-    prompts: PromptsOption = None,
-    repeats: RepeatsOption = None,
+    prompts: measuring.PromptsOption = None,
+    repeats: measuring.RepeatsOption = None,
     fresh: Annotated[bool, option("--fresh", "", "Measure again what an earlier sweep saved.")] = False,
-    csv: CsvOption = None,
-    plot: PlotOption = None,
+    csv: measuring.CsvOption = None,
+    plot: measuring.PlotOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure drafts by draft length by threads.
@@ -59,7 +37,7 @@ def sweep(
     Every draft has a fixed length. Run an interrupted sweep again and it resumes.
     """
     from localspec.bench import sweep as sweeping
-    from localspec.bench.plots import check_plot, plot_sweep
+    from localspec.bench.plots import plot_sweep
     from localspec.bench.prompts import read_prompts
     from localspec.engine.machine import physical_cores
     from localspec.session.plan import Plan
@@ -68,18 +46,16 @@ def sweep(
         raise ConfigError("Give --threads or --thread-counts, not both.")
     if drafts is not None and "speculative_config.model" in flags.values:
         raise ConfigError("Give --draft or --drafts, not both.")
-    tables.check_writable(csv)
-    tables.check_writable(plot)
-    check_plot(plot)
+    measuring.check_outputs(csv, plot)
     settings, chosen = flags.settings(), read_prompts(prompts)
     usual = Plan(settings).settings.target.knobs.n_threads or physical_cores()
     grid = sweeping.Grid(
         settings,
         _drafts(drafts, settings),
-        sorted(numbers("--lengths", lengths, sweeping.LENGTHS, most=_MOST)),
-        numbers("--thread-counts", thread_counts, [usual], most=_MOST),
+        sorted(measuring.numbers("--lengths", lengths, sweeping.LENGTHS, most=_MOST)),
+        measuring.numbers("--thread-counts", thread_counts, [usual], most=_MOST),
         chosen if prompts else list({prompt.workload: prompt for prompt in chosen}.values()),
-        measured_options(flags, settings),
+        measuring.measured_options(flags, settings),
         repeats or 2,
     )
     plans = grid.fetch(Progress())
@@ -89,12 +65,12 @@ def sweep(
     if as_json:
         facts = {"model": settings.target.ref.name, "options": grid.options.model_dump()}
         results = {"repeats": grid.repeats, "rows": records, "best": best and asdict(best)}
-        terminal.write_json({**machine_facts(), **facts, **results})
+        terminal.write_json({**measuring.machine_facts(), **facts, **results})
     else:
         terminal.write_table([_HEAD, *map(_cells, rows)])
         terminal.write(f"\n{_verdict(best)}\n")
     if csv:
-        tables.write_csv(csv, records)
+        measuring.write_csv(csv, records)
     if plot:
         plot_sweep(records, plot)
 
@@ -111,17 +87,8 @@ def _drafts(names: str | None, settings: "RunnerSettings") -> list["ModelRef"]:
 
 
 def _cells(row: "SweepRow") -> list[str]:
-    return [
-        row.draft or "plain",
-        str(row.n_draft or "-"),
-        str(row.threads),
-        tables.cell(row.tokens_per_second, ".1f"),
-        tables.cell(row.speedup, ".2f"),
-        tables.spread(row.speedup_low, row.speedup_high),
-        tables.cell(row.accept_rate, ".0%"),
-        tables.cell(row.tokens_per_pass, ".2f"),
-        "-" if row.identical is None else f"{row.identical} of {row.replies}",
-    ]
+    setting = [row.draft or "plain", str(row.n_draft or "-"), str(row.threads)]
+    return [*setting, *measuring.speed_cells(row), *measuring.draft_cells(row)]
 
 
 def _verdict(best: "SweepRow | None") -> str:

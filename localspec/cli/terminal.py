@@ -140,5 +140,7 @@ def _to_stderr(text: str) -> None:
 
 
 class _Notices(logging.Handler):
+    """The handler that shows the library's warnings as notices."""
+
     def emit(self, record: logging.LogRecord) -> None:
         note(f"notice: {record.getMessage()}")

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from localspec.cli import terminal
-from localspec.cli.flag_table import Flag
 from localspec.cli.flags import (
     MODEL_FLAGS,
     PARALLEL_FLAGS,
     REQUEST_FLAGS,
+    Flag,
     Flags,
     JsonOption,
+    option,
     with_flags,
 )
-from localspec.cli.measuring import option, steps
-from localspec.cli.progress import Progress
+from localspec.cli.progress import Progress, steps
 from localspec.errors import ConfigError, IncompatibleError
 
 if TYPE_CHECKING:
@@ -130,9 +130,7 @@ def _check_flags(flags: Flags, data: bool, prompts: bool, shares: dict[str, floa
         )
     for flag in _GENERATING:
         if flag.key in flags.values and not prompts:
-            raise ConfigError(
-                f"{flag.names[0].split('/')[0]} is for generating replies, so it needs --prompts."
-            )
+            raise ConfigError(f"{flag.name} is for generating replies, so it needs --prompts.")
 
 
 def _check_files(sources: list[Path], output: Path, plot: Path | None) -> None:

@@ -2,10 +2,9 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-from localspec.cli import terminal
-from localspec.cli.flags import Flags, JsonOption, with_flags
-from localspec.cli.measuring import SEARCH_FLAGS, machine_facts, option, steps
-from localspec.cli.progress import Progress
+from localspec.cli import measuring, terminal
+from localspec.cli.flags import Flags, JsonOption, option, with_flags
+from localspec.cli.progress import Progress, steps
 from localspec.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 _DAY = 86400
 
 
-@with_flags(SEARCH_FLAGS)
+@with_flags(measuring.SEARCH_FLAGS)
 def tune(
     flags: Flags,
     budget: Annotated[float, option("--budget", "SECONDS", "How long to measure. Default: 180.")] = 180,
@@ -38,7 +37,7 @@ def tune(
     if as_json:
         measured = {"pass_seconds": found.pass_seconds, "speedups": found.speedups}
         stored = {"file": found.file, "tuned": found.tuned.model_dump(), "config": config}
-        terminal.write_json({**machine_facts(), **measured, **stored})
+        terminal.write_json({**measuring.machine_facts(), **measured, **stored})
         return
     for threads, seconds in sorted(found.pass_seconds.items()):
         terminal.note(f"--threads {threads}: {seconds * 1000:.1f} ms for a pass of 1 row and one of 4")

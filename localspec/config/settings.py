@@ -5,18 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, InstanceOf
 
+from localspec.config.methods import MODEL_FREE
 from localspec.config.request import RequestOptions
 from localspec.config.tree import Tree
 from localspec.config.validation import Checked
 from localspec.engine.knobs import Knobs
 from localspec.models.ref import ModelRef, helpful_draft
 
-Method = Literal[
-    "auto", "none", "draft_model", "ngram", "suffix", "recycle",
-    "medusa", "mlp_speculator", "eagle", "eagle3", "mtp",
-]  # fmt: skip
-HEAD_METHODS = ("medusa", "mlp_speculator", "eagle", "eagle3", "mtp")
-MODEL_FREE = ("ngram", "suffix", "recycle")
 OnIncompatible = Literal["error", "plain"]
 DraftLength = Annotated[int, Field(ge=1, le=256)]
 Positive = Annotated[int, Field(ge=1)]
@@ -43,7 +38,7 @@ class SuffixSettings(Checked):
 class SpeculativeSettings(Checked):
     """How to draft. `draft` is the model or head that the user named; "auto" and "mtp" may have none."""
 
-    method: Method = "auto"
+    method: str = "auto"  # one of METHODS
     method_given: bool = False  # False: what `draft` turns out to be decides how it drafts
     draft: ModelSettings | None = None
     draft_knobs: Knobs = Knobs()  # also for the draft that "auto" takes from the registry

@@ -3,18 +3,15 @@
 import logging
 import os
 from pathlib import Path
-from typing import cast
 
+from localspec.config.head_methods import HEAD_METHODS
 from localspec.config.layer import Layer, ModelLayer, Values, normal_key
+from localspec.config.methods import METHODS, MODEL_FREE
 from localspec.config.settings import (
-    HEAD_METHODS,
-    MODEL_FREE,
-    Method,
     ModelSettings,
     SpeculativeSettings,
 )
 from localspec.config.speculative_fields import (
-    METHODS,
     UNAVAILABLE_METHODS,
     SpeculativeFields,
     lookup_settings,
@@ -123,7 +120,7 @@ def _still_in_force(file: Layer | None, overrides: Layer) -> Values:
     return {name: item for name, item in file.speculative.items() if name not in replaced}
 
 
-def _available_method(fields: SpeculativeFields, given: Values, draft: ModelLayer) -> Method:
+def _available_method(fields: SpeculativeFields, given: Values, draft: ModelLayer) -> str:
     if fields.method in UNAVAILABLE_METHODS:
         raise SettingError(
             given["method"].key,
@@ -133,11 +130,11 @@ def _available_method(fields: SpeculativeFields, given: Values, draft: ModelLaye
         raise SettingError(given["mtp"].key, f"is true, but the method is {fields.method}; keep one.")
     method, word = "mtp" if fields.mtp else fields.method, _word(draft)
     if word is None:
-        return cast(Method, method or ("draft_model" if draft.name else "auto"))
+        return method or ("draft_model" if draft.name else "auto")
     implied = _NOT_MODELS[word]
     if method not in (None, "auto", *((*MODEL_FREE, "mtp") if word == "none" else (implied,))):
         raise SettingError(draft.name["path"].key, f"is {word}, but the method is {method}.")
-    return cast(Method, (method or implied) if word == "none" else implied)
+    return (method or implied) if word == "none" else implied
 
 
 def _check_length(fields: SpeculativeFields, given: Values, target: Knobs, draft: Knobs) -> None:

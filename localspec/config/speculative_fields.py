@@ -3,15 +3,15 @@
 import logging
 import os
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
 from localspec.config.layer import Values, normal_key
+from localspec.config.methods import METHODS
 from localspec.config.settings import (
     BatchSize,
     DraftLength,
-    Method,
     OnIncompatible,
     Positive,
     SpeculativeSettings,
@@ -27,7 +27,6 @@ _PREFIXES = {"ngram": "prompt_lookup_", "suffix": "suffix_decoding_"}
 _WINDOW = 5
 _SUFFIX = {"max_tree_depth": 24, "max_spec_factor": 1.0, "min_token_prob": 0.1}
 
-METHODS: tuple[str, ...] = get_args(Method)
 UNAVAILABLE_METHODS = ("ngram_gpu", "dflash", "extract_hidden_states", "custom_class")
 
 Text = Annotated[str, Field(min_length=1)]

@@ -17,7 +17,7 @@ _OTHER_BYTES = bytes(byte for byte in range(256) if byte not in _STEPS)
 
 
 def encode(value: object) -> str:
-    """Pure ASCII: some clients break lines at U+2028, and an error may quote a lone surrogate."""
+    """JSON in pure ASCII: some clients break lines at U+2028, and an error may quote a lone surrogate."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from localspec.config.request import RequestOptions
 from localspec.config.validation import SettingError, brief
-from localspec.server import fields
 from localspec.server.errors import bad, explain
-from localspec.server.options import read_options, section
+from localspec.server.fields import CHAT, LEGACY, check_fields, read_options, section
 from localspec.text.messages import check_text, normalise
 from localspec.text.prompt import Messages
 
@@ -18,6 +17,8 @@ LEGACY_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 
 @dataclass(frozen=True)
 class Call:
+    """A checked request: its prompts, their options, and how to answer."""
+
     prompts: list[str] | list[Messages]
     n: int  # choices for each prompt
     options: dict[str, Any]
@@ -41,7 +42,7 @@ class Call:
 
 def read_call(given: Mapping[str, Any], chat: bool, defaults: RequestOptions) -> Call:
     body = {name: value for name, value in given.items() if value is not None}
-    fields.check_fields(body, fields.CHAT if chat else fields.LEGACY)
+    check_fields(body, CHAT if chat else LEGACY)
     source = "messages" if chat else "prompt"
     if source not in body:
         raise bad(source, "is required.", "missing_required_parameter")

@@ -13,6 +13,8 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 class ApiError(Exception):
+    """A failure as the client will see it."""
+
     def __init__(
         self,
         status: int,
@@ -39,7 +41,7 @@ def shutting_down() -> ApiError:
 
 
 def explain(error: Exception, names: Mapping[str, str]) -> ApiError:
-    """`names` gives the client's word for each request option, and for "prompt"."""
+    """Any error as an `ApiError`. `names` gives the client's word for each option, and for "prompt"."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, SettingError):

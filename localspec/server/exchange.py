@@ -48,7 +48,7 @@ class Service:
 
 @dataclass
 class Endpoint:
-    """An ASGI application: Starlette's own responses notice a hang-up only while they stream."""
+    """A completion route, in plain ASGI: Starlette's responses notice a hang-up only while they stream."""
 
     service: Service
     chat: bool
@@ -59,6 +59,8 @@ class Endpoint:
 
 
 class _Exchange:
+    """One request and its response."""
+
     def __init__(self, service: Service, chat: bool, request: Request, send: Send) -> None:
         self._service, self._chat, self._request, self._send = service, chat, request, send
         self._names: dict[str, str] = {}
@@ -68,7 +70,10 @@ class _Exchange:
         self._work = asyncio.create_task(self._answer())
 
     async def run(self) -> int:
-        """The last bytes go out once the request's place is free, so that its client's next one finds it."""
+        """Answer, and return the status.
+
+        The last bytes go out once the request's place is free, so that its client's next one finds it.
+        """
         self._service.work.add(self._work)
         try:
             status, headers, last = 200, None, await self._work

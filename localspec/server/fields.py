@@ -1,9 +1,10 @@
-"""Every field of a request that the server knows, and what it does with it."""
+"""The fields of a request that the server knows, and the runner's options that they become."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from localspec.config.validation import brief, did_you_mean
+from localspec.grammar.constraints import CONSTRAINTS
 from localspec.server.errors import ApiError, bad
 
 _SAME = (
@@ -72,6 +73,16 @@ NEUTRAL: dict[str, Any] = {
 }
 _INSTEAD = {"functions": "Use tools.", "function_call": "Use tool_choice."}
 
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+_LEAST_TOP_P = 1e-30
+# These undo the defaults of a tier that do not apply to a route.
+_ON_REQUEST = {"logprobs": False, "top_logprobs": 0}
+_NOT_FOR_CHAT = {**_ON_REQUEST, "raw": False}
+_NOT_FOR_TEXT = {**_ON_REQUEST, "system": None, "enable_thinking": None, "tools": (), "tool_choice": None}
+
+Setting = tuple[str, str, Any]  # the field, the option and its value
+
 
 def check_fields(body: Mapping[str, Any], known: tuple[str, ...]) -> None:
     for name, value in body.items():
@@ -90,3 +101,104 @@ def unknown(name: str, known: Any, parent: str = "") -> ApiError:
     name = name[:80]
     hint = did_you_mean(name, known) or " Leave it out."
     return bad(parent + name, f"is not a parameter that this server supports.{hint}", "unknown_parameter")
+
+
+def read_options(body: Mapping[str, Any], chat: bool) -> tuple[dict[str, Any], dict[str, str]]:
+    """The options, and for each the field that gave it."""
+    options: dict[str, Any] = {}
+    names: dict[str, str] = {}
+    for name, option, given in _settings(body, chat):
+        if option in CONSTRAINTS and option != "regex" and given == "":  # llama-server's "not set"
+            continue
+        value = _conventional(name, option, given)
+        if option in options and options[option] != value:
+            raise bad(name, f"and {names[option]} are the same setting. Keep one.")
+        options[option], names[option] = value, name
+    if options.get("json_object") is True and "json_schema" in options:  # the schema is the narrower
+        del options["json_object"]
+    given = [option for option in CONSTRAINTS if option in options and options[option] is not False]
+    if len(given) > 1:
+        raise bad(names[given[0]], f"cannot be combined with {names[given[1]]}. Give only one of them.")
+    return {**(_NOT_FOR_CHAT if chat else _NOT_FOR_TEXT), **options}, names
+
+
+def section(value: object, name: str, known: Collection[str]) -> dict[str, Any]:
+    """An object's entries that are not null."""
+    if not isinstance(value, dict):
+        raise bad(name, f"must be an object, not {brief(value)}.")
+    given = {key: item for key, item in value.items() if item is not None}
+    for key in given:
+        if key not in known:
+            raise unknown(key, known, f"{name}.")
+    return given
+
+
+def _settings(body: Mapping[str, Any], chat: bool) -> Iterator[Setting]:
+    table = OPTIONS | CHAT_OPTIONS if chat else OPTIONS
+    yield from ((name, table[name], value) for name, value in body.items() if name in table)
+    for parent, keys in (
+        ("structured_outputs", STRUCTURED_OUTPUTS),
+        ("chat_template_kwargs", {"enable_thinking": "enable_thinking"}),
+    ):
+        for key, value in section(body.get(parent, {}), parent, keys).items():
+            yield f"{parent}.{key}", keys[key], value
+    if "response_format" in body:
+        yield from _response_format(body["response_format"])
+    if "prediction" in body:
+        yield "prediction", "prediction", _prediction(body["prediction"])
+    if "reasoning_effort" in body:
+        if body["reasoning_effort"] != "none":
+            problem = 'can only be "none": thinking is on or off here. Leave it out, or use enable_thinking.'
+            raise bad("reasoning_effort", problem, "unsupported_parameter")
+        yield "reasoning_effort", "enable_thinking", False
+    if not chat and body.get("logprobs", False) is not False:  # here it is a count
+        yield "logprobs", "logprobs", True
+        yield "logprobs", "top_logprobs", 0 if body["logprobs"] is True else body["logprobs"]
+
+
+def _conventional(name: str, option: str, value: Any) -> Any:
+    """The values that clients use for "none" or "least"."""
+    if option in ("max_tokens", "seed") and value == -1:
+        return None
+    if option == "seed" and type(value) is int and -(2**63) <= value < 0:
+        return value + 2**64
+    if option == "top_p" and value == 0 and value is not False:
+        return _LEAST_TOP_P
+    if option == "stop" and isinstance(value, str | list):
+        stops = [stop for stop in ([value] if isinstance(value, str) else value) if stop != ""]
+        if len(stops) > MAX_STOPS or any(isinstance(s, str) and len(s) > MAX_STOP_LENGTH for s in stops):
+            raise bad(name, f"takes at most {MAX_STOPS} texts of at most {MAX_STOP_LENGTH} characters.")
+        return stops
+    return value
+
+
+def _response_format(value: object) -> Iterator[Setting]:
+    name = "response_format"
+    given = section(value, name, ("type", "json_schema", "schema"))
+    kind = given.pop("type", None)
+    if kind not in ("text", "json_object", "json_schema"):
+        raise bad(f"{name}.type", f'must be "text", "json_object" or "json_schema", not {brief(kind)}.')
+    if kind == "text" and given:
+        raise bad(name, 'of type "text" takes no schema.')
+    if kind == "json_schema" and not given:
+        raise bad(f"{name}.json_schema", 'is required, as in {"name": ..., "schema": ...}.')
+    known = ("name", "description", "strict", "schema")
+    wrapped = section(given.get("json_schema", {}), f"{name}.json_schema", known)
+    if "schema" in wrapped:
+        yield f"{name}.json_schema.schema", "json_schema", wrapped["schema"]
+    if "schema" in given:  # llama-server's place for it
+        yield f"{name}.schema", "json_schema", given["schema"]
+    if kind != "text":
+        yield name, "json_object", True
+
+
+def _prediction(value: object) -> str:
+    if isinstance(value, dict) and value.get("type", "content") == "content":
+        value = value.get("content")
+    if isinstance(value, list):
+        texts = [part.get("text") if isinstance(part, dict) else None for part in value]
+        if all(isinstance(text, str) for text in texts):
+            return "".join(map(str, texts))
+    if not isinstance(value, str):
+        raise bad("prediction", 'must be {"type": "content", "content": ...}, with text or text parts.')
+    return value

@@ -1,4 +1,4 @@
-"""Decides who is answered. Any web page can send requests to loopback, so Host and Origin are checked."""
+"""Who is answered. Any web page can send requests to loopback, so Host and Origin are checked."""
 
 import hmac
 import ipaddress
@@ -15,7 +15,10 @@ from localspec.server.settings import ServerSettings, host_name
 
 
 class Guard:
-    """Host and Origin, then CORS, then the key: a preflight carries no key, and a page may read a 401."""
+    """The middleware that checks Host and Origin, then CORS, then the key.
+
+    In that order, because a preflight carries no key and a page may read a 401.
+    """
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app, self._settings = app, settings

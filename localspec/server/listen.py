@@ -13,20 +13,19 @@ import uvicorn
 from localspec.errors import ConfigError
 from localspec.models.progress import Progress, silent
 from localspec.server.app import build_app
-from localspec.server.catalog import Catalog
 from localspec.server.errors import log
 from localspec.server.exchange import Service
 from localspec.server.guard import is_loopback
 from localspec.server.metrics import Metrics
 from localspec.server.pool import Pool
-from localspec.server.settings import ServerSettings
+from localspec.server.settings import Catalog, ServerSettings
 
 GRACE_SECONDS = 2  # for open requests to finish after SIGTERM
 _LAST_SECONDS = 2  # then, for their clients to take the error
 
 
 class Server(uvicorn.Server):
-    """Holds its port once made. `run` serves until a signal comes or `should_exit` is set."""
+    """The HTTP server. It holds its port once made; `run` serves until a signal or `should_exit`."""
 
     def __init__(
         self,
@@ -70,7 +69,7 @@ class Server(uvicorn.Server):
             await self.service.stop()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        """A lone model is loaded now, so that a bad one ends the command. Early clients are kept waiting."""
+        """Start serving. A lone model loads first, while clients wait, so that a bad one ends the command."""
         pool = self.service.pool
         if len(pool.models) == 1:
             loading = asyncio.create_task(pool.load(pool.models[0]))
@@ -89,7 +88,7 @@ class Server(uvicorn.Server):
         await closing
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """uvicorn's own raises the signal again at the end, which makes a clean exit look like a kill."""
+        """Begin to stop. uvicorn's own handler raises the signal again, so a clean exit looks like a kill."""
         self.interrupted |= sig == signal.SIGINT
         if self.should_exit:  # the next one kills
             signal.signal(sig, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Admits requests, loads models when they are asked for, and unloads those that nobody holds."""
+"""The pool of models: it admits requests, loads on demand, and unloads what nobody holds."""
 
 import asyncio
 import math
@@ -17,9 +17,8 @@ from localspec.config.validation import brief
 from localspec.engine.machine import memory_bytes
 from localspec.errors import CancelledError
 from localspec.models.progress import Progress, silent
-from localspec.server.catalog import Catalog
 from localspec.server.errors import ApiError, internal, log
-from localspec.server.settings import ServerSettings
+from localspec.server.settings import Catalog, ServerSettings
 from localspec.session.plan import Plan
 
 _CHECK_SECONDS = 5.0
@@ -34,6 +33,8 @@ def spare_bytes() -> int:
 
 @dataclass(eq=False)
 class Served:
+    """One model of the catalog, with its runner if it is loaded, and its requests."""
+
     name: str
     settings: RunnerSettings
     runner: AsyncRunner | None = None
@@ -51,6 +52,8 @@ class Served:
 
 
 class Pool:
+    """The served models, of which as many stay loaded as the memory allows."""
+
     def __init__(self, catalog: Catalog, settings: ServerSettings, progress: Progress = silent) -> None:
         self.models = [Served(name, model) for name, model in catalog.items()]
         self._settings, self._progress = settings, progress
@@ -120,7 +123,7 @@ class Pool:
                     await self._unload(unused[0])
 
     async def close(self) -> None:
-        """A download or a load that is under way fails at its next report of progress."""
+        """Unload every model. A download or a load that is under way fails at its next progress report."""
         self._closed = True
         if self._opening:
             await self._opening.close()

@@ -14,6 +14,8 @@ _SHARED_TIMES = ("load_seconds", "e2e_latency")  # the longest counts, where oth
 
 
 class Reply:
+    """The response to one call."""
+
     def __init__(self, call: Call, model: str) -> None:
         self._call = call
         self._choices = [
@@ -70,7 +72,7 @@ class Reply:
         return [result for _, result in sorted(self._results.items())]
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
+        """The token counts. A prompt counts once, however many choices it has."""
         each, n = [result.stats for result in self._in_order()], self._call.n
         prompt = sum(stats.prompt_tokens for stats in each[::n])
         cached = sum(min(stats.cached_tokens for stats in each[at : at + n]) for at in range(0, len(each), n))

@@ -1,17 +1,28 @@
-"""Where the server listens, whom it answers, and its limits."""
+"""The server's own settings, and the catalog of models that a request may name."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import Field, field_validator
 
+from localspec.config.build import tiers_of
+from localspec.config.layer import normal_key
+from localspec.config.settings import RunnerSettings
 from localspec.config.validation import Checked, brief
+from localspec.errors import InputError
+from localspec.server.errors import log
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
 _HOST = re.compile(r"\*|[\w.-]+|\[[0-9a-f:.]+\]")
 
+Catalog = dict[str, RunnerSettings]
+"""Settings by model name. The first is the default."""
+
 
 class ServerSettings(Checked):
+    """Where the server listens, whom it answers, and its limits."""
+
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     port: Annotated[int, Field(ge=0, le=65535)] = 7732  # 0: any free port
     api_key: str | None = Field(default=None, repr=False)
@@ -53,3 +64,31 @@ class ServerSettings(Checked):
 def host_name(header: str) -> str:
     """The value of a Host header, without its port."""
     return re.sub(r":[0-9]*$", "", header.strip().lower()).removesuffix(".")
+
+
+def build_catalog(
+    settings_of: Callable[[str | None], RunnerSettings], config: str | None, model: str | None
+) -> Catalog:
+    """Every tier of the config file or, without tiers or with a `model`, one model."""
+    tiers = [] if config is None else tiers_of(config)
+    if model is not None or not tiers:
+        settings = settings_of(model)
+        named = [tier for tier in tiers if normal_key(tier) == normal_key(model)]
+        return {named[0] if named else _public_name(settings, model): settings}
+    catalog = {tiers[0]: settings_of(tiers[0])}
+    for tier in tiers[1:]:
+        try:
+            catalog[tier] = settings_of(tier)
+        except InputError as error:  # an agent's file may list models that this machine lacks
+            log.warning("The tier %s is not served. %s", tier, error)
+    return catalog
+
+
+def _public_name(settings: RunnerSettings, given: str | None) -> str:
+    """Never a path."""
+    ref = settings.target.ref
+    if ref.origin == "file" and ref.path:
+        return ref.path.stem
+    if ref.origin == "folder" and ref.folder:
+        return ref.folder.resolve().name
+    return given or ref.name

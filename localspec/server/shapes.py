@@ -9,13 +9,15 @@ _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 
 
 class ChatChoice:
+    """One choice of a chat completion."""
+
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def opening(self) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def part(self, chunk: Chunk) -> Json | None:
-        """None if the chunk has nothing to send."""
+        """The delta for a chunk, or None if it has nothing to send."""
         calls = [_call_delta(call) for call in chunk.tool_calls]
         parts = {"content": chunk.text, "reasoning_content": chunk.reasoning, "tool_calls": calls}
         delta = {name: value for name, value in parts.items() if value}
@@ -44,6 +46,8 @@ class ChatChoice:
 
 
 class TextChoice:
+    """One choice of a text completion."""
+
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, prompt: str, echo: bool) -> None:

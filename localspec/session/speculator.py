@@ -5,7 +5,8 @@ import time
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 
-from localspec.config.settings import MODEL_FREE, RunnerSettings
+from localspec.config.methods import MODEL_FREE
+from localspec.config.settings import RunnerSettings
 from localspec.drafters.base import Drafter
 from localspec.drafters.draft_model import DraftModel
 from localspec.drafters.forced import Forced

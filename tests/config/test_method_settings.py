@@ -1,7 +1,8 @@
 import pytest
 
 from localspec.config.build import from_file, from_keywords
-from localspec.config.settings import MODEL_FREE, SuffixSettings
+from localspec.config.methods import MODEL_FREE
+from localspec.config.settings import SuffixSettings
 from localspec.errors import ConfigError
 from localspec.models.ref import resolve
 

@@ -68,7 +68,7 @@ class Site:
         return response.status, error
 
     def metric(self, name, **labels):
-        written = ",".join(f'{key}="{value}"' for key, value in labels.items())
+        written = ",".join(f'{key}="{value}"' for key, value in sorted(labels.items()))
         lines = [line.rpartition(" ") for line in self.raw("/metrics").text.splitlines()]
         return sum(float(value) for sample, _, value in lines if sample == f"localspec_{name}{{{written}}}")
 

@@ -1,0 +1,7 @@
+"""The names of the drafting methods. It imports little, because `--help` lists them."""
+
+from localspec.config.head_methods import HEAD_METHODS
+
+# Each is a module of `localspec.drafters` with a function `for_slots`. "auto" uses them all.
+MODEL_FREE = ("ngram", "suffix", "recycle")
+METHODS = ("auto", "none", "draft_model", *MODEL_FREE, *HEAD_METHODS)
