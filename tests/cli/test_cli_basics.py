@@ -10,7 +10,7 @@ from command_line import Terminal, error_of, localspec
 from localspec.cli import flags
 from localspec.cli.app import COMMANDS, build_app
 from localspec.cli.progress import Progress
-from localspec.config import document, sections
+from localspec.config import document
 from localspec.config.request import RequestOptions
 from localspec.engine.knobs import Knobs
 
@@ -96,15 +96,15 @@ def test_the_docs_name_every_flag(name):
 
 def test_the_docs_name_every_key():
     keys = {
-        *sections.MODEL_KEYS,
-        *sections.SPECULATIVE_KEYS,
+        *document.MODEL_KEYS,
+        *document.SPECULATIVE_KEYS,
         *document.SECTIONS,
         *document.INFERENCE_KEYS,
         *document.GENERATION_KEYS,
         *document.TIER_REQUEST_KEYS,
         "stream_output",
     }
-    not_ours = {*sections.AGENT_MODEL_KEYS, *sections.VLLM_ONLY_KEYS, "tensor_parallel_size"}
+    not_ours = {*document.AGENT_MODEL_KEYS, *document.VLLM_ONLY_KEYS, "tensor_parallel_size"}
     assert not keys - not_ours - code_words("settings.md")
 
 
