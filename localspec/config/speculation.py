@@ -4,7 +4,7 @@ import logging
 import os
 from pathlib import Path
 
-from localspec.config.head_methods import HEAD_METHODS
+from localspec.config.head_methods import HEAD_METHODS, may_be_in_target
 from localspec.config.layer import Layer, ModelLayer, Values, normal_key
 from localspec.config.methods import METHODS, MODEL_FREE
 from localspec.config.settings import (
@@ -54,7 +54,7 @@ def settle(file: Layer | None, overrides: Layer, target: ModelSettings) -> Specu
         method in ("auto", "draft_model") and not word and bool(source.name or helpful_draft(target.ref))
     )
     shared["draft_vocab"] = _draft_vocab(fields, given, has_model, _base_dir("draft_vocab", file, overrides))
-    if method in MODEL_FREE or (word and method != "mtp"):
+    if method in MODEL_FREE or (word and not may_be_in_target(method)):
         _say_draft_is_unused(method, source, overrides, given, file)
         return SpeculativeSettings(method=method, recommend_draft=False, **shared)
     if word or not source.name:
@@ -132,7 +132,8 @@ def _available_method(fields: SpeculativeFields, given: Values, draft: ModelLaye
     if word is None:
         return method or ("draft_model" if draft.name else "auto")
     implied = _NOT_MODELS[word]
-    if method not in (None, "auto", *((*MODEL_FREE, "mtp") if word == "none" else (implied,))):
+    draftless = (*MODEL_FREE, *filter(may_be_in_target, METHODS))
+    if method not in (None, "auto", *(draftless if word == "none" else (implied,))):
         raise SettingError(draft.name["path"].key, f"is {word}, but the method is {method}.")
     return (method or implied) if word == "none" else implied
 
@@ -151,7 +152,7 @@ def _check_without_draft(
     method: str, given: Values, file: Layer | None, overrides: Layer, target: ModelSettings
 ) -> None:
     recommended = recommended_draft(target.ref)
-    if method in HEAD_METHODS and method != "mtp":  # whose layers may be in the target's file
+    if method in HEAD_METHODS and not may_be_in_target(method):
         raise SettingError(given["method"].key, f"is {method}, but no head is given as the draft model.")
     if method == "draft_model":
         hint = f" For {target.ref.name}, try {recommended.name}." if recommended else ""

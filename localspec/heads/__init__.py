@@ -1,14 +1,22 @@
-"""Learned drafters: small networks that read the target's hidden states."""
+"""Learned drafters: small networks that read the target's hidden states.
 
-from importlib import import_module
+These are the entry points. Each method has one module, which `config.head_methods` names.
+"""
+
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from localspec.config.head_methods import HEAD_METHODS, may_be_in_target
-from localspec.drafters.heads.base import Head
-from localspec.models.gate import judge, require_runnable
-from localspec.models.heads.detect import ORDINARY, identify
-from localspec.models.heads.resolve import obtain, resolve_head
+from localspec.engine.header import Header, read_header
+from localspec.errors import IncompatibleError, ModelFileError
+from localspec.heads import detect
+from localspec.heads.base import Head, method_named
+from localspec.heads.detect import ORDINARY, identify
+from localspec.heads.resolve import obtain, resolve_head
+from localspec.models import gate
+from localspec.models.fetch import local_path
+from localspec.models.ref import ModelRef
 
 if TYPE_CHECKING:
     from localspec.engine.knobs import Knobs
@@ -18,6 +26,55 @@ __all__ = [
     "ORDINARY", "Head", "identify", "judge", "may_be_in_target", "obtain", "open_head", "require_runnable",
     "resolve_head", "target_needs",
 ]  # fmt: skip
+
+_ARCHITECTURES = {*detect.HEAD_ARCHITECTURES, "dflash"}  # that one is a head too, but cannot run here
+
+
+def judge(target: ModelRef, draft: ModelRef | None, method: str | None = None) -> gate.Verdict:
+    """The gate's verdict on this target, and on this draft or head. `method` is the one stated, if any.
+
+    Nothing is downloaded, so judge again after `fetch`. A damaged file raises `ModelFileError`.
+    """
+    header, draft_header = _header(target), _header(draft)
+    facts = _facts(target, header)
+    if not (alone := gate.judge(facts)).ok:
+        return alone
+    if draft is None:
+        if not (method and may_be_in_target(method)):
+            return alone
+        problem = header and detect.own_layers_problem(method, header, target.name)
+        return gate.Verdict(False, problem) if problem else gate.judge_own_layers(facts, method)
+    try:
+        found = identify(draft, None if method == "auto" else method)
+    except IncompatibleError as error:
+        return gate.Verdict(False, str(error))
+    if found.method == ORDINARY:
+        return gate.judge(facts, _facts(draft, draft_header))
+    problem = facts.architecture and detect.target_problem(found.method, facts.architecture, target.name)
+    if problem := problem or (header and detect.head_problem(found, draft.name, header)):
+        return gate.Verdict(False, problem)
+    return gate.judge_head(facts, draft, found.method, present=bool(found.header or found.checkpoint))
+
+
+def require_runnable(path: Path) -> None:
+    """Raise `ModelFileError` unless the file can generate text, with or without speculation."""
+    header = read_header(path)
+    head = header.architecture if header.architecture in _ARCHITECTURES else None
+    if problem := gate.cannot_run(header.architecture, header, head, detect.of_header(header) != ORDINARY):
+        raise ModelFileError(f"{path} {problem}.")
+
+
+def _header(ref: ModelRef | None) -> Header | None:
+    return read_header(path) if ref and (path := local_path(ref)) else None
+
+
+def _facts(ref: ModelRef, header: Header | None) -> gate.Facts:
+    facts = gate.Facts(ref, header)
+    if facts.architecture in _ARCHITECTURES:
+        return replace(facts, head=facts.architecture)
+    if facts.architecture is None and (found := identify(ref)).certain and found.method != ORDINARY:
+        return replace(facts, head=found.method)
+    return replace(facts, layers_only=header is not None and detect.of_header(header) != ORDINARY)
 
 
 class TargetNeeds(NamedTuple):
@@ -35,5 +92,4 @@ def target_needs(method: str, head: Path, target: Path) -> TargetNeeds:
 
 def open_head(method: str, path: Path, target: "LlamaModel", knobs: "Knobs") -> Head:
     """Load a file from `resolve_head`, on the engine's thread."""
-    head: Head = import_module(f"localspec.drafters.heads.{method}").open_head(path, target, knobs)
-    return head
+    return method_named(method).open_head(path, target, knobs)

@@ -14,10 +14,9 @@ from urllib.parse import quote
 
 from localspec import storage
 from localspec.errors import ModelFileError
-from localspec.models.heads.files import WEIGHT_SUFFIXES
 from localspec.models.progress import Progress, exclusive
 from localspec.models.quants import CONVERSION_DEFAULT
-from localspec.models.ref import ModelRef
+from localspec.models.ref import WEIGHT_SUFFIXES, ModelRef
 
 FORMAT_VERSION = 1
 HEAD_SUFFIX = ".head.gguf"  # a head has one such file for each target

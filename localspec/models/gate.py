@@ -1,15 +1,12 @@
-"""Decides, without loading weights, whether a model can run and whether a pair can speculate."""
+"""The gate: whether a model can run and whether a pair can speculate, decided without loading weights.
+
+It knows no head. `localspec.heads.judge` finds the facts about those, and passes them in.
+"""
 
 from dataclasses import dataclass
-from pathlib import Path
 
-from localspec.engine.header import Header, read_header
-from localspec.errors import IncompatibleError, ModelFileError
+from localspec.engine.header import Header
 from localspec.models import vocabulary
-from localspec.models.fetch import local_path
-from localspec.models.heads import fit
-from localspec.models.heads.detect import ORDINARY, Draft, identify, of_header
-from localspec.models.heads.files import HEAD_ARCHITECTURES
 from localspec.models.ref import ModelRef
 
 # llama.cpp can be asked about these only with the weights loaded: it gives them no KV cache.
@@ -18,7 +15,7 @@ _NOT_GENERATORS = {
     "eurobert", "gemma-embedding", "gemma-embedding2", "llama-embed", "wavtokenizer-dec", "clef", "kokoro",
     "tiny-voca",
 }  # fmt: skip
-_DRAFT_HEADS = {*HEAD_ARCHITECTURES, "dflash"}
+_IS_HEAD = "is a draft head ({}), which cannot run as a model of its own"
 _MAX_LAYERS = 512  # llama.cpp aborts beyond this
 
 
@@ -30,9 +27,13 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class _Facts:
+class Facts:
+    """What is known of a model."""
+
     ref: ModelRef
     header: Header | None  # None until the model is downloaded
+    head: str | None = None  # the architecture or method that shows it to be a head
+    layers_only: bool = False  # it holds a model's MTP layers without the model
 
     @property
     def architecture(self) -> str | None:
@@ -50,27 +51,18 @@ class _Facts:
         return f"{self.ref.name} ({self.architecture})" if self.architecture else self.ref.name
 
 
-def judge(target: ModelRef, draft: ModelRef | None, method: str | None = None) -> Verdict:
-    """Can this target speculate, and with this draft or head? `method` is the one stated, if any.
+def judge(target: Facts, draft: Facts | None = None) -> Verdict:
+    """Whether this target can speculate, and with this draft model.
 
-    Nothing is downloaded. A model that is not present is judged by what the registry records, and passes
-    where nothing is recorded. So judge again after `fetch`. A damaged file raises `ModelFileError`.
+    A model that is not present is judged by what the registry records, and passes where nothing is recorded.
     """
-    models = [_facts(ref) for ref in (target, draft) if ref]
-    if problem := _cannot_speculate(models[0]):
-        return Verdict(False, f"The target {target.name} {problem}.")
-    try:
-        found = identify(draft, None if method == "auto" else method) if draft else None
-    except IncompatibleError as error:
-        return Verdict(False, str(error))
-    if draft and found and found.method != ORDINARY:
-        return _judge_head(models[0], draft, found)
-    if not draft and method == "mtp":
-        return _judge_mtp_layers(models[0])
-    if draft and (problem := _cannot_speculate(models[1])):
-        return Verdict(False, f"The draft {draft.name} {problem}.")
-    if len(models) == 2 and (difference := _vocabulary_difference(*models)):
-        return Verdict(False, f"The tokenizers of {target} and {draft} differ: {difference}.")
+    models = [model for model in (target, draft) if model]
+    if problem := _cannot_speculate(target):
+        return Verdict(False, f"The target {target.ref.name} {problem}.")
+    if draft and (problem := _cannot_speculate(draft)):
+        return Verdict(False, f"The draft {draft.ref.name} {problem}.")
+    if draft and (difference := _vocabulary_difference(target, draft)):
+        return Verdict(False, f"The tokenizers of {target.ref} and {draft.ref} differ: {difference}.")
 
     pair = f"{models[0]} can speculate" + "".join(f" with {model}" for model in models[1:])
     absent = [model for model in models if model.header is None]
@@ -81,48 +73,33 @@ def judge(target: ModelRef, draft: ModelRef | None, method: str | None = None) -
     return Verdict(True, f"{pair}{': their tokenizers match' if draft else ''}.")
 
 
-def require_runnable(path: Path) -> None:
-    """Raise `ModelFileError` unless the file can generate text, with or without speculation."""
-    header = read_header(path)
-    if problem := _cannot_run(header.architecture, header):
-        raise ModelFileError(f"{path} {problem}.")
-
-
 def _unknown(name: str) -> Verdict:
     return Verdict(True, f"Nothing is known yet about {name}. Pull it and check again.", known=False)
 
 
-def _judge_head(target: _Facts, ref: ModelRef, head: Draft) -> Verdict:
+def judge_head(target: Facts, ref: ModelRef, method: str, *, present: bool) -> Verdict:
+    """The verdict on a head in which no misfit was found. `present`: its weights are on this machine."""
     if target.architecture is None:
         return _unknown(target.ref.name)
-    if problem := fit.target_problem(head.method, target.architecture, target.ref.name):
-        return Verdict(False, problem)
-    if target.header and (problem := fit.head_problem(head, ref.name, target.header)):
-        return Verdict(False, problem)
-    pair = f"{target} can speculate with the {head.method} head {ref.name}"
-    if target.header and (head.header or head.checkpoint):
+    pair = f"{target} can speculate with the {method} head {ref.name}"
+    if target.header and present:
         return Verdict(True, f"{pair}: no mismatch shows in their headers.")
     if not (ref.entry and ref.entry.architecture):
-        return _unknown(target.ref.name if head.header or head.checkpoint else ref.name)
-    if difference := _vocabulary_difference(target, _Facts(ref, None)):
+        return _unknown(target.ref.name if present else ref.name)
+    if difference := _vocabulary_difference(target, Facts(ref, None)):
         return Verdict(False, f"The tokenizers of {target.ref} and {ref} differ: {difference}.")
     return Verdict(True, f"{pair}, going by the registry. The files are checked once downloaded.")
 
 
-def _judge_mtp_layers(target: _Facts) -> Verdict:
+def judge_own_layers(target: Facts, method: str) -> Verdict:
+    """The verdict on a head inside the target's file, in which no misfit was found."""
     if target.header is None:
         return _unknown(target.ref.name)
-    if problem := fit.mtp_layers_problem(target.header, target.ref.name):
-        return Verdict(False, problem)
-    return Verdict(True, f"{target} can speculate with its own MTP layers.")
+    return Verdict(True, f"{target} can speculate with its own {method.upper()} layers.")
 
 
-def _facts(ref: ModelRef) -> _Facts:
-    path = local_path(ref)
-    return _Facts(ref, read_header(path) if path else None)
-
-
-def _cannot_run(architecture: str, header: Header | None) -> str | None:
+def cannot_run(architecture: str, header: Header | None, head: str | None, layers_only: bool) -> str | None:
+    """Why a model cannot generate text, as the rest of a sentence. The arguments are those of `Facts`."""
     from localspec.engine import probe
 
     metadata = header.metadata if header else {}
@@ -132,8 +109,8 @@ def _cannot_run(architecture: str, header: Header | None) -> str | None:
         return f"is an {metadata['general.type']} file, not a language model"
     if not architecture:
         return "names no architecture, so it is not a language model"
-    if architecture in _DRAFT_HEADS:
-        return f"is a draft head ({architecture}), which cannot run as a model of its own"
+    if head:
+        return _IS_HEAD.format(head)
     traits = probe.traits(architecture)
     if traits is None:
         return f"has the architecture {architecture[:64]!r}, which this llama.cpp does not know"
@@ -147,7 +124,7 @@ def _cannot_run(architecture: str, header: Header | None) -> str | None:
         return None
     if not header.tensors:
         return "holds no weights"
-    if of_header(header) == "mtp":
+    if layers_only:
         return "holds only MTP layers, which cannot run as a model of their own"
     layers = metadata.get(f"{architecture}.block_count")
     if not isinstance(layers, int) or not 0 < layers <= _MAX_LAYERS:
@@ -157,16 +134,12 @@ def _cannot_run(architecture: str, header: Header | None) -> str | None:
     return None
 
 
-def _cannot_speculate(model: _Facts) -> str | None:
+def _cannot_speculate(model: Facts) -> str | None:
     from localspec.engine import probe
 
     if model.architecture is None:
-        found = identify(model.ref)
-        is_head = found.certain and found.method != ORDINARY
-        return (
-            f"is a draft head ({found.method}), which cannot run as a model of its own" if is_head else None
-        )
-    if problem := _cannot_run(model.architecture, model.header):
+        return model.head and _IS_HEAD.format(model.head)
+    if problem := cannot_run(model.architecture, model.header, model.head, model.layers_only):
         return problem
     traits = probe.traits(model.architecture)
     if traits and (traits.hybrid or traits.recurrent):
@@ -178,7 +151,7 @@ def _cannot_speculate(model: _Facts) -> str | None:
     return None
 
 
-def _vocabulary_difference(target: _Facts, draft: _Facts) -> str | None:
+def _vocabulary_difference(target: Facts, draft: Facts) -> str | None:
     if target.header and draft.header:
         return vocabulary.first_difference(target.header, draft.header)
     ours, theirs = (model.ref.entry.tokenizer if model.ref.entry else None for model in (target, draft))

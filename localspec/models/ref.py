@@ -9,10 +9,10 @@ from typing import Literal
 
 from localspec.errors import ConfigError, ModelFileError, did_you_mean
 from localspec.models import external, registry
-from localspec.models.heads.files import WEIGHT_SUFFIXES
 from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, is_quant, model_files, parse_quant
 from localspec.models.registry import Entry, Source
 
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")  # of checkpoints; the rest are PyTorch's
 DEFAULT_MODEL = "smollm2_1_7b"
 
 Origin = Literal["registry", "hub", "file", "folder", "lmstudio", "ollama"]

@@ -10,10 +10,9 @@ from localspec.engine.header import read_header, shard_names
 from localspec.errors import InputError, ModelFileError, StorageError
 from localspec.models import cache, converted, external, registry
 from localspec.models.fetch import local_path
-from localspec.models.heads.files import WEIGHT_SUFFIXES
 from localspec.models.progress import silent
 from localspec.models.quants import choose_file, model_files, quant_of
-from localspec.models.ref import ModelRef, resolve
+from localspec.models.ref import WEIGHT_SUFFIXES, ModelRef, resolve
 from localspec.models.registry import Entry, Source
 
 _OWNERS = {"lmstudio": "LM Studio", "ollama": "Ollama"}

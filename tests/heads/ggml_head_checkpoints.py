@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tiny import N_VOCAB
 
-from localspec.models.heads.checkpoint import HeadCheckpoint
+from localspec.heads.checkpoint import HeadCheckpoint
 
 WIDTH = 256
 
@@ -37,7 +37,7 @@ class Saved:
 
     def convert(self, folder, target):
         out = folder / "head.gguf"
-        converter = import_module(f"localspec.models.heads.{self.method}")
+        converter = import_module(f"localspec.heads.{self.method}")
         converter.convert(HeadCheckpoint(self.save(folder), "the-head"), target, out)
         return out
 

@@ -15,7 +15,7 @@ from localspec.engine.protocol import Part
 def opened(method, path, target_path, slots=1, **knobs):
     target = LlamaModel(target_path, Knobs(n_threads=1), slots=slots)
     try:
-        head = import_module(f"localspec.drafters.heads.{method}").open_head(path, target, Knobs(**knobs))
+        head = import_module(f"localspec.heads.{method}").open_head(path, target, Knobs(**knobs))
         try:
             yield head, target
         finally:

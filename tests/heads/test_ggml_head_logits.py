@@ -7,10 +7,10 @@ from ggml_head_driver import Reply, Spy, opened, random_tokens, states_of
 from ggml_head_reference import TOLERANCE, distance, reference_logits, target_matrix
 from tiny import N_VOCAB
 
-from localspec.drafters.heads.eagle import KEPT_STATES
-from localspec.engine.heads.output import RESCORED
+from localspec.engine.heads.network import RESCORED
 from localspec.engine.kernels.binding import Hook
 from localspec.errors import CancelledError
+from localspec.heads.eagle.drafter import KEPT_STATES
 
 _SHORT = {"factor": 8.0, "original_max_position_embeddings": 32}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_SHORT}

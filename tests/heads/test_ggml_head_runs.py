@@ -43,7 +43,7 @@ def plain_outcomes(tiny):
 def test_output_equals_plain_and_the_head_gets_the_right_states(
     make, shape, plain_outcomes, tiny, tmp_path, monkeypatch
 ):
-    from localspec.drafters.heads.on_ggml import HeadDrafter
+    from localspec.heads.on_ggml import HeadDrafter
 
     saved, (fields, slots), guessed, guess = make(), SHAPES[shape], [], HeadDrafter.guess
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from localspec.errors import ModelFileError
+from localspec.heads import judge, require_runnable
 from localspec.models import registry
-from localspec.models.gate import judge, require_runnable
 from localspec.models.ref import recommended_draft, resolve
 
 

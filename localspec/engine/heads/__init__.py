@@ -1,1 +1,1 @@
-"""Medusa, MLP speculator and EAGLE networks, as ggml graphs that run on our kernels."""
+"""What heads need of llama.cpp: ggml graphs, contexts of their own, and the target's states."""

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -50,8 +50,9 @@ def convert(folder: Path, target: Path, quant: str, *, name: str, progress: Prog
         unquantised = partial if is_float else partial.with_suffix(".source.partial")
         try:
             with _understood(name):
-                _write_header(unquantised, architecture, metadata, tensors)
-            _write_tensors(unquantised, tensors, name, progress)
+                table = [(each.name, each.shape, dtype, _n_bytes(each, dtype)) for each, dtype in tensors]
+                write_header(unquantised, architecture, metadata, table)
+            append_tensors(unquantised, _encoded(tensors, name, progress))
             _check(unquantised, name)
             if not is_float:
                 what = f"Quantising {name} to {quant}"
@@ -98,9 +99,13 @@ def _n_bytes(tensor: Planned, dtype: str) -> int:
     return math.prod(tensor.shape) * ITEM_BYTES[dtype]
 
 
-def _write_header(
-    path: Path, architecture: str, metadata: dict[str, Any], tensors: list[tuple[Planned, str]]
+def write_header(
+    path: Path,
+    architecture: str,
+    metadata: dict[str, Any],
+    table: list[tuple[str, tuple[int, ...], str, int]],
 ) -> None:
+    """Start a GGUF file. `table` has each tensor's name, shape, type and size in bytes."""
     writer = gguf.GGUFWriter(path, architecture)
     adders: dict[type, Any] = {
         bool: writer.add_bool,
@@ -111,9 +116,9 @@ def _write_header(
     }
     for key, value in metadata.items():
         adders[type(value)](key, value)
-    for tensor, dtype in tensors:
+    for name, shape, dtype, n_bytes in table:
         kind = gguf.GGMLQuantizationType[dtype]
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), _n_bytes(tensor, dtype), kind)
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), n_bytes, kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -122,20 +127,32 @@ def _write_header(
         writer.close()
 
 
-def _write_tensors(path: Path, tensors: list[tuple[Planned, str]], name: str, progress: Progress) -> None:
-    done, total = 0, sum(_n_bytes(*pair) for pair in tensors)
+def append_tensors(path: Path, tensors: Iterable[Iterable[NDArray[Any]]]) -> None:
+    """Finish a GGUF file with the tensors of its table, each in pieces."""
     with path.open("ab") as file:
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-        for tensor, dtype in tensors:
-            for chunk in tensor.chunks():
-                values = _encode(chunk, dtype)
-                if not np.isfinite(chunk if dtype == "BF16" else values).all():
-                    raise ModelFileError(
-                        f"Cannot convert {name}: {tensor.name} has values that are not finite in {dtype}."
-                    )
-                done += file.write(values.tobytes())
+        for chunks in tensors:
             file.write(bytes(-file.tell() % _ALIGNMENT))
-            progress(f"Converting {name}", done, total)
+            file.writelines(chunk.tobytes() for chunk in chunks)
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+
+
+def _encoded(
+    tensors: list[tuple[Planned, str]], name: str, progress: Progress
+) -> Iterator[Iterator[NDArray[Any]]]:
+    def chunks(tensor: Planned, dtype: str) -> Iterator[NDArray[Any]]:
+        for chunk in tensor.chunks():
+            values = _encode(chunk, dtype)
+            if not np.isfinite(chunk if dtype == "BF16" else values).all():
+                raise ModelFileError(
+                    f"Cannot convert {name}: {tensor.name} has values that are not finite in {dtype}."
+                )
+            yield values
+
+    done, total = 0, sum(_n_bytes(*pair) for pair in tensors)
+    for pair in tensors:
+        yield chunks(*pair)
+        done += _n_bytes(*pair)
+        progress(f"Converting {name}", done, total)
 
 
 def _encode(values: Floats, dtype: str) -> NDArray[Any]:

@@ -1,1 +1,0 @@
-"""Learned drafters: small networks that read the target's hidden states. One module for each method."""
