@@ -11,6 +11,8 @@ VALUE_LIMIT = 8 << 20  # characters, of a value that cannot be read in parts
 _BLOCK = 1 << 16
 # ijson drops the text that it has read only when a piece ends outside a string, as between two objects.
 _BETWEEN = re.compile(r'(?<=\})(?=\s*,\s*\{\s*")')
+# Python's json writes these for missing numbers. A quote after a letter cannot be inside a string.
+_NOT_A_NUMBER = re.compile(r'(?<=\w":)\s*(NaN|-?Infinity)\b')
 _MAX_ARRAYS = 8  # around a record
 _MAX_DEPTH = 500  # inside one
 
@@ -42,7 +44,7 @@ def records(file: TextIO, name: str, list_keys: Container[str]) -> Iterator[tupl
             in_value, in_part = in_value + len(text), in_part + len(text)
             try:
                 for piece in filter(None, _BETWEEN.split(text.lstrip("\ufeff"))):  # joined files keep marks
-                    parser.send(piece.encode())
+                    parser.send(_NOT_A_NUMBER.sub("null", piece).encode())
                 if begun and not text:
                     parser.close()
             except (ijson.JSONError, ValueError) as cause:

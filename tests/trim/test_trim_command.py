@@ -13,10 +13,9 @@ from typer.testing import CliRunner
 from localspec import Runner
 from localspec.cli.app import build_app
 from localspec.engine.header import read_header
-from localspec.trim import report as search
 from localspec.trim.cost import CACHED, Cost, count_flops
 from localspec.trim.counts import Counts
-from localspec.trim.report import trim_vocabulary
+from localspec.trim.report import choose, trim_vocabulary
 
 SPECIAL = [0, 1, 2, 3]
 
@@ -131,7 +130,7 @@ def test_the_scan_is_the_best_size_above_the_floor(no_optuna):
     )
     def check(counts, floor, weight):
         coverage, cost = curves(counts)
-        size = search.choose(coverage, cost, floor=floor, weight=weight, least=2, seed=0).size
+        size = choose(coverage, cost, floor=floor, weight=weight, least=2, seed=0).size
         values = [
             weight * covered + (1 - weight) * (1 - c) for covered, c in zip(coverage, cost, strict=True)
         ]
@@ -144,8 +143,8 @@ def test_the_scan_is_the_best_size_above_the_floor(no_optuna):
 def test_tpe_is_seeded_and_checked_against_the_scan(monkeypatch):
     zipf = curves(1 / np.arange(1, 50_000) ** 1.1)
     limits = {"floor": 0.6, "weight": 0.35, "least": 1}
-    first, again = (search.choose(*zipf, **limits, seed=1) for _ in range(2))
+    first, again = (choose(*zipf, **limits, seed=1) for _ in range(2))
     assert first == again and first.search == "tpe" and 0 <= first.tpe_shortfall < 1e-4
-    monkeypatch.setattr(search, "TRIALS", 1)
-    poor = search.choose(*zipf, **limits, seed=0)
+    monkeypatch.setattr("localspec.trim.report.TRIALS", 1)
+    poor = choose(*zipf, **limits, seed=0)
     assert poor.search == "scan" and poor.size == first.scan_size != poor.tpe_size

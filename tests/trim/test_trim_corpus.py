@@ -83,6 +83,12 @@ def test_numbers_and_joined_files_keep_their_values(tmp_path):
     assert read(tmp_path, text * 2) == ["f\n" + json.dumps(call["arguments"])] * 2
 
 
+@pytest.mark.parametrize("number", ["nan", "inf", "-inf"])
+def test_a_missing_number_as_python_writes_it_is_passed_over(tmp_path, number):
+    reply = '{"score": NaN}'
+    assert read(tmp_path, lines([{"score": float(number), "text": reply}])) == [reply]
+
+
 def test_plain_text_loses_nothing(tmp_path):
     text = "{not json}\n" + "word " * 3000 + "x" * 9000 + "\n  last"
     passages = read(tmp_path, text, "notes")
@@ -107,7 +113,7 @@ def test_cutting_keeps_the_text(text, size):
         ('{"messages": [{"role": "assistant", "content": 3}]}', "a message's content must be"),
         ('{"messages": [{"role": "assistant"}]}', "a message by the assistant needs"),
         ('{"question": "a"}', "needs an object with"),
-        ('{"text": "a", "score": NaN}', "not valid JSON"),
+        ('{"text": "a", "scores": [NaN]}', "not valid JSON"),
         ('{"text": "a" é}', "not valid JSON"),
         pytest.param('{"a": ' + "1" * 5000 + "}", "not valid JSON", id="huge number"),
         ("7", "needs an object with"),
