@@ -37,17 +37,12 @@ class RequestMaker:
             grammar = self._grammars.lark(parser.grammar, "tools" if functions else str(options.constraint))
         else:
             grammar = self._grammars.for_options(options)
+        vocabulary, length, exact = self._vocabulary, self._context_length, self._exact
         request = Request(
-            encoded.tokens,
-            options,
-            self._vocabulary,
-            self._context_length,
-            exact=self._exact,
-            grammar=grammar,
-            parser=parser,
+            encoded.tokens, options, vocabulary, length, exact=exact, grammar=grammar, parser=parser
         )
         if options.prediction:
-            request.sampler.prediction = self._vocabulary.continuation(options.prediction)
+            request.sampler.prediction = vocabulary.continuation(options.prediction)
         return request
 
     def _parser(
@@ -71,7 +66,6 @@ def _checked(grammars: Grammars, functions: str) -> list[Function]:
     checked = []
     for function in json.loads(functions):
         expression = grammars.check_schema(arguments_schema(function), f"tools ({function['name']})")
-        checked.append(
-            {"name": function["name"], "parameters": json.loads(expression.removeprefix("%json "))}
-        )
+        parameters = json.loads(expression.removeprefix("%json "))
+        checked.append({"name": function["name"], "parameters": parameters})
     return checked

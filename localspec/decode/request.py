@@ -137,8 +137,7 @@ class Transcript:
 
     def __init__(self, stops: Iterable[str], parser: ReplyParser | None) -> None:
         self._stream, self._parser = TextStream(stops), parser
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
+        self.text = self.reasoning = ""
         self._calls: list[tuple[str, str, list[str]]] = []
 
     @property
@@ -169,17 +168,9 @@ class Transcript:
                 deltas[index] = ToolCallDelta(index, so_far.id, so_far.name, so_far.arguments + part)
         if final:
             text += self._stream.flush()
-        self._text.append(text)
-        self._reasoning.append(reasoning)
+        self.text += text
+        self.reasoning += reasoning
         return text, reasoning, list(deltas.values())
-
-    @property
-    def text(self) -> str:
-        return "".join(self._text)
-
-    @property
-    def reasoning(self) -> str:
-        return "".join(self._reasoning)
 
     @property
     def tool_calls(self) -> list[ToolCall]:

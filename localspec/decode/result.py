@@ -47,12 +47,9 @@ class Logprob:
     piece: bytes = b""  # the token's bytes; `text` has U+FFFD for part of a character
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "token_id": self.token_id,
-            "text": self.text,
-            "logprob": self.logprob,
-            "top": [{"token_id": t.token_id, "text": t.text, "logprob": t.logprob} for t in self.top],
-        }
+        entries = self, *self.top
+        own, *top = ({"token_id": e.token_id, "text": e.text, "logprob": e.logprob} for e in entries)
+        return {**own, "top": top}
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ class Calibration:
         """
         voters = len(guesses) - bool(costly) - ("grammar" in guesses)
         free = "free beside costly" if costly else "free", 1 / max(voters, 1)
+        roles = {"grammar": ("grammar", 1.0), costly: ("costly", 1.0)}
         odds = {name: log_odds(guess.confidence) for name, guess in guesses.items()}
         found: dict[int, Candidate] = {}
         for backer in sorted(odds, key=odds.__getitem__, reverse=True):
@@ -65,9 +66,7 @@ class Calibration:
                 continue
             features: Features = {}
             for name, guess in guesses.items():
-                role, share = (
-                    ("costly", 1.0) if name == costly else (name, 1.0) if name == "grammar" else free
-                )
+                role, share = roles.get(name, free)
                 term = 0 if guess.token == token else 2
                 features[name, role, term], features[name, role, term + 1] = share, share * odds[name]
             found[token] = Candidate(token, self._chance(features), backer, features)
@@ -89,17 +88,17 @@ class Calibration:
             spread = sum(variances[key] * x * x for key, x in candidate.features.items())
             step = ((candidate.token == truth) - chance) / (1 + max(curvature, _LEAST_CURVATURE) * spread)
             for key, x in candidate.features.items():
-                self._weights[key] = (
-                    self._weights.get(key, _PRIOR[key[1]][key[2]]) + variances[key] * x * step
-                )
+                self._weights[key] = self._weight(key) + variances[key] * x * step
                 shrunk = variances[key] * (1 - variances[key] * curvature * x * x / (1 + curvature * spread))
                 self._variances[key] = max(shrunk, _LEAST_VARIANCE * _PRIOR_VARIANCE[key[2]])
 
+    def _weight(self, key: tuple[str, str, int]) -> float:
+        return self._weights.get(key, _PRIOR[key[1]][key[2]])
+
     def _chance(self, features: Features) -> float:
-        return sigmoid(sum(self._weights.get(key, _PRIOR[key[1]][key[2]]) * x for key, x in features.items()))
+        return sigmoid(sum(self._weight(key) * x for key, x in features.items()))
 
     def trust(self, costly: str) -> float:
         """The log-odds by which a fairly sure guess of this drafter has proved better than was assumed."""
-        prior = _PRIOR["costly"]
-        changes = (self._weights.get((costly, "costly", term), prior[term]) - prior[term] for term in (0, 1))
+        changes = (self._weight((costly, "costly", term)) - _PRIOR["costly"][term] for term in (0, 1))
         return sum(change * x for change, x in zip(changes, (1.0, _SURE_ODDS), strict=True))

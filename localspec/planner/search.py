@@ -100,9 +100,7 @@ class Planner:
     ) -> None:
         """Fill in each slot's draft. `reading` shares the pass; `load` counts all running requests."""
         limits = self.limits
-        now = self._round = _Round(
-            self._clock(), len(requests), resting=bool(limits.busy and load >= limits.busy)
-        )
+        now = self._round = _Round(self._clock(), len(requests), bool(limits.busy and load >= limits.busy))
         now.reading = sum(len(part.tokens) for part in reading)
         now.cached = sum(len(request.tokens) - 1 for request in requests.values()) // max(len(requests), 1)
         overdue = limits.adaptive and self._rounds_since_plain >= _PLAIN_EVERY and self._gain() < _CLEAR_GAIN
