@@ -98,10 +98,7 @@ def test_recorded_facts_refuse_before_any_download(monkeypatch, verdicts):
 
 def test_a_download_is_judged_again_from_its_file(tiny, monkeypatch, verdicts):
     def download(ref, progress):
-        if ref.path:
-            return ref.path
-        for module in ("session.plan", "models.gate"):
-            monkeypatch.setattr(f"localspec.{module}.local_path", lambda ref: ref.path or tiny("mamba"))
+        monkeypatch.setattr("localspec.models.cache.find_gguf", lambda *_: tiny("mamba"))
         return tiny("mamba")
 
     monkeypatch.setattr(planning, "fetch", download)
