@@ -20,12 +20,13 @@ import localspec
 WIDTH = 32
 SENTENCE = "Hello world, the quick brown fox jumps over the lazy dog"
 INPUTS, STORED = TARGET.parent, RECORDED / "stored"
-TOOL_TEMPLATE = (
+TEMPLATE = (
     "{% if tools %}<tools>{{ tools | tojson }}</tools> Call with <tool_call></tool_call>.{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for call in m.tool_calls or [] %}"
     '<tool_call>\n{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}'
     "\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n"
+    "{% if enable_thinking %}<think>\n{% endif %}{% endif %}{# </think> #}"
 )
 
 
@@ -35,7 +36,7 @@ def write_inputs():
     from hf_checkpoints import write_checkpoint
     from tiny import write_model
 
-    sizes = {"n_embd": WIDTH, "n_head": 1, "n_head_kv": 1, "chat_template": TOOL_TEMPLATE}
+    sizes = {"n_embd": WIDTH, "n_head": 1, "n_head_kv": 1, "chat_template": TEMPLATE}
     write_model(
         TARGET, quant="q8_0", n_layer=6, n_ff=320, **sizes
     )  # large enough for `auto` to take the draft

@@ -25,6 +25,7 @@ import localspec
 from localspec.bench import plots
 
 HELLO = [{"role": "user", "content": "Hello"}]
+_WORD = 354  # the token " quick"
 _PROTOCOLS = "__enter__ __exit__ __aenter__ __aexit__ __iter__ __next__ __aiter__ __anext__"
 _UNPROMISED = {"from_settings"}  # its docstring says so
 # The keys of these objects are data, such as tokens, tensor types and thread counts.
@@ -134,6 +135,7 @@ def outputs():
     timed = ("--prompts", "prompts.txt", "--repeats", 1)
     calls = {
         "run": ("run", "Hello", *brief, "--top-logprobs", 1),
+        "run, thinking": ("run", "Hello", *brief, "--enable-thinking", "--logit-bias", f"{_WORD}=100"),
         "check": ("check", *pair[:4]),
         "show": ("show", *pair),
         "show, a head": ("show", *pair[:3], RECORDED / "inputs" / "medusa", "--threads", 1),
@@ -268,6 +270,10 @@ def server():
         for name, stream in (("a tool call", False), ("a streamed tool call", True)):
             facts = _answer_facts(*ask(chat, body | {"stream": stream, "temperature": 0, "max_tokens": 200}))
             found[name] = {fact for fact in facts if "tool_calls" in fact}
+        body = needed[chat] | {"enable_thinking": True, "max_tokens": 4, "logit_bias": {_WORD: 100}}
+        for name, stream in (("reasoning", False), ("streamed reasoning", True)):
+            facts = _answer_facts(*ask(chat, body | {"stream": stream}))
+            found[name] = {fact for fact in facts if "reasoning" in fact}
         metrics = ask("/metrics")[1]
         found["metrics"] = {f"{n} is a {kind}" for n, kind in re.findall(r"# TYPE (\w+) (\w+)", metrics)} | {
             f"{name} by {label}"
