@@ -5,7 +5,7 @@ These are the entry points. Each method has one module, which `config.head_metho
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from localspec.config.head_methods import HEAD_METHODS, may_be_in_target
 from localspec.engine.header import Header, read_header
@@ -77,17 +77,10 @@ def _facts(ref: ModelRef, header: Header | None) -> gate.Facts:
     return replace(facts, layers_only=header is not None and detect.of_header(header) != ORDINARY)
 
 
-class TargetNeeds(NamedTuple):
-    """How a target must be loaded for a drafter."""
-
-    rows: int  # the fewest drafted rows that a pass must have room for
-    load_mtp: bool
-
-
-def target_needs(method: str, head: Path, target: Path) -> TargetNeeds:
-    """What the drafter in the file `head` needs of `target`. One that is no head needs nothing."""
+def target_needs(method: str, head: Path, target: Path) -> tuple[int, bool]:
+    """The fewest drafted rows that `target` must have room for, and whether to load its MTP layers."""
     rows = HEAD_METHODS[method].rows if method in HEAD_METHODS else 0
-    return TargetNeeds(rows, may_be_in_target(method) and head == target)
+    return rows, may_be_in_target(method) and head == target
 
 
 def open_head(method: str, path: Path, target: "LlamaModel", knobs: "Knobs") -> Head:

@@ -1,13 +1,13 @@
 """The contract of a head: the `Method` that each module provides, and the `Head` that it opens."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from localspec.drafters.base import CostlyDrafter
 from localspec.engine.header import Header
@@ -15,30 +15,47 @@ from localspec.errors import EngineError
 from localspec.heads.checkpoint import HeadCheckpoint
 
 if TYPE_CHECKING:
+    from localspec.engine.heads.context import HeadContext
+    from localspec.engine.heads.network import Network
     from localspec.engine.knobs import Knobs
     from localspec.engine.model import LlamaModel
 
 log = logging.getLogger("localspec")
 
 
-class Head(Protocol):
+class Head:
     """A learned drafter's weights, which the slots share. Only `interrupt` is safe from other threads."""
 
-    @property
-    def depth(self) -> int | None:
-        """The most tokens that it can predict; None if it has no limit."""
+    depth: int | None  # the most tokens that it can predict; None if it has no limit
+    _drafters: Sequence[CostlyDrafter]
+
+    def __init__(
+        self, engine: "Network | HeadContext", architecture: str, used: set[str] | None = None
+    ) -> None:
+        """`used`: the knobs that apply to it, if not all do."""
+        self._engine, self._architecture, self._used = engine, architecture, used
 
     def drafter(self, slot: int) -> CostlyDrafter:
-        """The drafter for one of the target's slots. Its name is the method's."""
+        """The drafter for a slot of the target: always the same, since it alone knows the slot's cache."""
+        return self._drafters[slot]
 
     def interrupt(self, on: bool = True) -> None:
         """While on, its work ends at once with CancelledError."""
+        self._engine.interrupt(on)
 
     def describe(self) -> dict[str, Any]:
         """What is loaded and the settings in force, as JSON values."""
+        return {
+            "path": str(self._engine.path),
+            "architecture": self._architecture,
+            "depth": self.depth,
+            "settings": self._engine.knobs.model_dump(mode="json", include=self._used),
+            "kernels": self._engine.kernel_paths(),
+        }
 
     def close(self) -> None:
         """Free it, before the target."""
+        self._engine.close()
 
 
 class Signs(NamedTuple):

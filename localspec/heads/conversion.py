@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from localspec import storage
 from localspec.engine import ggml
-from localspec.engine.heads.network import FORMAT, MOST_LAYERS
+from localspec.engine.heads.network import FORMAT, MOST_LAYERS, require_size
 from localspec.engine.heads.stored import Floats, encode, stored_tensors
 from localspec.errors import IncompatibleError, ModelFileError
 from localspec.heads.checkpoint import HeadCheckpoint
@@ -67,17 +67,10 @@ class Conversion:
         return ModelFileError(f"Cannot convert {self._checkpoint.name}: {problem}.")
 
     def require_width(self, width: int) -> None:
-        self._require("hidden size", width, self.width)
+        require_size(self._checkpoint.name, "hidden size", width, self._target_name, self.width)
 
     def require_vocabulary(self, size: int) -> None:
-        self._require("vocabulary size", size, self.n_vocab)
-
-    def _require(self, what: str, found: int, wanted: int) -> None:
-        if found != wanted:
-            raise IncompatibleError(
-                f"{self._checkpoint.name} is for a {what} of {found}, but {self._target_name} has {wanted}. "
-                "Use a head that was trained for this model."
-            )
+        require_size(self._checkpoint.name, "vocabulary size", size, self._target_name, self.n_vocab)
 
     def matrix_shape(self, name: str) -> tuple[int, int]:
         shape = self._shape(name)

@@ -164,8 +164,6 @@ def _stated_sizes(head: Draft) -> tuple[int, int]:
     for key in ("model", "transformer_layer_config"):  # vLLM's and the speculators library's nestings
         if isinstance(config.get(key), dict):
             config = config[key] | {name: value for name, value in config.items() if value is not None}
-    return _count(config, "target_hidden_size", "emb_dim", "hidden_size"), _count(config, "vocab_size")
-
-
-def _count(config: Mapping[str, Any], *keys: str) -> int:
-    return next((config[key] for key in keys if type(config.get(key)) is int and config[key] > 0), 0)
+    stated = {key: value for key, value in config.items() if type(value) is int and value > 0}
+    width = stated.get("target_hidden_size") or stated.get("emb_dim") or stated.get("hidden_size", 0)
+    return width, stated.get("vocab_size", 0)

@@ -1,8 +1,9 @@
 """Medusa (arXiv 2401.10774): from one hidden state, head i predicts the token i + 2 positions on."""
 
 import re
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,9 +11,7 @@ from numpy.typing import NDArray
 from localspec.engine.heads.graph import Graph
 from localspec.engine.heads.network import FORMAT, MOST_LAYERS, Network
 from localspec.engine.heads.stored import Floats
-from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
-from localspec.heads.base import Evidence, Head, Method, Signs
+from localspec.heads.base import Evidence, Method, Signs
 from localspec.heads.checkpoint import HeadCheckpoint
 from localspec.heads.conversion import Conversion
 from localspec.heads.on_ggml import GgmlHead, HeadDrafter
@@ -120,34 +119,18 @@ class Medusa:
         return self._network.project("output" if self._shared_output else f"head.{head}.output", state)
 
 
-class MedusaDrafter(HeadDrafter):
+class MedusaDrafter(HeadDrafter[Medusa]):
     """The drafter. Each head reads only the last verified state, so one serves a whole depth."""
 
-    def __init__(self, network: Network, medusa: Medusa) -> None:
-        super().__init__(network)
-        self._medusa, self.depth = medusa, medusa.depth
-        self._by_depth: dict[int, Floats] = {}
-
     def logits(self, tokens: list[int], pending: list[int]) -> Floats:
-        depth = len(pending)
-        if depth not in self._by_depth:
-            self._by_depth[depth] = self._medusa.logits(depth, self._state)
-        return self._by_depth[depth]
+        depth = (len(pending),)
+        if depth not in self._nodes:
+            self._nodes[depth] = self._layers.logits(len(pending), self._state)
+        return cast(Floats, self._nodes[depth])
 
     def _missing(self, pending: list[int]) -> int:
         return 1
 
-    def _forget_round(self) -> None:
-        self._by_depth.clear()
 
-
-def open_head(path: Path, target: LlamaModel, knobs: Knobs) -> Head:
-    return GgmlHead(path, "medusa", target, knobs, _drafters)
-
-
-def _drafters(network: Network, slots: int) -> list[MedusaDrafter]:
-    medusa = Medusa(network)
-    return [MedusaDrafter(network, medusa) for _ in range(slots)]
-
-
+open_head = partial(GgmlHead, "medusa", Medusa, MedusaDrafter)
 METHOD = Method(_evidence, open_head, convert, FORMAT, stated_sizes=_stated_sizes)

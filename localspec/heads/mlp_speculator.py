@@ -1,6 +1,7 @@
 """The MLP speculator (arXiv 2404.19124): each stage mixes the last state with a token's embedding."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,7 @@ from numpy.typing import NDArray
 from localspec.engine.heads.graph import Graph
 from localspec.engine.heads.network import FORMAT, MOST_LAYERS, Network
 from localspec.engine.heads.stored import Floats
-from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
-from localspec.heads.base import Evidence, Head, Method, Signs
+from localspec.heads.base import Evidence, Method, Signs
 from localspec.heads.checkpoint import HeadCheckpoint
 from localspec.heads.conversion import Conversion
 from localspec.heads.on_ggml import GgmlHead, HeadDrafter
@@ -103,37 +102,21 @@ class MlpSpeculator:
         return self._network.project(f"blk.{0 if self._tied else stage}.output", state)
 
 
-class MlpDrafter(HeadDrafter):
+class MlpDrafter(HeadDrafter[MlpSpeculator]):
     """The drafter. Stage n reads the last verified state and n + 1 tokens after it."""
-
-    def __init__(self, network: Network, speculator: MlpSpeculator) -> None:
-        super().__init__(network)
-        self._speculator, self.depth = speculator, speculator.depth
-        self._nodes: dict[tuple[int, ...], Floats] = {}  # the state after each branch of this round
 
     def logits(self, tokens: list[int], pending: list[int]) -> Floats:
         state = self._state
         for stage, token in enumerate((tokens[-1], *pending)):
             branch = tuple(pending[:stage])
             if branch not in self._nodes:
-                self._nodes[branch] = self._speculator.advance(stage, state, token)
+                self._nodes[branch] = self._layers.advance(stage, state, token)
             state = self._nodes[branch]
-        return self._speculator.logits(len(pending), state)
+        return self._layers.logits(len(pending), state)
 
     def _missing(self, pending: list[int]) -> int:
         return sum(tuple(pending[:stage]) not in self._nodes for stage in range(len(pending) + 1))
 
-    def _forget_round(self) -> None:
-        self._nodes.clear()
 
-
-def open_head(path: Path, target: LlamaModel, knobs: Knobs) -> Head:
-    return GgmlHead(path, "mlp_speculator", target, knobs, _drafters)
-
-
-def _drafters(network: Network, slots: int) -> list[MlpDrafter]:
-    speculator = MlpSpeculator(network)
-    return [MlpDrafter(network, speculator) for _ in range(slots)]
-
-
+open_head = partial(GgmlHead, "mlp_speculator", MlpSpeculator, MlpDrafter)
 METHOD = Method(_evidence, open_head, convert, FORMAT)

@@ -5,11 +5,11 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from localspec.drafters.base import CostlyDrafter, Guess
+from localspec.drafters.base import Guess
 from localspec.engine.heads.network import Network
 from localspec.engine.heads.stored import Floats
 from localspec.engine.heads.taps import FinalTap
@@ -17,7 +17,7 @@ from localspec.engine.knobs import Knobs
 from localspec.engine.model import LlamaModel
 from localspec.engine.protocol import States
 from localspec.errors import EngineError, ModelFileError
-from localspec.heads.base import LearnedDrafter
+from localspec.heads.base import Head, LearnedDrafter
 from localspec.sampling.sampler import Sampler
 
 log = logging.getLogger("localspec")
@@ -25,12 +25,19 @@ log = logging.getLogger("localspec")
 _COMMON_KNOBS = ("n_threads", "context_length", "use_mlock")
 
 
-class HeadDrafter(LearnedDrafter):
-    """Drafts from the last verified state. A subclass that needs earlier ones extends `absorb`."""
+Layers = TypeVar("Layers")
 
-    depth: int | None = None
 
-    def __init__(self, network: Network) -> None:
+class HeadDrafter(LearnedDrafter, Generic[Layers]):
+    """A drafter that starts from the last verified state. One that needs earlier ones extends `absorb`.
+
+    layers: the method's network, which all slots share. peers: the drafters of all slots.
+    """
+
+    def __init__(self, network: Network, layers: Layers, peers: Sequence[Any]) -> None:
+        self._layers, self._peers = layers, peers
+        self.depth: int | None = getattr(layers, "depth", None)
+        self._nodes: dict[tuple[int, ...], Any] = {}  # what each branch has computed from the last state
         self.name, self.step_seconds = network.method, 0.0
         self._context_length = network.knobs.context_length
         self._state: Floats = np.zeros(network.width, np.float32)
@@ -44,18 +51,14 @@ class HeadDrafter(LearnedDrafter):
     def _missing(self, pending: list[int]) -> int:
         """How many tokens `logits` must read."""
 
-    @abstractmethod
-    def _forget_round(self) -> None:
-        """Drop what was computed from the last state."""
-
     def begin(self, prompt: Sequence[int]) -> None:
         self._position, self._failed = None, False
-        self._forget_round()
+        self._nodes.clear()
 
     def absorb(self, start: int, states: States) -> None:
         if len(states):
             self._state, self._position = states[-1], start + len(states) - 1
-            self._forget_round()
+            self._nodes.clear()
 
     def unread(self, tokens: list[int], pending: list[int]) -> int | None:
         if (
@@ -77,77 +80,58 @@ class HeadDrafter(LearnedDrafter):
         return None
 
 
-class GgmlHead:
+class GgmlHead(Head):
     """A `Head` on our own graphs.
 
-    make: from the network and the number of slots, a drafter for each.
-    every_row: whether they need the states of the whole prompt.
+    every_row: whether its drafters need the states of the whole prompt.
     more_knobs: those that apply beyond the common ones.
     """
 
     def __init__(
         self,
-        path: Path,
         method: str,
+        layers: Callable[[Network], Layers],
+        drafter: type[HeadDrafter[Layers]],
+        path: Path,
         target: LlamaModel,
         knobs: Knobs,
-        make: Callable[[Network, int], Sequence[HeadDrafter]],
         *,
         every_row: bool = False,
         more_knobs: Sequence[str] = (),
     ) -> None:
-        self._used = {*_COMMON_KNOBS, *more_knobs}
-        if unused := [name for name in knobs.model_dump(exclude_defaults=True) if name not in self._used]:
+        used = {*_COMMON_KNOBS, *more_knobs}
+        if unused := [name for name in knobs.model_dump(exclude_defaults=True) if name not in used]:
             log.warning("The %s head has no use for the draft's %s.", method, " and ".join(unused))
-        inherited = {
-            "n_threads": knobs.n_threads or target.knobs.n_threads,
-            "context_length": knobs.context_length or target.context_length,
-        }
-        self._network = Network(path, method, target, knobs.model_copy(update=inherited))
+        unset = {"n_threads": target.knobs.n_threads, "context_length": target.context_length}
+        knobs = knobs.model_copy(update={name: getattr(knobs, name) or unset[name] for name in unset})
+        super().__init__(network := Network(path, method, target, knobs), method, used)
         try:
-            self._drafters = make(self._network, len(target.cached))
-            self.depth = self._drafters[0].depth
-            seconds = self._try_out()
+            shared, drafters = layers(network), list[HeadDrafter[Layers]]()
+            drafters += [drafter(network, shared, drafters) for _ in target.cached]
+            self._drafters, self.depth = drafters, drafters[0].depth
+            seconds = _try_out(drafters[0], network)
             target.tap = FinalTap(target, every_row=every_row)
         except BaseException:
             self.close()
             raise
-        for drafter in self._drafters:
-            drafter.step_seconds = seconds
-        if self._network.executor.hook.lock_failed:
+        for each in drafters:
+            each.step_seconds = seconds
+        if network.executor.hook.lock_failed:
             log.warning("use_mlock could not lock all of %s. Raise the locked-memory limit.", path.name)
 
-    def _try_out(self) -> float:
-        """Use every weight, which checks its shape and repacks it. Returns the seconds of one guess."""
-        drafter, tokens = self._drafters[0], [0, 0]
-        try:
-            for depths in (self.depth or 1, 1):
-                drafter.begin(tokens)
-                drafter.absorb(0, np.ones((1, self._network.width), np.float32))
-                started = time.perf_counter()
-                for depth in range(depths):
-                    drafter.logits(tokens, [0] * depth)
-        except EngineError as error:
-            raise ModelFileError(f"Cannot use the head {self._network.weights.path}. {error}") from error
-        seconds = time.perf_counter() - started
-        drafter.begin([])
-        return seconds
 
-    def drafter(self, slot: int) -> CostlyDrafter:
-        return self._drafters[slot]
-
-    def interrupt(self, on: bool = True) -> None:
-        self._network.interrupt(on)
-
-    def describe(self) -> dict[str, Any]:
-        network = self._network
-        return {
-            "path": str(network.weights.path),
-            "architecture": network.method,
-            "depth": self.depth,
-            "settings": network.knobs.model_dump(mode="json", include=self._used),
-            "kernels": network.kernel_paths(),
-        }
-
-    def close(self) -> None:
-        self._network.close()
+def _try_out(drafter: HeadDrafter[Any], network: Network) -> float:
+    """Use every weight, which checks its shape and repacks it. Returns the seconds of one guess."""
+    tokens = [0, 0]
+    try:
+        for depths in (drafter.depth or 1, 1):
+            drafter.begin(tokens)
+            drafter.absorb(0, np.ones((1, network.width), np.float32))
+            started = time.perf_counter()
+            for depth in range(depths):
+                drafter.logits(tokens, [0] * depth)
+    except EngineError as error:
+        raise ModelFileError(f"Cannot use the head {network.path}. {error}") from error
+    seconds = time.perf_counter() - started
+    drafter.begin([])
+    return seconds

@@ -6,11 +6,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from localspec.drafters.base import CostlyDrafter, Guess
+from localspec.drafters.base import Guess
 from localspec.engine.header import Array, Header
 from localspec.engine.heads.context import GraphKind, HeadContext
 from localspec.engine.knobs import Knobs
@@ -18,7 +18,7 @@ from localspec.engine.model import LlamaModel
 from localspec.engine.protocol import Logits, Part, States, Tap, common_prefix
 from localspec.errors import EngineError, ModelFileError
 from localspec.heads import gguf_checks as checks
-from localspec.heads.base import LearnedDrafter
+from localspec.heads.base import Head, LearnedDrafter
 from localspec.models.vocabulary import first_difference
 from localspec.sampling.sampler import Sampler
 
@@ -199,7 +199,7 @@ class CachedDrafter(FeedbackDrafter):
         return result
 
 
-class LlamaHead:
+class LlamaHead(Head):
     """A `Head` on a graph of llama.cpp's.
 
     Making one empties the target's first slot. A target takes one head in its life.
@@ -218,6 +218,7 @@ class LlamaHead:
         _check_tokens(header, target.header)
         self._target = target
         self._context = HeadContext(header, target, knobs, kind)
+        super().__init__(self._context, header.architecture)
         self.depth = self._context.heads if kind.heads > 1 else None
         try:
             target.tap = tap()
@@ -248,26 +249,9 @@ class LlamaHead:
             target.rollback(0)
         return min(seconds)
 
-    def drafter(self, slot: int) -> CostlyDrafter:
-        """Always the same one, since it alone knows what the slot's cache holds."""
-        return self._drafters[slot]
-
-    def interrupt(self, on: bool = True) -> None:
-        self._context.interrupt(on)
-
-    def describe(self) -> dict[str, Any]:
-        context = self._context
-        return {
-            "path": str(context.path),
-            "architecture": context.header.architecture,
-            "depth": self.depth,
-            "settings": context.knobs.model_dump(mode="json"),
-            "kernels": context.kernel_paths(),
-        }
-
     def close(self) -> None:
         self._target.tap = None
-        self._context.close()
+        super().close()
 
 
 def _check_tokens(head: Header, target: Header) -> None:

@@ -28,6 +28,14 @@ RESCORED = 32  # rows at most
 _NEAR = 8.0  # below the best logit: rows further down are not worth it
 
 
+def require_size(head: str, what: str, found: int, target: str, wanted: int) -> None:
+    if found != wanted:
+        raise IncompatibleError(
+            f"{head} is for a {what} of {found}, but {target} has {wanted}. "
+            "Use a head that was trained for this model."
+        )
+
+
 class Weights:
     """A converted head's file, checked against the target, mapped, and given to ggml as weights.
 
@@ -36,8 +44,7 @@ class Weights:
 
     def __init__(self, path: Path, method: str, *, target: str, width: int, n_vocab: int) -> None:
         header = read_header(path)
-        self.path, self.width, self.n_vocab = path, width, n_vocab
-        self._method, self._metadata = method, header.metadata
+        self.path, self._method, self._metadata = path, method, header.metadata
         if header.architecture != method:
             raise IncompatibleError(
                 f"{path.name} has the architecture {header.architecture!r}, so it is no {method} head."
@@ -49,11 +56,7 @@ class Weights:
             )
         sizes = (("hidden size", "embedding_length", width), ("vocabulary size", "vocab_size", n_vocab))
         for what, key, wanted in sizes:
-            if (found := self.count(key, 2**31)) != wanted:
-                raise IncompatibleError(
-                    f"{path.name} is for a {what} of {found}, but {target} has {wanted}. "
-                    "Use a head that was trained for this model."
-                )
+            require_size(path.name, what, self.count(key, 2**31), target, wanted)
         self.stored = stored_tensors(path)
         self.matrix_types = sorted({each.type for each in self.stored.values() if len(each.shape) == 2})
         self._tensors: dict[str, Tensor] = {}
@@ -155,7 +158,7 @@ class Network:
                 f"The method {method} needs our kernels, and {target.path.name} does not run on them here. "
                 "Use another method."
             )
-        self.method, self.knobs, self.n_vocab = method, knobs, target.n_vocab
+        self.path, self.method, self.knobs, self.n_vocab = path, method, knobs, target.n_vocab
         self.width: int = lib.llama_model_n_embd(target.handle)
         self.weights = Weights(path, method, target=target.path.name, width=self.width, n_vocab=self.n_vocab)
         self._token_map = self._read_token_map()

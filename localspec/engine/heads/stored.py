@@ -32,9 +32,6 @@ class Stored:
         """A matrix as [rows, bytes]."""
         return self.data.reshape(self.shape[0], -1)
 
-    def rows(self, start: int, stop: int) -> Floats:
-        return self.take(slice(start, stop))
-
     def take(self, rows: slice | NDArray[np.intp]) -> Floats:
         """These rows of a matrix, dequantised."""
         raw = self.raw()[rows]

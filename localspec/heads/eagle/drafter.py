@@ -2,15 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 from typing import NamedTuple
 
 from localspec.engine.heads.network import Network
 from localspec.engine.heads.stored import Floats
-from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
 from localspec.engine.protocol import States, common_prefix
-from localspec.heads.base import Head
 from localspec.heads.eagle.network import MOST_ROWS, Eagle, EagleCache
 from localspec.heads.on_ggml import GgmlHead, HeadDrafter
 
@@ -23,21 +20,20 @@ class _Node(NamedTuple):
     cells: tuple[int, ...]  # of its pending tokens
 
 
-class EagleDrafter(HeadDrafter):
+class EagleDrafter(HeadDrafter[Eagle]):
     """A drafter with a cell for each verified position whose state it was given, then this round's nodes.
 
     A position whose state never came is a gap that attention passes over.
-    peers: the drafters of all slots. A request starts from the one that has most of its prompt.
+    A request starts from the slot whose drafter has most of its prompt.
     """
 
     def __init__(self, network: Network, eagle: Eagle, peers: Sequence["EagleDrafter"]) -> None:
-        super().__init__(network)
-        self._eagle, self._cache, self._peers = eagle, EagleCache(eagle), peers
+        super().__init__(network, eagle, peers)
+        self._cache = EagleCache(eagle)
         self._tokens: list[int] = []  # of the request, as far as seen
         self._positions: list[int] = []  # of the verified cells, rising
         self._written = 0  # how many of those cells are filled
         self._states: list[Floats] = []  # of the last of those cells, including all that are not filled
-        self._nodes: dict[tuple[int, ...], _Node] = {}
 
     def begin(self, prompt: Sequence[int]) -> None:
         super().begin(prompt)
@@ -95,23 +91,24 @@ class EagleDrafter(HeadDrafter):
             branch = tuple(pending[: depth + 1])
             if branch not in self._nodes:
                 cells = (*node.cells, trunk + len(self._nodes) - 1)
-                feature = self._cache.branch(trunk, cells, len(tokens) - 1 + depth, token, node.feature)
+                row = [len(tokens) - 1 + depth], [token], [node.feature]
+                feature = self._cache.run(cells[-1], *row, trunk=trunk, path=cells)
                 self._nodes[branch] = _Node(feature, cells)
             node = self._nodes[branch]
-        return self._eagle.logits(node.feature)
+        return self._layers.network.project("output", node.feature)
 
     def _root(self) -> _Node:
         end = len(self._positions)
         self._write(end - MOST_ROWS)
         first = min(self._written, end - 1)
-        self._nodes[()] = _Node(self._cache.predict(first, *self._inputs(first, end)), ())
+        root = self._nodes[()] = _Node(self._cache.run(first, *self._inputs(first, end)), ())
         self._written = end
-        return self._nodes[()]
+        return root
 
     def _write(self, end: int) -> None:
         while self._written < end:
             stop = min(end, self._written + MOST_ROWS)
-            self._cache.write(self._written, *self._inputs(self._written, stop))
+            self._cache.run(self._written, *self._inputs(self._written, stop), predicts=False)
             self._written = stop
 
     def _inputs(self, first: int, end: int) -> tuple[list[int], list[int], list[Floats]]:
@@ -130,16 +127,5 @@ class EagleDrafter(HeadDrafter):
         branches = sum(tuple(pending[: depth + 1]) not in self._nodes for depth in range(len(pending)))
         return branches + (0 if self._nodes else max(1, len(self._positions) - self._written))
 
-    def _forget_round(self) -> None:
-        self._nodes.clear()
 
-
-def open_head(path: Path, target: LlamaModel, knobs: Knobs) -> Head:
-    return GgmlHead(path, "eagle", target, knobs, _drafters, every_row=True, more_knobs=_KNOBS)
-
-
-def _drafters(network: Network, slots: int) -> list[EagleDrafter]:
-    eagle = Eagle(network)
-    drafters: list[EagleDrafter] = []
-    drafters += [EagleDrafter(network, eagle, drafters) for _ in range(slots)]
-    return drafters
+open_head = partial(GgmlHead, "eagle", Eagle, EagleDrafter, every_row=True, more_knobs=_KNOBS)

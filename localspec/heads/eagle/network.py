@@ -56,9 +56,6 @@ class Eagle:
             )
         return size * self.kv_heads
 
-    def logits(self, feature: Floats) -> Floats:
-        return self.network.project("output", feature)
-
 
 class EaglePass:
     """A graph that writes `rows` cells and, if it `predicts`, gives the feature that follows the last.
@@ -72,7 +69,7 @@ class EaglePass:
     def __init__(self, eagle: Eagle, caches: list[list[Bytes]], rows: int, predicts: bool) -> None:
         self._eagle, self._network, width = eagle, eagle.network, eagle.network.width
         self.graph = graph = Graph(eagle.network.executor)
-        self.feature: Floats | None = None
+        self.feature: Floats = np.empty(0, np.float32)
         with graph.building():
             tokens, self.tokens = graph.input("I32", rows)
             states, self.states = graph.input("F32", width, rows)
@@ -149,36 +146,28 @@ class EagleCache:
         self._caches: list[list[Bytes]] = []
         self._passes: dict[tuple[int, bool], EaglePass] = {}
 
-    def write(self, cell: int, positions: Sequence[int], tokens: list[int], states: list[Floats]) -> None:
-        """Fill cells from `cell` on, each from a state and the token after it. Each sees all earlier."""
-        self._run(cell, cell, positions, tokens, states, predicts=False)
-
-    def predict(self, cell: int, positions: Sequence[int], tokens: list[int], states: list[Floats]) -> Floats:
-        """Like `write`. Returns the predicted state after the last token."""
-        return self._feature(self._run(cell, cell, positions, tokens, states, predicts=True))
-
-    def branch(self, trunk: int, path: Sequence[int], position: int, token: int, state: Floats) -> Floats:
-        """Like `predict` for the last cell of `path`, which sees that path and the first `trunk` cells."""
-        done = self._run(path[-1], trunk, [position], [token], [state], predicts=True, path=path)
-        return self._feature(done)
-
     def copy_from(self, other: "EagleCache", cells: int) -> None:
         self._reserve(cells)
         self._fill(other._caches, cells)
 
-    def _run(
+    def run(
         self,
         cell: int,
-        trunk: int,
         positions: Sequence[int],
         tokens: list[int],
         states: list[Floats],
         *,
-        predicts: bool,
+        predicts: bool = True,
+        trunk: int | None = None,
         path: Sequence[int] = (),
-    ) -> EaglePass:
+    ) -> Floats:
+        """Fill cells from `cell` on, each from a state and the token after it.
+
+        Each sees all earlier cells, or else those of `path` and the first `trunk`.
+        If it `predicts`, the result is the state after the last token.
+        """
         self._eagle.network.check_tokens(*tokens)
-        rows = len(tokens)
+        rows, trunk = len(tokens), cell if trunk is None else trunk
         self._reserve(cell + rows)
         if (rows, predicts) not in self._passes:
             self._passes[rows, predicts] = EaglePass(self._eagle, self._caches, rows, predicts)
@@ -190,11 +179,6 @@ class EagleCache:
         for last, seen in enumerate(step.mask, cell + rows - len(step.mask)):
             seen[list(path) or slice(cell, last + 1)] = 0
         step.graph.run()
-        return step
-
-    @staticmethod
-    def _feature(step: EaglePass) -> Floats:
-        assert step.feature is not None
         return step.feature.copy()
 
     def _reserve(self, cells: int) -> None:
