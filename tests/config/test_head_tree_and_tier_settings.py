@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localspec.config.build import from_file, from_keywords, tiers_of
-from localspec.config.settings import HEAD_METHODS
+from localspec.config.head_methods import HEAD_METHODS
 from localspec.config.tree import parse_tree
 from localspec.errors import ConfigError
 
