@@ -5,12 +5,16 @@ from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from localspec.config.tools import ToolChoice, Tools
-from localspec.config.validation import Checked, SettingError
+from localspec.config.tools import ToolChoice, Tools, json_data
+from localspec.config.validation import Checked, SettingError, brief
 from localspec.grammar.constraints import CONSTRAINTS, bounded, schema_text
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Biases = dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
 
 
 class RequestOptions(Checked):
@@ -41,6 +45,10 @@ class RequestOptions(Checked):
     tools: Tools = ()
     tool_choice: ToolChoice = None
     parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
+    chat_template_kwargs: dict[str, Any] | None = None  # more variables for the chat template
 
     def merged(self, **overrides: Any) -> "RequestOptions":
         """These options with `overrides` in place, validated. A new constraint replaces the old one."""
@@ -53,6 +61,13 @@ class RequestOptions(Checked):
     def constraint(self) -> str | None:
         """The name of the option that constrains the reply, if one does."""
         return next(iter(_constraints_in(dict(self))), None)
+
+    @property
+    def thinks(self) -> bool | None:
+        """Whether the model is asked to reason, by the first option that says so. None: by none."""
+        effort = None if self.reasoning_effort is None else self.reasoning_effort != "none"
+        asked = (self.enable_thinking, (self.chat_template_kwargs or {}).get("enable_thinking"), effort)
+        return next((each for each in asked if each is not None), None)
 
     @model_validator(mode="before")
     @classmethod
@@ -95,6 +110,19 @@ class RequestOptions(Checked):
         ):
             raise ValueError("must map token ids to numbers, as in {1234: -5}.")
         return value or None
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _template_variables(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        if not isinstance(value, Mapping):
+            raise ValueError(f"must map the names of variables to values, not {brief(value)}.")
+        if name := next((name for name in _OWN_VARIABLES if name in value), None):
+            raise ValueError(f"cannot set {name}, which localspec gives to the template itself.")
+        if not isinstance(value.get("enable_thinking"), bool | None):
+            raise ValueError("needs an enable_thinking that is true or false.")
+        return json_data(value) or None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -146,6 +174,10 @@ class RequestKwargs(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool
+    continue_final_message: bool
+    reasoning_effort: Effort | None
+    verbosity: Verbosity | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class KnobKwargs(TypedDict, total=False):

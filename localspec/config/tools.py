@@ -28,13 +28,8 @@ def too_deep(value: object, levels: int = MAX_DEPTH) -> bool:
     return levels == 0 or any(too_deep(item, levels - 1) for item in items)
 
 
-def _tools(value: object) -> tuple[dict[str, Any], ...]:
-    if value is None:
-        return ()
-    if not isinstance(value, list | tuple):
-        raise ValueError(f"must be a list of {_TOOL}, not {brief(value)}.")
-    if len(value) > MAX_TOOLS:
-        raise ValueError(f"has {len(value)} entries; the limit is {MAX_TOOLS}.")
+def json_data(value: object) -> Any:
+    """A copy of an option's value, which must be JSON data within the limits."""
     if too_deep(value):
         raise ValueError(f"is nested more than {MAX_DEPTH} levels deep.")
     try:
@@ -43,8 +38,18 @@ def _tools(value: object) -> tuple[dict[str, Any], ...]:
         raise ValueError(f"must hold only JSON data: {error}.") from None
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"has {len(text)} bytes of JSON; the limit is {MAX_CHARACTERS}.")
+    return json.loads(text)
+
+
+def _tools(value: object) -> tuple[dict[str, Any], ...]:
+    if value is None:
+        return ()
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"must be a list of {_TOOL}, not {brief(value)}.")
+    if len(value) > MAX_TOOLS:
+        raise ValueError(f"has {len(value)} entries; the limit is {MAX_TOOLS}.")
     functions: dict[str, Function] = {}
-    for number, tool in enumerate(json.loads(text)):
+    for number, tool in enumerate(json_data(value)):
         function = _function(tool, f"entry {number}")
         if functions.setdefault(function["name"], function) is not function:
             raise ValueError(f"has two functions named {function['name']}.")

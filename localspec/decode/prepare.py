@@ -49,7 +49,7 @@ class RequestMaker:
         self, prompt: Prompt, options: RequestOptions, mode: str, functions: list[Function]
     ) -> ReplyParser | None:
         thinking, calling = prompt.thinking, None
-        if options.enable_thinking is False and (functions or options.constraint):
+        if options.thinks is False and (functions or options.constraint):
             thinking = None
         if functions:
             checked = self._checked(json.dumps(functions))

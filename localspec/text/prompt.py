@@ -60,12 +60,12 @@ class PromptEncoder:
         if thinking:
             tail = segments[-1].text.rstrip() if segments and segments[-1].trusted else ""
             opened = tail.endswith(thinking.opener.text + thinking.label)
-            if opened and options.enable_thinking is False:  # some templates always open the block
+            if opened and options.thinks is False:  # some templates always open the block
                 segments.append(Segment(thinking.closer.text + thinking.gap, trusted=True))
                 thinking, opened = None, False
             elif tail.endswith(thinking.closer.text):
                 thinking = None
-        elif options.enable_thinking and not self._warned:
+        elif options.thinks and not self._warned:
             self._warned = True
             logging.getLogger("localspec").warning(
                 "enable_thinking is set, but the chat template has no reasoning block of a known kind."
@@ -101,11 +101,14 @@ class PromptEncoder:
             messages, tools = history.in_plain_text(messages, tools, self._takes_system), ()
         elif form:
             messages = form.arranged(messages)
-        variables: dict[str, Any] = {}
+        variables = dict(options.chat_template_kwargs or {})
+        for name in ("reasoning_effort", "verbosity"):
+            if value := getattr(options, name):
+                variables[name] = value
         if tools:
             variables["tools"] = [{**tool, "function": _filled(tool["function"])} for tool in tools]
-        if options.enable_thinking is not None:
-            variables["enable_thinking"] = options.enable_thinking
+        if options.thinks is not None:
+            variables["enable_thinking"] = options.thinks
         segments = self._template.render(messages, self._vocabulary.special_pattern, variables)
         if form and segments and segments[-1].trusted and (end := form.missing_end(segments[-1].text)):
             segments.append(Segment(end, trusted=True))
