@@ -54,6 +54,21 @@ models:
       repo: HuggingFaceTB/SmolLM2-135M-Instruct
       revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
 
+  smollm3_3b:
+    description: SmolLM3 3B, with reasoning and tools
+    architecture: smollm3
+    licence: Apache-2.0
+    family: smollm3
+    size: 3b
+    quant: q4_k_m
+    size_gb: 1.92
+    tokenizer: smollm3
+    vocab_size: 128256
+    gguf:
+      repo: ggml-org/SmolLM3-3B-GGUF
+    safetensors:
+      repo: HuggingFaceTB/SmolLM3-3B
+
   qwen2_5_7b:
     description: Qwen2.5 7B Instruct
     architecture: qwen2

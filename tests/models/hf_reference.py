@@ -110,12 +110,15 @@ def _llama(config, weights, tokens):
     angles = np.arange(len(tokens))[:, None, None] * frequencies
     cos, sin = np.cos(angles), np.sin(angles)
     x = weights["model.embed_tokens.weight"][tokens]
-    for layer in (f"model.layers.{n}" for n in range(config["num_hidden_layers"])):
+    for number, has_rope in enumerate(config.get("no_rope_layers", [1] * config["num_hidden_layers"])):
+        layer = f"model.layers.{number}"
         h = norm(x, f"{layer}.input_layernorm")
         q, k, v = (linear(h, f"{layer}.self_attn.{n}_proj").reshape(len(x), -1, size) for n in "qkv")
         if config["model_type"] == "qwen3":
             q, k = norm(q, f"{layer}.self_attn.q_norm"), norm(k, f"{layer}.self_attn.k_norm")
-        x = x + linear(_attend(rotate(q), rotate(k), v), f"{layer}.self_attn.o_proj")
+        if has_rope:
+            q, k = rotate(q), rotate(k)
+        x = x + linear(_attend(q, k, v), f"{layer}.self_attn.o_proj")
         h = norm(x, f"{layer}.post_attention_layernorm")
         gate, up = linear(h, f"{layer}.mlp.gate_proj"), linear(h, f"{layer}.mlp.up_proj")
         x = x + linear(gate * (1 + np.tanh(gate / 2)) / 2 * up, f"{layer}.mlp.down_proj")

@@ -36,6 +36,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+SMOLLM3 = {"num_hidden_layers": 5, "no_rope_layers": [1, 1, 1, 0, 1]}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
@@ -67,6 +68,8 @@ def stored_files(home):
         ("qwen2", {"rope_scaling": YARN}),
         ("qwen3", {}),
         ("qwen3", {"rope_scaling": {**YARN, "attention_factor": 1.5}, "tie_word_embeddings": True}),
+        ("smollm3", {**SMOLLM3, "tie_word_embeddings": True, "dtype": "BF16"}),
+        ("smollm3", {**SMOLLM3, "rope_scaling": YARN}),
         ("gpt2", {}),
     ],
     ids=str,
@@ -143,6 +146,8 @@ def test_memory_use_is_far_below_the_size_of_a_tensor(tmp_path, monkeypatch):
         ({"quantization_config": {"bits": 4}}, "already quantised"),
         ({"hidden_act": "gelu"}, "activation"),
         ({"sliding_window": 8, "use_sliding_window": True}, "sliding window"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "every fourth"),
+        ({"model_type": "smollm3", "no_rope_layer_interval": 2}, "every fourth"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_scaling": {**YARN, "beta_fast": 16}}, "beta_fast"),
         ({"rope_scaling": {"type": "linear"}}, "lack the field 'factor'"),

@@ -9,7 +9,9 @@ from localspec.errors import ModelFileError
 from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, Stored
 from localspec.models.convert.rope import rope_settings
 
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "gpt2": "gpt2"}
+_ARCHITECTURES = {"mistral": "llama"} | {
+    kind: kind for kind in ("llama", "qwen2", "qwen3", "smollm3", "gpt2")
+}
 _BUFFERS = re.compile(r".*\.(inv_freq|attn\.bias|attn\.masked_bias)")
 _CHUNK_VALUES = 4 << 20
 
@@ -46,9 +48,19 @@ def architecture_of(config: dict[str, Any], name: str) -> str:
         problem = "it scales attention in an unusual way"
     elif config.get("sliding_window") and config.get("use_sliding_window", kind == "mistral"):
         problem = "it uses a sliding window"
+    elif kind == "smollm3" and not _skips_rope_in_every_fourth(config):
+        problem = "its layers without rope are not every fourth one"
     else:
         return _ARCHITECTURES[kind]
     raise ModelFileError(f"Cannot convert {name}: {problem}. Use a published GGUF file of it.")
+
+
+def _skips_rope_in_every_fourth(config: dict[str, Any]) -> bool:
+    """llama.cpp's smollm3 has no key for another pattern."""
+    rotates = config.get("no_rope_layers")  # despite its name, 1 stands for a layer with rope
+    if not isinstance(rotates, list):
+        return bool(config.get("no_rope_layer_interval", 4) == 4)
+    return all(bool(flag) == (number % 4 != 3) for number, flag in enumerate(rotates))
 
 
 def plan(config: dict[str, Any], stored: dict[str, Stored], name: str) -> Plan:
@@ -113,13 +125,13 @@ class _Mapper:
 
 
 def _llama(config: dict[str, Any], mapper: _Mapper, architecture: str) -> dict[str, Any]:
-    """Also qwen2, which adds biases, and qwen3, which adds norms of the queries and keys."""
+    """Also smollm3, qwen2, which adds biases, and qwen3, which adds norms of the queries and keys."""
     width, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or heads
     head = config.get("head_dim") or (128 if architecture == "qwen3" else width // heads)
     is_llama = architecture == "llama"
-    rotary, qkv_bias = head if is_llama else 0, architecture != "qwen3"
+    rotary, qkv_bias = 0 if architecture.startswith("qwen") else head, architecture != "qwen3"
 
     rope, divisors = rope_settings(config, head, mapper.name)
     if divisors is not None:
@@ -138,7 +150,7 @@ def _llama(config: dict[str, Any], mapper: _Mapper, architecture: str) -> dict[s
         for part, shape in (("gate", (inner, width)), ("up", (inner, width)), ("down", (width, inner))):
             mapper.layer(f"{old}.mlp.{part}_proj", f"{new}.ffn_{part}", shape, bias=is_llama)
     mapper.layer("norm", "output_norm", (width,))
-    mapper.head(config.get("tie_word_embeddings", False), (vocab, width))
+    mapper.head(config.get("tie_word_embeddings", architecture == "smollm3"), (vocab, width))
     return {
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],

@@ -15,7 +15,8 @@ _FIXED = {"beta_fast": (None, 32), "beta_slow": (None, 1), "truncate": (None, Tr
 def rope_settings(config: dict[str, Any], head_size: int, name: str) -> tuple[dict[str, Any], Floats | None]:
     """The metadata, and for Llama 3 scaling the divisor of each frequency."""
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    base = float(rope.get("rope_theta", config.get("rope_theta", 10000)))
+    usual_base = 2e6 if config["model_type"] == "smollm3" else 1e4
+    base = float(rope.get("rope_theta", config.get("rope_theta", usual_base)))
     kind = rope.get("rope_type", rope.get("type", "default"))
     metadata: dict[str, Any] = {"rope.freq_base": base, "rope.dimension_count": head_size}
     if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
