@@ -20,9 +20,11 @@ from localspec.errors import CancelledError, LocalSpecError, PromptError
 from localspec.models.progress import Progress
 from localspec.runner import Runner, Stream, StrPath
 from localspec.session.plan import Plan
+from localspec.session.session import Session
 from localspec.text.prompt import Messages
 
 T = TypeVar("T")
+_CHECKERS = 4  # threads that render and tokenise, so that one long prompt holds up no other
 
 
 def in_thread(work: Callable[[], T]) -> "Future[T]":
@@ -82,6 +84,7 @@ class AsyncStream(AsyncIterator[Chunk]):
         self._feed = _Feed()
         self._close = weakref.finalize(self, self._feed.close)
         self._checked = self._started = self._ended = False
+        self._prompt_tokens = 0  # known once it is checked
         self._reader: asyncio.Task[Any] | None = None
         self._reader_done = functools.partial(_close_if_cancelled, self._feed)
 
@@ -116,7 +119,7 @@ class AsyncStream(AsyncIterator[Chunk]):
             self._feed.loop = loop = asyncio.get_running_loop()
             make = functools.partial(self._runner._open_runner().stream, self._prompt, **self._options)
             self._feed.stream = await loop.run_in_executor(self._runner._checking, make)
-            self._checked = True
+            self._checked, self._prompt_tokens = True, self._feed.stream._prompt_tokens
 
     async def _next(self) -> Chunk:
         feed = self._feed
@@ -229,6 +232,11 @@ class AsyncRunner:
         """The models, the settings in force and the kernels in use."""
         return self._open_runner().describe()
 
+    async def with_session(self, work: Callable[[Session], T]) -> T:
+        """For the server, whose `work` tokenises. Not part of the public interface."""
+        runner = self._open_runner()
+        return await asyncio.get_running_loop().run_in_executor(self._checking, runner._with_session, work)
+
     async def close(self) -> None:
         """Cancel any requests and free the models."""
         await asyncio.shield(asyncio.wrap_future(self._begin_closing()))
@@ -241,7 +249,7 @@ class AsyncRunner:
 
     def _load(self, report: Progress) -> None:
         plan = self._plan()
-        self._checking = ThreadPoolExecutor(1, "localspec-check")
+        self._checking = ThreadPoolExecutor(_CHECKERS, "localspec-check")
         # One thread for each request that can share a pass. The others wait in its queue, in order.
         self._reading = ThreadPoolExecutor(plan.settings.n_parallel, "localspec-read")
         self._runner = Runner.from_plan(plan, report)

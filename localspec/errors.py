@@ -41,6 +41,14 @@ class PromptError(InputError):
     """A prompt or a list of messages cannot be used."""
 
 
+class ContextFullError(PromptError):
+    """A prompt leaves no room in the context. `tokens` is None if it was refused without being tokenised."""
+
+    def __init__(self, message: str, limit: int = 0, tokens: int | None = None) -> None:
+        super().__init__(message)
+        self.limit, self.tokens = limit, tokens
+
+
 class DownloadError(LocalSpecError):
     """A model could not be fetched."""
 

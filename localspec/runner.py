@@ -3,9 +3,9 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from typing_extensions import Self, Unpack
 
@@ -22,6 +22,7 @@ from localspec.session.session import Session, load
 from localspec.text.prompt import Messages
 
 StrPath = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 class Stream(Iterator[Chunk]):
@@ -30,6 +31,7 @@ class Stream(Iterator[Chunk]):
     def __init__(self, runner: "Runner", request: Request) -> None:
         self._runner = runner  # keeps the models loaded
         self._ticket = Ticket(request)
+        self._prompt_tokens = request.stats.prompt_tokens
         self._cancel = weakref.finalize(self, runner._queue.cancel, self._ticket)
 
     def __next__(self) -> Chunk:
@@ -111,10 +113,14 @@ class Runner:
     def stream(self, prompt: str | Messages, **options: Unpack[RequestKwargs]) -> Stream:
         """Like `generate` for a string and `chat` for messages, a token at a time."""
         merged = self._loaded.settings.request.merged(**options)
+        return self._with_session(lambda session: Stream(self, session.request(prompt, merged)))
+
+    def _with_session(self, work: Callable[[Session], T]) -> T:
+        """Run `work`, which may tokenise but not decode. The models stay loaded until it returns."""
         with self._tokenizing:
             if not self._release.alive:
                 raise LocalSpecError("This runner is closed. Make a new one.")
-            return Stream(self, self._loaded.request(prompt, merged))
+            return work(self._loaded)
 
     def describe(self) -> dict[str, Any]:
         """The models, the settings in force and the kernels in use, as `localspec show` prints them."""

@@ -45,6 +45,10 @@ class RequestMaker:
             request.sampler.prediction = vocabulary.continuation(options.prediction)
         return request
 
+    def count(self, prompt: str | Messages, options: RequestOptions) -> int:
+        """The length of the prompt in tokens."""
+        return len(self._prompts.encode(prompt, options).tokens)
+
     def _parser(
         self, prompt: Prompt, options: RequestOptions, mode: str, functions: list[Function]
     ) -> ReplyParser | None:

@@ -11,7 +11,7 @@ import xxhash
 from localspec.config.request import RequestOptions
 from localspec.decode.result import Chunk, FinishReason, Logprob, Result, Stats, ToolCall, ToolCallDelta
 from localspec.engine.protocol import Logits
-from localspec.errors import PromptError
+from localspec.errors import ContextFullError, PromptError
 from localspec.grammar.cursor import Grammar
 from localspec.sampling.filters import top_logprobs
 from localspec.sampling.sampler import Sampler
@@ -30,9 +30,11 @@ def check_room(prompt: list[int], context_length: int) -> None:
     if not prompt:
         raise PromptError("The prompt is empty. Give some text to continue.")
     if len(prompt) >= context_length:
-        raise PromptError(
+        raise ContextFullError(
             f"The prompt has {len(prompt)} tokens, leaving no room in a context of {context_length}. "
-            "Shorten it, or raise context_length."
+            "Shorten it, or raise context_length.",
+            context_length,
+            len(prompt),
         )
 
 
@@ -122,6 +124,7 @@ class Request:
             logprobs=self._logprobs if self.options.logprobs else None,
             reasoning=self._transcript.reasoning,
             tool_calls=self._transcript.tool_calls,
+            stop_text=self._transcript.stop_text,
         )
 
     def add_time(self, seconds: float, prefill: bool) -> None:
@@ -143,6 +146,10 @@ class Transcript:
     @property
     def stopped(self) -> bool:
         return self._stream.stopped
+
+    @property
+    def stop_text(self) -> str | None:
+        return self._stream.stop_text
 
     def push(self, token: int, piece: bytes, final: bool) -> tuple[str, str, list[ToolCallDelta]]:
         """What this token adds to the text, the reasoning and the calls."""

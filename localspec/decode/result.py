@@ -80,6 +80,7 @@ class Result:
     logprobs: list[Logprob] | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_text: str | None = None  # the entry of `stop` that ended the reply, if one did
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""

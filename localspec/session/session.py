@@ -106,6 +106,9 @@ class Session:
         request.stats.load_seconds = self.seconds
         return request
 
+    def count(self, prompt: str | Messages, options: RequestOptions) -> int:
+        return self._requests.count(prompt, options)
+
     def decoder(self, methods: Sequence[str] | None = None, *, trees: bool = True) -> Decoder:
         """A decoder with fresh drafters for these methods, by default all of the plan's."""
         return self._decoder(self._drafters(self.methods if methods is None else methods), trees)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from localspec.config.request import RequestOptions
-from localspec.errors import PromptError
+from localspec.errors import ContextFullError, PromptError
 from localspec.text import history
 from localspec.text.calls.base import CallFormat
 from localspec.text.calls.formats import Listed
@@ -21,6 +21,12 @@ Messages = Sequence[Mapping[str, Any]]
 
 _LONGEST_TOKEN = 256  # characters; a prompt that cannot fit even so is refused without tokenising it
 _BLANK_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+class Tokenized(str):
+    """A raw prompt that comes with its `tokens`, which are used as they are."""
+
+    tokens: list[int]
 
 
 class Prompt(NamedTuple):
@@ -54,6 +60,8 @@ class PromptEncoder:
         return self.dialect.calls if self.dialect.calls and renders else Listed()
 
     def encode(self, prompt: str | Messages, options: RequestOptions) -> Prompt:
+        if isinstance(prompt, Tokenized):
+            return Prompt(prompt.tokens)
         if isinstance(prompt, str):
             return Prompt(self._tokens(self._raw(prompt, options)))
         segments, thinking, opened = self._chat(prompt, options), self.dialect.thinking, False
@@ -75,9 +83,10 @@ class PromptEncoder:
     def _tokens(self, segments: list[Segment]) -> list[int]:
         characters = sum(len(segment.text) for segment in segments)
         if characters > _LONGEST_TOKEN * self._context_length:
-            raise PromptError(
+            raise ContextFullError(
                 f"The prompt has {characters} characters, too many for a context of {self._context_length} "
-                "tokens. Shorten it, or raise context_length."
+                "tokens. Shorten it, or raise context_length.",
+                self._context_length,
             )
         return self._vocabulary.encode(segments)
 

@@ -13,6 +13,7 @@ class TextStream:
 
     def __init__(self, stops: Iterable[str] = ()) -> None:
         self.stopped = False
+        self.stop_text: str | None = None
         self._stops = [stop for stop in ([stops] if isinstance(stops, str) else stops) if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
@@ -31,8 +32,9 @@ class TextStream:
         text = self._held + self._decoder.decode(piece, final)
         found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self.stopped, self.stop_text = True, text[start:end]
+            return text[:start]
         cut = len(text) if final else min((opening(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
