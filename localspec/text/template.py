@@ -2,15 +2,13 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import jinja2
-
 from localspec.errors import PromptError
 from localspec.text.messages import check_text, map_strings, normalise
-from localspec.text.sandbox import compile_template, run_template
+from localspec.text.sandbox import Program
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -18,6 +16,9 @@ CHATML = (
 )
 
 _PRIVATE_USE = range(0xF0000, 0x110000)
+_ESCAPED = re.compile(
+    r"\\U(000f|0010)([0-9a-f]{4})"
+)  # such a character, in a list or mapping printed by Python
 
 
 class Segment(NamedTuple):
@@ -39,26 +40,46 @@ class ChatTemplate:
         messages: object,
         is_special: re.Pattern[str] | None = None,
         variables: Mapping[str, Any] | None = None,
+        arrange: Callable[[dict[str, Any]], dict[str, Any]] = dict,
     ) -> list[Segment]:
-        """The prompt for the assistant's next turn. Each match of `is_special` in the input is untrusted."""
-        given = {"messages": normalise(messages), **(variables or {})}
+        """The prompt for the assistant's next turn. Each match of `is_special` in the input is untrusted.
+
+        `arrange` may then rewrite the variables, messages included. What it adds is trusted.
+        """
+        given = {**(variables or {}), "messages": normalise(messages)}
         stand_ins: dict[str, str] = {}
         if is_special is not None:
             given, stand_ins = _hide(given, is_special, self._source + "".join(self._tokens.values()))
-        fixed = {"add_generation_prompt": True, "tools": None, "documents": None}
-        text = run_template(self._template, {**fixed, **given, **self._tokens})
-        check_text(text, "The chat template's output")
+        text = check_text(self.text(arrange(given)), "The chat template's output")
+        if stand_ins:
+            text = _ESCAPED.sub(lambda found: c if (c := _unescaped(found)) in stand_ins else found[0], text)
         parts = re.split(f"([{''.join(stand_ins)}])", text) if stand_ins else [text]
         return [Segment(stand_ins.get(part, part), part not in stand_ins) for part in parts if part]
 
+    def text(self, variables: Mapping[str, Any]) -> str:
+        """The output for these variables, with nothing checked or protected."""
+        fixed = {"add_generation_prompt": True, "tools": None, "documents": None}
+        return self._template.run({**fixed, **variables, **self._tokens})
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._template.names
+
+    def quotes(self, word: str) -> bool:
+        """Whether the template has this word as a string of its own."""
+        return f"'{word}'" in self._source or f'"{word}"' in self._source
+
     @cached_property
-    def _template(self) -> jinja2.Template:
+    def _template(self) -> Program:
         if self._source.strip():
-            return compile_template(self._source)
+            return Program(self._source)
         logging.getLogger("localspec").warning(
             "The model has no chat template, so ChatML is used. A base model may do better with a raw prompt."
         )
-        return compile_template(CHATML)
+        return Program(CHATML)
+
+
+def _unescaped(found: re.Match[str]) -> str:
+    return chr(int(found[1] + found[2], 16))
 
 
 def _hide(
@@ -71,7 +92,7 @@ def _hide(
     taken = set(other_text)
 
     def note(text: str) -> str:
-        taken.update(text)
+        taken.update(text, map(_unescaped, _ESCAPED.finditer(text)))
         return text
 
     map_strings(given, note)
