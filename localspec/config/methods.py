@@ -4,4 +4,6 @@ from localspec.config.head_methods import HEAD_METHODS
 
 # Each is a module of `localspec.drafters` with a function `for_slots`. "auto" uses them all.
 MODEL_FREE = ("ngram", "suffix", "recycle")
-METHODS = ("auto", "none", "draft_model", *MODEL_FREE, *HEAD_METHODS)
+UNIVERSAL = "universal"
+DRAFT_MODELS = ("draft_model", UNIVERSAL)  # with the target's tokenizer, and with any
+METHODS = ("auto", "none", *DRAFT_MODELS, *MODEL_FREE, *HEAD_METHODS)

@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, InstanceOf
 
-from localspec.config.methods import MODEL_FREE
+from localspec.config.methods import MODEL_FREE, UNIVERSAL
 from localspec.config.request import RequestOptions
 from localspec.config.tree import Tree
 from localspec.config.validation import Checked
 from localspec.engine.knobs import Knobs
-from localspec.models.ref import ModelRef, helpful_draft
+from localspec.models.ref import ModelRef
+from localspec.models.universal import automatic_draft, universal_draft
 
 OnIncompatible = Literal["error", "plain"]
 DraftLength = Annotated[int, Field(ge=1, le=256)]
@@ -62,10 +63,12 @@ class SpeculativeSettings(Checked):
         return tuple(method for method in MODEL_FREE if self.method in ("auto", method))
 
     def draft_for(self, target: ModelRef) -> ModelSettings | None:
-        """The draft that was asked for or, under "auto", the registry's if it is small enough to help."""
+        """The draft that was asked for or, under "auto", one that is small enough to help."""
         if self.method == "auto" and self.draft is None and self.recommend_draft:
-            ref = helpful_draft(target)
+            ref = automatic_draft(target)
             return ModelSettings(ref=ref, knobs=self.draft_knobs) if ref else None
+        if self.method == UNIVERSAL and self.draft is None:
+            return ModelSettings(ref=universal_draft(), knobs=self.draft_knobs)
         return None if self.method == "none" else self.draft
 
 

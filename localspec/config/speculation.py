@@ -6,7 +6,7 @@ from pathlib import Path
 
 from localspec.config.head_methods import HEAD_METHODS, may_be_in_target
 from localspec.config.layer import Layer, ModelLayer, Values, normal_key
-from localspec.config.methods import METHODS, MODEL_FREE
+from localspec.config.methods import DRAFT_MODELS, METHODS, MODEL_FREE, UNIVERSAL
 from localspec.config.settings import (
     ModelSettings,
     SpeculativeSettings,
@@ -19,7 +19,8 @@ from localspec.config.speculative_fields import (
 from localspec.config.tree import tree_settings
 from localspec.config.validation import SettingError, brief, validate
 from localspec.engine.knobs import Knobs
-from localspec.models.ref import helpful_draft, recommended_draft
+from localspec.models.ref import recommended_draft
+from localspec.models.universal import automatic_draft
 
 log = logging.getLogger("localspec")
 
@@ -50,8 +51,8 @@ def settle(file: Layer | None, overrides: Layer, target: ModelSettings) -> Specu
     shared |= tree_settings(fields.speculative_token_tree, fields.trees, fields.num_speculative_tokens, given)
     shared["method_given"] = fields.mtp or fields.method not in (None, "auto")
     shared["disable_by_batch_size"] = fields.disable_by_batch_size
-    has_model = (
-        method in ("auto", "draft_model") and not word and bool(source.name or helpful_draft(target.ref))
+    has_model = method in DRAFT_MODELS or (
+        method == "auto" and not word and bool(source.name or automatic_draft(target.ref))
     )
     shared["draft_vocab"] = _draft_vocab(fields, given, has_model, _base_dir("draft_vocab", file, overrides))
     if method in MODEL_FREE or (word and not may_be_in_target(method)):
@@ -156,12 +157,13 @@ def _check_without_draft(
         raise SettingError(given["method"].key, f"is {method}, but no head is given as the draft model.")
     if method == "draft_model":
         hint = f" For {target.ref.name}, try {recommended.name}." if recommended else ""
+        hint = hint or f" The method {UNIVERSAL} needs none."
         raise SettingError(given["method"].key, f"is draft_model, but no draft model is given.{hint}")
     for name in ("quantization", "revision"):
         if name in given:
             raise SettingError(given[name].key, "describes the draft model, but none is given.")
     has_knobs = overrides.draft.knobs or (file and file.draft.knobs)
-    if has_knobs and method == "auto" and helpful_draft(target.ref) is None:
+    if has_knobs and method == "auto" and automatic_draft(target.ref) is None:
         log.warning(
             "No draft model is given and %s has no recommended one that would help, "
             "so the draft's knobs have no effect.",

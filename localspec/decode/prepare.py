@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from localspec.config.request import RequestOptions
 from localspec.config.tools import Function, callable_functions
 from localspec.decode.request import Request, check_room
+from localspec.drafters.base import Conversation
 from localspec.grammar.compiler import Grammar, Grammars
 from localspec.text.calls.schema import arguments_schema
 from localspec.text.prompt import Messages, Prompt, PromptEncoder
@@ -41,6 +42,7 @@ class RequestMaker:
         request = Request(
             encoded.tokens, options, vocabulary, length, exact=exact, grammar=grammar, parser=parser
         )
+        request.conversation = Conversation(prompt, options)
         if options.prediction:
             request.sampler.prediction = vocabulary.continuation(options.prediction)
         return request

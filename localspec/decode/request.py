@@ -10,6 +10,7 @@ import xxhash
 
 from localspec.config.request import RequestOptions
 from localspec.decode.result import Chunk, FinishReason, Logprob, Result, Stats, ToolCall, ToolCallDelta
+from localspec.drafters.base import Conversation
 from localspec.engine.protocol import Logits
 from localspec.errors import ContextFullError, PromptError
 from localspec.grammar.cursor import Grammar
@@ -55,6 +56,7 @@ class Request:
         check_room(prompt, context_length)
         self.tokens = list(prompt)  # and then the reply
         self.options, self.vocabulary = options, vocabulary
+        self.conversation: Conversation | None = None  # for a drafter with its own chat template
         self.sampler = Sampler(options, prompt, grammar)
         self.stats = Stats(prompt_tokens=len(prompt))
         self.chunks: deque[Chunk] = deque()  # emitted and not yet read

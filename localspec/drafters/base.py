@@ -1,9 +1,10 @@
 """The contract of a drafter. Whatever one does, it can cost time and can never change output."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+from localspec.config.request import RequestOptions
 from localspec.engine.protocol import Logits, States
 from localspec.sampling.sampler import Sampler
 
@@ -14,6 +15,13 @@ class Guess(NamedTuple):
     others: tuple[tuple[int, float], ...] = ()  # runners-up with their confidences, likeliest first
 
 
+class Conversation(NamedTuple):
+    """A request as it was made, before the target's template and tokenizer."""
+
+    prompt: str | Sequence[Mapping[str, Any]]
+    options: RequestOptions
+
+
 class Drafter(ABC):
     """Guesses one token at a time, so that the planner can continue one drafter's guess with another's.
 
@@ -21,6 +29,9 @@ class Drafter(ABC):
     """
 
     name: str
+
+    def introduce(self, conversation: Conversation | None) -> None:  # noqa: B027 (optional)
+        """What the prompt of the next `begin` was made from."""
 
     @abstractmethod
     def begin(self, prompt: Sequence[int]) -> None:
@@ -51,6 +62,7 @@ class CostlyDrafter(Drafter):
     """A drafter that takes long enough for the planner to weigh each call."""
 
     step_seconds: float  # a first estimate of one guess
+    can_skip = False
 
     @abstractmethod
     def unread(self, tokens: list[int], pending: list[int]) -> int | None:
@@ -59,3 +71,6 @@ class CostlyDrafter(Drafter):
     @abstractmethod
     def read(self, tokens: list[int]) -> None:
         """Read these tokens now, so that later guesses need not."""
+
+    def skip(self, tokens: list[int], keep: int) -> None:
+        """If it `can_skip`: leave out the middle of what is unread, so that about `keep` tokens remain."""

@@ -4,8 +4,9 @@ import logging
 from collections.abc import Sequence
 
 from localspec.drafters.base import CostlyDrafter, Guess
+from localspec.drafters.draft_reader import DraftReader
 from localspec.drafters.vocabulary import DraftVocabulary
-from localspec.engine.protocol import Logits, Model, common_prefix
+from localspec.engine.protocol import Logits, Model
 from localspec.errors import EngineError
 from localspec.sampling.sampler import Sampler
 
@@ -13,9 +14,10 @@ log = logging.getLogger("localspec")
 
 
 class DraftModel(CostlyDrafter):
-    """Its cache trails the request and catches up in one pass, so rounds that skip it cost it nothing."""
+    """Guesses the token that the request's sampler would pick from the draft model's logits."""
 
     name = "draft_model"
+    can_skip = True
 
     def __init__(
         self,
@@ -28,22 +30,22 @@ class DraftModel(CostlyDrafter):
         self.step_seconds = step_seconds
         self._model = model
         self._target_vocab = target_vocab
-        self._reuse = reuse
+        self._reader = DraftReader(model, reuse)
         self._vocabulary = vocabulary
-        self._settled = 0  # cached tokens that are known to be the request's own
         self._offered = 0  # the request's tokens that the vocabulary has been given
         self._failed = False
 
     def begin(self, prompt: Sequence[int]) -> None:
         self._failed, self._offered = False, 0
-        self._settled = common_prefix(self._model.tokens, self._known(prompt[:-1])) if self._reuse else 0
-        self._model.rollback(self._settled)
+        self._reader.begin(list(prompt))
 
     def unread(self, tokens: list[int], pending: list[int]) -> int | None:
-        length = len(tokens) + len(pending)
-        if self._failed or length > self._model.context_length:
+        if self._failed or self._reader.length(tokens, pending) > self._model.context_length:
             return None
-        return length - self._reusable(tokens, pending)
+        return self._reader.unread(tokens, pending)
+
+    def skip(self, tokens: list[int], keep: int) -> None:
+        self._reader.skip(tokens, keep)
 
     def read(self, tokens: list[int]) -> None:
         self._advance(tokens, [], None)
@@ -60,13 +62,15 @@ class DraftModel(CostlyDrafter):
             return None
         try:
             if sampler is None:
-                self._score(tokens, pending, 0)
+                self._reader.score(tokens, pending, 0)
                 return None
             if self._vocabulary and (
                 guess := self._trimmed_guess(self._vocabulary, tokens, pending, sampler)
             ):
                 return guess
-            return Guess(*sampler.guess(self._score(tokens, pending, 1)[0, : self._target_vocab], pending))
+            return Guess(
+                *sampler.guess(self._reader.score(tokens, pending, 1)[0, : self._target_vocab], pending)
+            )
         except EngineError as error:
             log.warning("The draft model failed, so this reply goes on without it. %s", error)
             self._failed = True
@@ -80,28 +84,10 @@ class DraftModel(CostlyDrafter):
         self._offered = len(tokens)
         if not vocabulary.start_step():
             return None
-        logits = self._score(tokens, pending, 1)[0]
+        logits = self._reader.score(tokens, pending, 1)[0]
         vocabulary.close_gaps(logits)
         guess = Guess(*sampler.guess(logits[: self._target_vocab], pending))
         if guess.token in vocabulary:
             return vocabulary.discount(guess)
         vocabulary.start_step(whole=True)  # the grammar allows none of the kept tokens
         return None
-
-    def _score(self, tokens: list[int], pending: list[int], rows: int) -> Logits:
-        self._model.rollback(self._reusable(tokens, pending))
-        cached = len(self._model.tokens)
-        fresh = tokens[cached:] + pending[max(0, cached - len(tokens)) :]
-        logits = self._model.score(self._known(fresh), rows)
-        self._settled = len(tokens) - 1
-        return logits
-
-    def _reusable(self, tokens: list[int], pending: list[int]) -> int:
-        """The cached tokens to keep. The last token is always read again, because its logits are needed."""
-        wanted = self._known(tokens[self._settled :] + pending)[:-1]
-        return self._settled + common_prefix(self._model.tokens[self._settled :], wanted)
-
-    def _known(self, tokens: Sequence[int]) -> list[int]:
-        """The target's vocabulary may be padded past ours; such a token is read as token 0."""
-        size = self._model.n_vocab
-        return [token if token < size else 0 for token in tokens]

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -75,22 +75,30 @@ class DraftVocabulary:
                 self._rows.keep(place, token)
                 added[token], self._ceiling[token] = place, np.inf
 
-    def observe(self, logits: Logits) -> None:
-        """Add what the target ranks highly: it tends to come up later. Only the first row is surely real."""
+    def observe(self, logits: Logits, spelt: Callable[[int], Sequence[int]] = lambda token: (token,)) -> None:
+        """Add what the target ranks highly: it tends to come up later. Only the first row is surely real.
+
+        `spelt` gives a token of the target in the draft's tokens.
+        """
         for index, ranked in enumerate(likeliest(logits[:_RANKED_ROWS], _RANKED, math.inf)):
             if index == 0 and ranked:
-                outside = sum(chance for token, chance in ranked if token not in self)
+                outside = sum(chance for token, chance in ranked if not all(t in self for t in spelt(token)))
                 self.missing += (outside - self.missing) / self._memory
                 self._memory = min(self._memory + 1, _MEMORY)
-            self.add(token for token, _ in ranked)
+            self.add(part for token, _ in ranked for part in spelt(token))
         if self._common and self.missing > self._limit:
             self._room += len(self._common)
             self.add(reversed(self._common))
             self.missing, self._memory, self._common = _FIRST_MISSING, _FIRST_MEMORY, []
 
+    @property
+    def trims(self) -> bool:
+        """Whether it misses little enough to be used."""
+        return self.missing <= self._limit
+
     def start_step(self, whole: bool = False) -> bool:
         """Whether the draft's next pass is trimmed."""
-        trimmed = not whole and self.missing <= self._limit
+        trimmed = not whole and self.trims
         self._rows.trim(trimmed)
         self._guesses += 1
         self._trimmed_guesses += trimmed

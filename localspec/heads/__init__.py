@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from localspec.config.head_methods import HEAD_METHODS, may_be_in_target
+from localspec.config.methods import UNIVERSAL
 from localspec.engine.header import Header, read_header
 from localspec.errors import IncompatibleError, ModelFileError
 from localspec.heads import detect
@@ -49,7 +50,7 @@ def judge(target: ModelRef, draft: ModelRef | None, method: str | None = None) -
     except IncompatibleError as error:
         return gate.Verdict(False, str(error))
     if found.method == ORDINARY:
-        return gate.judge(facts, _facts(draft, draft_header))
+        return gate.judge(facts, _facts(draft, draft_header), any_tokenizer=method == UNIVERSAL)
     problem = facts.architecture and detect.target_problem(found.method, facts.architecture, target.name)
     if problem := problem or (header and detect.head_problem(found, draft.name, header)):
         return gate.Verdict(False, problem)

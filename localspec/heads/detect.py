@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from localspec.config.head_methods import HEAD_METHODS, may_be_in_target
+from localspec.config.methods import UNIVERSAL
 from localspec.engine.header import Header, read_header
 from localspec.errors import IncompatibleError, ModelFileError
 from localspec.heads.base import Signs, method_named
@@ -58,13 +59,19 @@ def identify(ref: ModelRef, stated: str | None = None) -> Draft:
         if found != ORDINARY and (ref.folder or _has_weights(folder)):
             checkpoint = HeadCheckpoint(folder, ref.name)
             found = of_checkpoint(config, checkpoint.shapes)
-    if stated and found and stated != found:
+    if stated and found and stated != found and (stated, found) != (UNIVERSAL, ORDINARY):
         kind = "an ordinary model" if found == ORDINARY else f"a head for {found}"
         raise IncompatibleError(
             f"The method is {stated}, but {ref.name} is {kind}. Give the method {found}, or leave it out."
         )
     name = ref.folder.resolve().name if ref.folder else ref.name
-    return Draft(found or stated or of_name(name), bool(found), header, checkpoint, config)
+    return Draft(
+        found or (ORDINARY if stated == UNIVERSAL else stated) or of_name(name),
+        bool(found),
+        header,
+        checkpoint,
+        config,
+    )
 
 
 def of_name(name: str) -> str:

@@ -51,7 +51,7 @@ class Facts:
         return f"{self.ref.name} ({self.architecture})" if self.architecture else self.ref.name
 
 
-def judge(target: Facts, draft: Facts | None = None) -> Verdict:
+def judge(target: Facts, draft: Facts | None = None, *, any_tokenizer: bool = False) -> Verdict:
     """Whether this target can speculate, and with this draft model.
 
     A model that is not present is judged by what the registry records, and passes where nothing is recorded.
@@ -61,8 +61,11 @@ def judge(target: Facts, draft: Facts | None = None) -> Verdict:
         return Verdict(False, f"The target {target.ref.name} {problem}.")
     if draft and (problem := _cannot_speculate(draft)):
         return Verdict(False, f"The draft {draft.ref.name} {problem}.")
-    if draft and (difference := _vocabulary_difference(target, draft)):
-        return Verdict(False, f"The tokenizers of {target.ref} and {draft.ref} differ: {difference}.")
+    if draft and not any_tokenizer and (difference := _vocabulary_difference(target, draft)):
+        remedy = "--method universal drafts with any tokenizer."
+        return Verdict(
+            False, f"The tokenizers of {target.ref} and {draft.ref} differ: {difference}. {remedy}"
+        )
 
     pair = f"{models[0]} can speculate" + "".join(f" with {model}" for model in models[1:])
     absent = [model for model in models if model.header is None]
@@ -70,6 +73,8 @@ def judge(target: Facts, draft: Facts | None = None) -> Verdict:
         return _unknown(unknown[0])
     if absent:
         return Verdict(True, f"{pair}, going by the registry. The files are checked once downloaded.")
+    if any_tokenizer:
+        return Verdict(True, f"{pair} as a universal draft, which needs no shared tokenizer.")
     return Verdict(True, f"{pair}{': their tokenizers match' if draft else ''}.")
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from localspec.engine.header import shard_names
 from localspec.errors import ConfigError, ModelFileError, did_you_mean
 from localspec.models import external, registry
 from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, is_quant, model_files, parse_quant
@@ -200,15 +201,15 @@ def helpful_draft(target: ModelRef) -> ModelRef | None:
     draft = recommended_draft(target)
     if draft is None:
         return None
-    ours, theirs = _gigabytes(target), _gigabytes(draft)
+    ours, theirs = gigabytes(target), gigabytes(draft)
     return None if ours and theirs and theirs > MAX_SHARE * ours else draft
 
 
-def _gigabytes(ref: ModelRef) -> float | None:
+def gigabytes(ref: ModelRef, stored: Path | None = None) -> float | None:
     """The size of a local file, or else the recorded size, scaled to the quantisation."""
-    if ref.path and not re.search(r"-of-\d+\.gguf$", ref.path.name):
+    if path := ref.path or stored:
         with suppress(OSError):
-            return ref.path.stat().st_size / 1e9
+            return sum(path.with_name(name).stat().st_size for name in shard_names(path.name)) / 1e9
     if ref.entry is None or ref.entry.size_gb is None:
         return None
     wanted, recorded = _bits(ref.quant), _bits(ref.entry.quant)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from localspec.drafters.base import Conversation
 from localspec.planner.calibration import Candidate
 from localspec.sampling.sampler import Sampler
 
@@ -12,6 +13,7 @@ class Decoding(Protocol):
 
     tokens: list[int]  # the prompt and the reply so far
     sampler: Sampler
+    conversation: Conversation | None
 
     @property
     def generated(self) -> int: ...

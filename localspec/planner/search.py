@@ -74,6 +74,7 @@ class Planner:
         elif limits.branches and limits.adaptive:
             request.sampler.runners_up = _RUNNERS_UP
         for drafter in self.teams[slot]:
+            drafter.introduce(request.conversation)
             drafter.begin(request.tokens)
 
     def read(self, slot: int, request: Decoding, done: int, states: States | None) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from typing_extensions import Self
 
+from localspec.config.methods import UNIVERSAL
 from localspec.config.settings import RunnerSettings
 from localspec.engine import params
 from localspec.engine.header import read_header, shard_names
@@ -17,6 +18,7 @@ from localspec.models.fetch import fetch, local_path
 from localspec.models.gate import Verdict
 from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef
+from localspec.models.universal import first_hint, is_universal, suitable_draft
 from localspec.planner.tuning import in_force
 
 log = logging.getLogger("localspec")
@@ -53,7 +55,12 @@ class Plan:
     @cached_property
     def verdict(self) -> Verdict:
         """The gate's answer, from the files that are here and the recorded facts of the others."""
-        return judge(self.settings.target.ref, self.draft.ref if self.draft else None, self._stated)
+        target, draft = self.settings.target.ref, self.draft.ref if self.draft else None
+        verdict = judge(target, draft, self._stated)
+        if not verdict.ok and self.settings.speculative.method == "auto" and draft and is_universal(draft):
+            self._stated = UNIVERSAL
+            return judge(target, draft, UNIVERSAL)
+        return verdict
 
     @property
     def present(self) -> bool:
@@ -77,8 +84,24 @@ class Plan:
         if provisional:  # recorded facts spare a long download, but only the files can pass the gate
             del self.verdict
             self._admit()
+        if self.source and self._stated == UNIVERSAL:
+            self.source = self.source._replace(method=UNIVERSAL)
+        self._hint_at_draft()
         self._fetched = True
         return self
+
+    def _hint_at_draft(self) -> None:
+        """The universal draft is never downloaded unasked for a model that is here, so say once how to."""
+        speculative, target = self.settings.speculative, self.settings.target
+        if not self.speculate or self.draft or self._asked_for or not speculative.recommend_draft:
+            return
+        draft = None if target.knobs.gpu_layers else suitable_draft(target.ref)
+        if draft and is_universal(draft) and not local_path(draft) and first_hint():
+            log.warning(
+                "A small draft model can make %s faster, with the same output. `localspec pull %s` gets it.",
+                target.ref.name,
+                draft.name,
+            )
 
     def run_plainly(self, reason: str) -> None:
         """Give up speculation, with a notice."""

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from localspec.config.methods import DRAFT_MODELS
 from localspec.config.request import RequestOptions
 from localspec.decode.loop import PROMPT_CHUNK, Decoder
 from localspec.decode.prepare import RequestMaker
@@ -15,7 +16,7 @@ from localspec.engine import selftest
 from localspec.engine.model import LlamaModel
 from localspec.engine.worker import on_engine_thread
 from localspec.errors import IncompatibleError
-from localspec.heads import ORDINARY, target_needs
+from localspec.heads import target_needs
 from localspec.models.progress import Progress, silent
 from localspec.session.plan import Plan
 from localspec.session.speculator import Drafters, Speculator, wanted_branches, wanted_rows
@@ -31,7 +32,7 @@ def load(plan: Plan, progress: Progress | None = None) -> "Session":
     try:
         session = on_engine_thread(lambda: Session(plan))
     except IncompatibleError as error:  # some faults of a head show only with the target's weights
-        has_head = plan.source and plan.source.method != ORDINARY
+        has_head = plan.source and plan.source.method not in DRAFT_MODELS
         if not has_head or plan.settings.speculative.on_incompatible == "error":
             raise
         plan.run_plainly(str(error))

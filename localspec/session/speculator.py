@@ -5,12 +5,14 @@ import time
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 
-from localspec.config.methods import MODEL_FREE
+from localspec.config.methods import DRAFT_MODELS, MODEL_FREE, UNIVERSAL
 from localspec.config.settings import RunnerSettings
 from localspec.drafters.base import Drafter
+from localspec.drafters.bridge import Bridge
 from localspec.drafters.draft_model import DraftModel
 from localspec.drafters.forced import Forced
 from localspec.drafters.prediction import Prediction
+from localspec.drafters.universal import ROWS, Universal
 from localspec.drafters.vocabulary import DraftVocabulary, open_draft_vocabulary
 from localspec.engine import params
 from localspec.engine.header import read_header
@@ -60,13 +62,17 @@ class Speculator:
         self._settings, self._timings, self._target, self._slots = settings, plan.timings, target, slots
         self.model: LlamaModel | None = None
         self.vocabulary: DraftVocabulary | None = None
+        self._bridge: Bridge | None = None
         self.head: Head | None = None
         self.depth = settings.speculative.num_speculative_tokens
         try:
             self._pass_seconds = _one_row_seconds(target)
-            if source and source.method == "draft_model":
+            if source and source.method in DRAFT_MODELS:
                 self.model = self._open_model(source)
-                self.vocabulary = open_draft_vocabulary(settings.speculative.draft_vocab, self.model, target)
+                if source.method == UNIVERSAL:
+                    self._bridge = Bridge(self.model.vocabulary, target.vocabulary, target.context_length)
+                scored = self.model if self._bridge else target  # whose ids bound those that may be guessed
+                self.vocabulary = open_draft_vocabulary(settings.speculative.draft_vocab, self.model, scored)
                 self._step_seconds = _one_row_seconds(self.model)
             elif source:
                 self._open_head(source)
@@ -85,7 +91,8 @@ class Speculator:
             or min(context, params.longest_context(read_header(source.path))),
             "n_threads": knobs.n_threads or target.knobs.n_threads,
         }
-        return LlamaModel(source.path, knobs.model_copy(update=inherited), slots=self._slots)
+        rows = ROWS if source.method == UNIVERSAL else 1
+        return LlamaModel(source.path, knobs.model_copy(update=inherited), rows, slots=self._slots)
 
     def _open_head(self, source: Source) -> None:
         head = self.head = open_head(source.method, source.path, self._target, source.knobs)
@@ -104,8 +111,10 @@ class Speculator:
         if self.head:
             return [self.head.drafter(slot) for slot in slots]
         assert self.model
-        shared = self._target.n_vocab, self._step_seconds, settings.prompt_cache, self.vocabulary
-        return [DraftModel(self.model.slot(slot), *shared) for slot in slots]
+        shared = self._step_seconds, settings.prompt_cache, self.vocabulary
+        if self._bridge:
+            return [Universal(self.model.slot(slot), self._bridge, *shared) for slot in slots]
+        return [DraftModel(self.model.slot(slot), self._target.n_vocab, *shared) for slot in slots]
 
     def planner(self, drafters: Drafters, trees: bool) -> Planner:
         """A planner for these drafters. A request's grammar and prediction draft beside any method."""

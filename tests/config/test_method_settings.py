@@ -34,7 +34,7 @@ def test_the_drafters_in_use(caplog, config, method, model_free, draft):
 
 def test_auto_skips_a_recommended_draft_that_is_too_large():
     assert settle().draft_for(resolve(f"{LARGE}:q4_0")) is not None
-    assert settle().draft_for(resolve("gemma4_e4b")) is None
+    assert settle().draft_for(resolve("gemma4_e4b")).ref.name == "smollm2_135m:q4_0"
 
 
 @pytest.mark.parametrize(
