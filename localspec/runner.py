@@ -1,7 +1,6 @@
 """The library's entry point: settings in, a stream of chunks out."""
 
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -12,13 +11,15 @@ from typing_extensions import Self, Unpack
 from localspec.config import build
 from localspec.config.request import KnobKwargs, RequestKwargs
 from localspec.config.settings import RunnerSettings
-from localspec.decode.queue import RequestQueue, Ticket
+from localspec.decode.queue import Ticket
 from localspec.decode.request import Request
 from localspec.decode.result import Chunk, Result
-from localspec.errors import LocalSpecError, PromptError
+from localspec.engine.worker import later
+from localspec.errors import PromptError
 from localspec.models.progress import Progress
 from localspec.session.plan import Plan
 from localspec.session.session import Session, load
+from localspec.session.shared import SharedSession
 from localspec.text.prompt import Messages
 
 StrPath = str | os.PathLike[str]
@@ -32,12 +33,12 @@ class Stream(Iterator[Chunk]):
         self._runner = runner  # keeps the models loaded
         self._ticket = Ticket(request)
         self._prompt_tokens = request.stats.prompt_tokens
-        self._cancel = weakref.finalize(self, runner._queue.cancel, self._ticket)
+        self._cancel = weakref.finalize(self, runner._shared.queue.cancel, self._ticket)
 
     def __next__(self) -> Chunk:
         try:
-            chunk = self._runner._queue.next_chunk(self._ticket)
-        except KeyboardInterrupt:  # a kept traceback would keep this stream, and its place in the queue
+            chunk = self._runner._shared.queue.next_chunk(self._ticket, self._runner._prefill)
+        except BaseException:  # a kept traceback would keep this stream, and its place in the queue
             self.close()
             raise
         if chunk is None:
@@ -89,12 +90,14 @@ class Runner:
         return runner
 
     def _start(self, plan: Plan, progress: Progress | None) -> None:
+        self._prefill = progress and partial(progress, "prefill")
         self._loaded = loaded = load(plan, progress)
-        self._queue = RequestQueue(
-            loaded.lasting_decoder(progress and partial(progress, "prefill")), loaded.interrupt
-        )
-        self._tokenizing = threading.RLock()
-        self._release = weakref.finalize(self, _release, self._queue, loaded)
+        try:
+            self._shared = SharedSession(loaded)
+            self._release = weakref.finalize(self, self._shared.close, wait=False)
+        except BaseException:
+            later(loaded.close)
+            raise
 
     def generate(self, prompt: str, **options: Unpack[RequestKwargs]) -> Result:
         """Continue a text, with no chat template."""
@@ -117,10 +120,7 @@ class Runner:
 
     def _with_session(self, work: Callable[[Session], T]) -> T:
         """Run `work`, which may tokenise but not decode. The models stay loaded until it returns."""
-        with self._tokenizing:
-            if not self._release.alive:
-                raise LocalSpecError("This runner is closed. Make a new one.")
-            return work(self._loaded)
+        return self._shared.use(work)
 
     def describe(self) -> dict[str, Any]:
         """The models, the settings in force and the kernels in use, as `localspec show` prints them."""
@@ -128,16 +128,11 @@ class Runner:
 
     def close(self) -> None:
         """Cancel any requests and free the models."""
-        with self._tokenizing:
-            self._release()
+        self._shared.close()
+        self._release.detach()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _release(queue: RequestQueue, loaded: Session) -> None:
-    queue.close()
-    loaded.close()

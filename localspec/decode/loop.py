@@ -24,13 +24,11 @@ class Decoder:
         slots: int = 1,
         reuse_prompts: bool = True,
         prompt_chunk: int = PROMPT_CHUNK,
-        progress: Callable[[int, int], None] | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`progress(done, total)` follows the tokens of each prompt."""
         self.target, self.planner, self.slots = target, planner, slots
         self._scheduler = SlotScheduler(target, slots, reuse_prompts, prompt_chunk)
-        self._progress, self._clock = progress, clock
+        self._clock = clock
 
     def advance(self, *requests: Request) -> dict[Request, LocalSpecError]:
         """One pass for these requests. Any other that was under way is given up.
@@ -97,7 +95,7 @@ class Decoder:
         done = len(self.target.cached[part.slot])
         if self.planner:
             self.planner.read(part.slot, request, done, scored.states)
-        if self._progress and not request.generated:
-            self._progress(done, len(request.tokens))
+        if not request.generated:
+            request.progress.append(done)
         if part.rows:
             request.emit(scored.logits[0])

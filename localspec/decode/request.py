@@ -60,6 +60,7 @@ class Request:
         self.sampler = Sampler(options, prompt, grammar)
         self.stats = Stats(prompt_tokens=len(prompt))
         self.chunks: deque[Chunk] = deque()  # emitted and not yet read
+        self.progress: list[int] = []  # how much of the prompt was read after each pass, not yet reported
         self.row_digests: list[bytes] = []  # of the logits at each emitted position
         self.finish_reason: FinishReason | None = None
         self._end = min(context_length, len(prompt) + (options.max_tokens or context_length))

@@ -7,6 +7,7 @@ Only `SimpleQueue` passes work and results. The locks of an executor and its fut
 where Ctrl-C can leave them held for good.
 """
 
+import logging
 import os
 import threading
 from collections.abc import Callable
@@ -18,6 +19,7 @@ Answers = SimpleQueue[tuple[Any, BaseException | None]]
 
 _jobs: SimpleQueue[tuple[Callable[[], Any], Answers]]
 _thread: threading.Thread
+_exiting = False
 
 
 def _start() -> None:
@@ -47,8 +49,9 @@ def _ask(work: Callable[[], T]) -> tuple[T, BaseException | None]:
 
 def on_engine_thread(work: Callable[[], T], interrupt: Callable[[], None] = lambda: None) -> T:
     """Run `work` there and wait. If the wait is broken off, call `interrupt` and let the work end first."""
-    if threading.current_thread() is _thread:
+    if is_current():
         return work()
+    end_if_exiting()
     try:
         result, error = _ask(work)
     except BaseException:
@@ -58,6 +61,33 @@ def on_engine_thread(work: Callable[[], T], interrupt: Callable[[], None] = lamb
     if error:
         raise error
     return result
+
+
+def later(work: Callable[[], object]) -> None:
+    """Run `work` there after all that is queued. This takes no lock, so a finaliser may call it."""
+
+    def logged() -> None:
+        try:
+            work()
+        except Exception as error:
+            logging.getLogger("localspec").warning("%s", error)
+
+    _jobs.put((logged, SimpleQueue()))
+
+
+def is_current() -> bool:
+    return threading.current_thread() is _thread
+
+
+def begin_exit() -> None:
+    global _exiting
+    _exiting = True
+
+
+def end_if_exiting() -> None:
+    """End a daemon thread that outlives the program. `SystemExit` does that without a traceback."""
+    if _exiting and threading.current_thread() is not threading.main_thread():
+        raise SystemExit
 
 
 _start()

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from localspec.config.methods import DRAFT_MODELS
@@ -14,7 +14,7 @@ from localspec.drafters.reply_cache import ReplyCache
 from localspec.drafters.suffix import Replies, Suffix
 from localspec.engine import selftest
 from localspec.engine.model import LlamaModel
-from localspec.engine.worker import on_engine_thread
+from localspec.engine.worker import later, on_engine_thread
 from localspec.errors import IncompatibleError
 from localspec.heads import target_needs
 from localspec.models.progress import Progress, silent
@@ -29,20 +29,21 @@ def load(plan: Plan, progress: Progress | None = None) -> "Session":
     """Fetch and load a plan. On failure nothing stays loaded."""
     report, size = progress or silent, plan.fetch(progress).path.stat().st_size
     report("load", 0, size)
+    made: list[Session] = []  # a wait that Ctrl-C ends would lose a return value
     try:
-        session = on_engine_thread(lambda: Session(plan))
-    except IncompatibleError as error:  # some faults of a head show only with the target's weights
-        has_head = plan.source and plan.source.method not in DRAFT_MODELS
-        if not has_head or plan.settings.speculative.on_incompatible == "error":
-            raise
-        plan.run_plainly(str(error))
-        session = on_engine_thread(lambda: Session(plan))
-    try:
+        try:
+            on_engine_thread(lambda: made.append(Session(plan)))
+        except IncompatibleError as error:  # some faults of a head show only with the target's weights
+            has_head = plan.source and plan.source.method not in DRAFT_MODELS
+            if not has_head or plan.settings.speculative.on_incompatible == "error":
+                raise
+            plan.run_plainly(str(error))
+            on_engine_thread(lambda: made.append(Session(plan)))
         report("load", size, size)
+        return made[0]
     except BaseException:
-        session.close()
+        later(lambda: [session.close() for session in made])
         raise
-    return session
 
 
 class Session:
@@ -114,7 +115,7 @@ class Session:
         """A decoder with fresh drafters for these methods, by default all of the plan's."""
         return self._decoder(self._drafters(self.methods if methods is None else methods), trees)
 
-    def lasting_decoder(self, progress: Callable[[int, int], None] | None = None) -> Decoder:
+    def lasting_decoder(self) -> Decoder:
         """The decoder for a user's requests: it starts from the suffix cache, and `close` saves that."""
         drafters, file = self._drafters(self.methods), self.settings.speculative.suffix.cache
         if file and "suffix" in drafters:
@@ -123,14 +124,12 @@ class Session:
             cache = ReplyCache(file, tokens.raw(), self.target.n_vocab)
             suffix.replies.remember(cache.read())
             self._stored = cache, suffix.replies
-        return self._decoder(drafters, True, progress)
+        return self._decoder(drafters, True)
 
     def _drafters(self, methods: Sequence[str]) -> Drafters:
         return {method: self.speculator.drafters(method) for method in methods} if self.speculator else {}
 
-    def _decoder(
-        self, drafters: Drafters, trees: bool, progress: Callable[[int, int], None] | None = None
-    ) -> Decoder:
+    def _decoder(self, drafters: Drafters, trees: bool) -> Decoder:
         target = self.target
         # Our kernels take a few rows at a time anyway. A GPU and a mixture of experts want large batches.
         tiled = target.hook and not target.header.metadata.get(f"{target.header.architecture}.expert_count")
@@ -140,7 +139,6 @@ class Session:
             slots=self.slots,
             reuse_prompts=self.settings.prompt_cache,
             prompt_chunk=PROMPT_CHUNK if tiled else max(target.knobs.n_batch, PROMPT_CHUNK),
-            progress=progress,
         )
 
     def models(self) -> list[LlamaModel]:
