@@ -1,5 +1,6 @@
 """What soak.py and serve_speed.py share: a `localspec serve` process on a free port."""
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 import openai
 
 STOP_SECONDS = 30
+_REQUEST_LINE = re.compile(r"^\d\d:\d\d:\d\d [A-Z]+ /.*\n", re.MULTILINE)
 
 
 @dataclass
@@ -18,7 +20,7 @@ class Running:
     process: subprocess.Popen[bytes]
     port: int
     client: openai.OpenAI
-    log: str = ""  # what it wrote after it was ready; filled in when it has stopped
+    log: str = ""  # what it wrote after it was ready, but for its lines on requests; set once it has stopped
 
 
 def client_of(port: int) -> openai.OpenAI:
@@ -50,4 +52,4 @@ def serving(*arguments: object) -> Iterator[Running]:
                 process.wait(STOP_SECONDS)
             finally:
                 process.kill()
-        running.log = logged().partition("/v1\n")[2]
+        running.log = _REQUEST_LINE.sub("", logged().partition("/v1\n")[2])

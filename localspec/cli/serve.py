@@ -1,7 +1,10 @@
-"""`localspec serve`: an OpenAI-compatible server."""
+"""`localspec serve`: a server of OpenAI's and Anthropic's APIs."""
 
 import functools
 import os
+import select
+import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -56,9 +59,10 @@ def serve(
         option("--max-memory", "GB", "Unload models to keep all within this. Default: 80% of memory."),
     ] = None,
 ) -> None:
-    """Serve the OpenAI API.
+    """Serve OpenAI's and Anthropic's APIs.
 
-    With a config file and no MODEL, each of its tiers is a model. Sampling flags are defaults for requests.
+    With no MODEL, it serves each tier of the config file, or else every stored model.
+    Sampling flags are defaults for requests.
     """
     if not all(map(find_spec, ("starlette", "uvicorn", "prometheus_client"))):
         raise LocalSpecError(
@@ -67,7 +71,7 @@ def serve(
 
     from localspec.config.validation import Given, validate
     from localspec.server.listen import Server
-    from localspec.server.settings import ServerSettings, build_catalog
+    from localspec.server.settings import ServerSettings, build_catalog, with_stored
 
     own = {
         "host": host,
@@ -87,12 +91,24 @@ def serve(
         given.setdefault("api_key", Given(os.environ[KEY_VARIABLE], KEY_VARIABLE))
     settings = validate(ServerSettings, given)
     settings_of = functools.partial(flags.settings, n_parallel=DEFAULT_PARALLEL)
-    catalog = build_catalog(settings_of, flags.values.get("config"), flags.model(model))
+    config, model = flags.values.get("config"), flags.model(model)
+    catalog = build_catalog(settings_of, config, model)
+    # A draft that is named is for one target.
+    if stored := config is None and model is None and "speculative_config.model" not in flags.values:
+        catalog = with_stored(catalog, settings_of)
 
     def announce() -> None:
         terminal.note(f"Serving {', '.join(catalog)} at {server.url}/v1")
 
-    server = Server(catalog, settings, Progress(), announce)
+    server = Server(catalog, settings, Progress(), announce, _log_request, stored)
     server.run()
     if server.interrupted:
         raise KeyboardInterrupt
+
+
+def _log_request(line: str) -> None:
+    """The line is dropped if stderr is a full pipe: a parent that never reads it must not stop the server."""
+    with suppress(OSError, ValueError):  # Windows can ask only sockets
+        if not select.select([], [sys.stderr], [], 0)[1]:
+            return
+    terminal.note(line)

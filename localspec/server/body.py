@@ -1,6 +1,7 @@
 """JSON in and out. What comes in is measured before it is parsed."""
 
 import json
+import math
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
@@ -9,6 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from localspec.server.errors import ApiError
+
+Json = dict[str, Any]
 
 MAX_DEPTH = 64
 MAX_VALUES = 100_000
@@ -25,8 +28,10 @@ def respond(value: object, status: int = 200, headers: Mapping[str, str] | None 
     return Response(encode(value), status, headers, "application/json")
 
 
-def refuse(error: ApiError) -> Response:
-    return respond(error.body(), error.status, error.headers)
+def refuse(error: ApiError, path: str) -> Response:
+    """The error in the shape of the API that `path` belongs to."""
+    shaped = error.anthropic_body() if path.startswith("/v1/messages") else error.body()
+    return respond(shaped, error.status, error.headers)
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -41,10 +46,10 @@ async def read_body(request: Request, limit: int) -> bytes:
     return bytes(data)
 
 
-def parse(data: bytes) -> dict[str, Any]:
+def parse(data: bytes) -> Json:
     _check_structure(data)
     try:
-        value = json.loads(data.decode("utf-8-sig"), parse_constant=_not_json)
+        value = json.loads(data.decode("utf-8-sig"), parse_constant=_not_json, parse_float=_finite)
     except UnicodeDecodeError:
         raise _invalid("is not UTF-8") from None
     except json.JSONDecodeError as error:
@@ -65,6 +70,12 @@ def _check_structure(data: bytes) -> None:
         raise _invalid(f"is nested more than {MAX_DEPTH} levels deep")
     if len(marks) > 2 * MAX_VALUES or len(marks.translate(None, b"]}")) > MAX_VALUES:
         raise _invalid(f"has more than {MAX_VALUES} values")
+
+
+def _finite(digits: str) -> float:
+    if math.isinf(number := float(digits)):
+        raise _invalid("has a number that is too large")
+    return number
 
 
 def _not_json(word: str) -> None:

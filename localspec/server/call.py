@@ -1,13 +1,17 @@
 """One request to a completion route, checked as far as it can be without the model."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from localspec.aio import AsyncRunner
 from localspec.config.request import RequestOptions
 from localspec.config.validation import SettingError, brief
 from localspec.server.errors import bad, explain
 from localspec.server.fields import CHAT, LEGACY, check_fields, read_options, section
+from localspec.server.objects import Fields
+from localspec.server.prompts import Deferred, fill_in, from_ids, token_ids
 from localspec.text.messages import check_text, normalise
 from localspec.text.prompt import Messages
 
@@ -19,7 +23,7 @@ LEGACY_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 class Call:
     """A checked request: its prompts, their options, and how to answer."""
 
-    prompts: list[str] | list[Messages]
+    prompts: Sequence[str | Messages | Deferred]
     n: int  # choices for each prompt
     options: dict[str, Any]
     names: dict[str, str]  # the client's word for each option, and for "prompt"
@@ -32,9 +36,15 @@ class Call:
     def size(self) -> int:
         return len(self.prompts) * self.n
 
+    async def tokenized(self, runner: AsyncRunner) -> "Call":
+        """This call, with the prompts that had to wait for the model."""
+        prompts = [await runner.with_session(p) if callable(p) else p for p in self.prompts]
+        return replace(self, prompts=prompts)
+
     def choices(self) -> Iterator[tuple[str | Messages, dict[str, Any]]]:
         """The prompt and options of each choice. Seeds count up, or all would be the same."""
         for prompt in self.prompts:
+            assert not callable(prompt)
             for offset in range(self.n):
                 seed = None if self.seed is None else (self.seed + offset) % 2**64
                 yield prompt, {**self.options, "seed": seed}
@@ -46,7 +56,7 @@ def read_call(given: Mapping[str, Any], chat: bool, defaults: RequestOptions) ->
     source = "messages" if chat else "prompt"
     if source not in body:
         raise bad(source, "is required.", "missing_required_parameter")
-    prompts: Any = [_messages(body[source])] if chat else _prompts(body[source])
+    prompts: Any = [_messages(body[source])] if chat else _prompts(body)
     options, names = read_options(body, chat)
     if not chat:
         options.setdefault("max_tokens", defaults.max_tokens or LEGACY_MAX_TOKENS)
@@ -84,8 +94,19 @@ def _messages(value: Any) -> Any:
     return value
 
 
-def _prompts(value: Any) -> list[str]:
-    prompts = value if isinstance(value, list) else [value]
-    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
-        raise bad("prompt", "must be a text or a list of texts. Token ids are not supported.")
-    return [check_text(prompt) for prompt in prompts]
+def _prompts(body: dict[str, Any]) -> list[str | Deferred]:
+    value, suffix = body["prompt"], check_text(Fields(body).get("suffix", str, ""), "suffix")
+    several = isinstance(value, list) and value and not isinstance(value[0], int)
+    prompts: list[str | Deferred] = []
+    for prompt in value if several else [value]:
+        if isinstance(prompt, str):
+            prompts.append(
+                partial(fill_in, check_text(prompt), suffix, "suffix") if suffix else check_text(prompt)
+            )
+        elif not isinstance(prompt, list) or not prompt:
+            raise bad("prompt", "must be a text, a list of token ids, or a list of either.")
+        elif suffix:
+            raise bad("suffix", "needs a prompt that is a text.")
+        else:
+            prompts.append(partial(from_ids, token_ids(prompt, "prompt"), "prompt"))
+    return prompts

@@ -1,15 +1,22 @@
-"""Failures in OpenAI's shape. What went wrong on this machine goes to the log, never to the client."""
+"""Failures in the APIs' shapes. What went wrong on this machine goes to the log, never to the client."""
 
 import logging
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from localspec.config.validation import SettingError
-from localspec.errors import InputError, LocalSpecError
+from localspec.errors import ContextFullError, InputError, LocalSpecError
 
 log = logging.getLogger("localspec")
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -31,6 +38,33 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = (_TYPES | _ANTHROPIC_TYPES).get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+
+class _ContextFull(ApiError):
+    """A prompt that does not fit. Agents know it by each API's wording, and then shorten their history."""
+
+    def __init__(self, error: ContextFullError, param: str | None) -> None:
+        fix = "Shorten it, or start the server with a larger --context-length."
+        tokens = error.tokens or f"more than {error.limit}"
+        message = (
+            f"This model's maximum context length is {error.limit} tokens. However, your "
+            f"{'messages' if param == 'messages' else 'prompt'} resulted in {tokens} tokens. {fix}"
+        )
+        super().__init__(400, message, param=param, code="context_length_exceeded")
+        self._anthropic = f"prompt is too long: {tokens} tokens > {error.limit - 1} maximum. {fix}"
+
+    def anthropic_body(self) -> dict[str, Any]:
+        return ApiError(self.status, self._anthropic).anthropic_body()
+
+
+@lru_cache(256)
+def notice(message: str) -> None:
+    """Log what an agent may cause with every request, once."""
+    log.warning("%s", message)
+
 
 def bad(param: str, problem: str, code: str = "invalid_value") -> ApiError:
     return ApiError(400, f"{param} {problem}", param=param, code=code)
@@ -46,9 +80,9 @@ def explain(error: Exception, names: Mapping[str, str]) -> ApiError:
         return error
     if isinstance(error, SettingError):
         return bad(names.get(error.key, error.key), error.problem)
+    if isinstance(error, ContextFullError):
+        return _ContextFull(error, names.get("prompt"))
     if isinstance(error, InputError):
-        if "context_length" in str(error):
-            return ApiError(400, str(error), param=names.get("prompt"), code="context_length_exceeded")
         return ApiError(400, str(error))
     return internal("The request failed", error)
 

@@ -1,31 +1,34 @@
-"""The life of one completion request: read, admit, check, generate, answer. A hang-up ends it anywhere."""
+"""The life of one request to a model: read, admit, check, generate, answer. A hang-up ends it anywhere."""
 
 import asyncio
+import re
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from localspec.aio import AsyncStream
+from localspec.aio import AsyncRunner, AsyncStream
 from localspec.config.validation import brief
 from localspec.decode.result import Chunk
-from localspec.server import body, errors
-from localspec.server.call import Call, read_call
+from localspec.server import access, body, errors
+from localspec.server.apis.base import Generation, Job, Reader, Reply
+from localspec.server.body import Json
 from localspec.server.metrics import Metrics
 from localspec.server.pool import Pool, Served
-from localspec.server.reply import Reply
 from localspec.server.settings import ServerSettings
-from localspec.server.shapes import Json
 
+KEEP_ALIVE_SECONDS = 5.0  # a stream that is silent for this long, or at most twice as long, sends one
+_HOSTED = re.compile(r"gpt-\d|o\d|codex-|claude-")
 _HUNG_UP = 499  # nginx's status for it; never sent
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-Arrivals = asyncio.Queue[tuple[int, Chunk | Exception]]
+Arrivals = asyncio.Queue[tuple[int, Chunk | Exception | None]]  # a choice and its news, or a tick
 
 
 @dataclass
@@ -48,24 +51,27 @@ class Service:
 
 @dataclass
 class Endpoint:
-    """A completion route, in plain ASGI: Starlette's responses notice a hang-up only while they stream."""
+    """A route that needs a model, in plain ASGI: Starlette notices a hang-up only while it streams."""
 
     service: Service
-    chat: bool
+    read: Reader
+    hosted_names: bool = False  # whether its clients name a hosted model unless they are told otherwise
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        status = await _Exchange(self.service, self.chat, Request(scope, receive), send).run()
+        scope[access.STATUS] = status = await _Exchange(self, Request(scope, receive), send).run()
         self.service.metrics.add("responses", status=status)
 
 
 class _Exchange:
     """One request and its response."""
 
-    def __init__(self, service: Service, chat: bool, request: Request, send: Send) -> None:
-        self._service, self._chat, self._request, self._send = service, chat, request, send
+    def __init__(self, endpoint: Endpoint, request: Request, send: Send) -> None:
+        self._endpoint, self._service, self._request, self._send = endpoint, endpoint.service, request, send
+        self._facts: list[str] = request.scope.get(access.FACTS, [])
         self._names: dict[str, str] = {}
         self._unsent: list[Json] = []
-        self._streaming = self._hung_up = False
+        self._streaming: Reply | None = None
+        self._hung_up = False
         self._watcher: asyncio.Task[None] | None = None
         self._work = asyncio.create_task(self._answer())
 
@@ -75,8 +81,9 @@ class _Exchange:
         The last bytes go out once the request's place is free, so that its client's next one finds it.
         """
         self._service.work.add(self._work)
+        scope, status = self._request.scope, 200
         try:
-            status, headers, last = 200, None, await self._work
+            response = await self._work
         except (asyncio.CancelledError, Exception) as error:
             if self._hung_up or isinstance(error, ClientDisconnect):
                 return _HUNG_UP
@@ -84,80 +91,116 @@ class _Exchange:
                 failure = errors.shutting_down()
             else:
                 failure = errors.explain(error, self._names)
-            status, headers, last = failure.status, failure.headers, failure.body()
+            status, response = failure.status, body.refuse(failure, scope["path"])
+            self._facts += [failure.code] if failure.code else []
+            self._unsent += self._streaming.failure(failure) if self._streaming else []
+            del failure  # it may be the error, whose traceback holds this frame
         finally:
             self._service.work.discard(self._work)
             if self._watcher:
                 self._watcher.cancel()
             del self._work  # its traceback holds this object, and so the body, until the next collection
         if self._streaming:
-            self._unsent += [last] if last else []
-            await self._flush(final=True)
-        else:
-            await body.respond(last, status, headers)(self._request.scope, self._request.receive, self._send)
+            await self._flush(self._streaming, final=True)
+        elif response:
+            await response(scope, self._request.receive, self._send)
         return status
 
-    async def _answer(self) -> Json | None:
+    async def _answer(self) -> Response | None:
         """The response, unless it is a stream."""
         service = self._service
         if service.stopping:
             raise errors.shutting_down()
         data = await body.read_body(self._request, service.settings.max_body_bytes)
         self._watcher = asyncio.create_task(self._watch(self._work))
-        model, call = await asyncio.to_thread(self._read, data)
-        self._names, reply = call.names, Reply(call, model.name)
-        async with service.pool.lease(model, call.size) as runner, AsyncExitStack() as stack:
-            streams = [
-                await stack.enter_async_context(runner.stream(prompt, **options))
-                for prompt, options in call.choices()
-            ]
-            try:
-                if call.stream:
-                    await self._send(
-                        {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                    )
-                    self._streaming, self._unsent = True, reply.opening()
-                await self._generate(model, streams, reply)
-            except BaseException as error:
-                reason = "error" if isinstance(error, Exception) else "cancelled"
-                service.metrics.add("choices", reply.unfinished, model=model.name, reason=reason)
-                raise
-        return None if call.stream else reply.whole()
+        model, job = await asyncio.to_thread(self._read, data)
+        self._facts.append(f"model={model.name}")
+        if not isinstance(job, Generation):
+            async with service.pool.lease(model, 1) as runner:
+                return await asyncio.to_thread(body.respond, await job(runner))
+        self._names = job.call.names
+        async with service.pool.lease(model, job.call.size) as runner:
+            reply = job.reply(await job.call.tokenized(runner), model.name)
+            await self._generate(model, runner, reply)
+        for name in ("prompt", "cached", "completion"):
+            count = sum(getattr(result.stats, f"{name}_tokens") for result in reply.results.values())
+            self._facts.append(f"{name}={count}")
+        return None if self._streaming else body.respond(reply.whole())
 
-    def _read(self, data: bytes) -> tuple[Served, Call]:
-        given = body.parse(data)
+    def _read(self, data: bytes) -> tuple[Served, Job]:
+        given, pool = body.parse(data), self._service.pool
         name = given.get("model")
         if not isinstance(name, str | None):
             raise errors.bad("model", f"must be a name from /v1/models, not {brief(name)}.")
-        model = self._service.pool.find(name)
-        return model, read_call(given, self._chat, model.settings.request)
+        if name and self._endpoint.hosted_names and _HOSTED.match(name) and not pool.named(name):
+            errors.notice(f"Requests for {brief(name)} are answered by {pool.models[0].name}.")
+            name = None
+        model = pool.find(name)
+        return model, self._endpoint.read(given, model)
 
-    async def _generate(self, model: Served, streams: list[AsyncStream], reply: Reply) -> None:
+    async def _generate(self, model: Served, runner: AsyncRunner, reply: Reply) -> None:
+        async with AsyncExitStack() as stack:
+            streams = [
+                await stack.enter_async_context(runner.stream(prompt, **options))
+                for prompt, options in reply.call.choices()
+            ]
+            try:
+                if reply.call.stream:
+                    await self._send(
+                        {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                    )
+                    self._streaming, self._unsent = reply, reply.opening(streams[0]._prompt_tokens)
+                await self._relay(model, streams, reply)
+            except BaseException as error:
+                reason = "error" if isinstance(error, Exception) else "cancelled"
+                self._service.metrics.add("choices", reply.unfinished, model=model.name, reason=reason)
+                raise
+
+    async def _relay(self, model: Served, streams: list[AsyncStream], reply: Reply) -> None:
         arrivals: Arrivals = asyncio.Queue()
-        readers = [asyncio.create_task(_forward(at, stream, arrivals)) for at, stream in enumerate(streams)]
+        tasks = [asyncio.create_task(_forward(at, stream, arrivals)) for at, stream in enumerate(streams)]
+        tasks += [asyncio.create_task(_tick(arrivals))] if self._streaming else []
+        silent = True  # since the last tick
         try:
             while reply.unfinished:
                 if self._unsent and arrivals.empty():  # the tokens of one round go out in one write
-                    await self._flush()
+                    await self._flush(reply)
+                    silent = False
                 index, chunk = await arrivals.get()
                 if isinstance(chunk, Exception):
                     raise chunk
+                if chunk is None:
+                    if silent and not self._unsent:
+                        await self._write(reply.keep_alive())
+                    silent = True
+                    continue
                 self._service.metrics.chunk(model.name, chunk)
-                self._unsent += reply.add(index, chunk)
+                if chunk.result:
+                    reply.results[index] = chunk.result
+                events = reply.add(index, chunk)
+                self._unsent += events if self._streaming else []
         finally:
-            for reader in readers:
-                reader.cancel()
+            for task in tasks:
+                task.cancel()
 
-    async def _flush(self, final: bool = False) -> None:
-        events, self._unsent = [*map(body.encode, self._unsent), *["[DONE]"] * final], []
-        data = "".join(f"data: {event}\n\n" for event in events).encode()
-        await self._send({"type": "http.response.body", "body": data, "more_body": not final})
+    async def _flush(self, reply: Reply, final: bool = False) -> None:
+        text, self._unsent = "".join(map(reply.frame, self._unsent)), []
+        await self._write(text + reply.end_of_stream * final, final)
+
+    async def _write(self, text: str, final: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not final})
 
     async def _watch(self, work: "asyncio.Task[Any]") -> None:
         while (await self._request.receive())["type"] != "http.disconnect":
             pass
         self._hung_up = True
         work.cancel()
+
+
+async def _tick(arrivals: Arrivals) -> None:
+    while True:
+        await asyncio.sleep(KEEP_ALIVE_SECONDS)
+        arrivals.put_nowait((0, None))
 
 
 async def _forward(index: int, stream: AsyncStream, arrivals: Arrivals) -> None:

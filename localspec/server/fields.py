@@ -6,6 +6,7 @@ from typing import Any
 from localspec.config.validation import brief, did_you_mean
 from localspec.grammar.constraints import CONSTRAINTS
 from localspec.server.errors import ApiError, bad
+from localspec.server.objects import Fields
 
 _SAME = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "logit_bias"),
@@ -26,7 +27,10 @@ OPTIONS = {
 }
 CHAT_OPTIONS = {
     name: name
-    for name in ("logprobs", "top_logprobs", "tools", "tool_choice", "parallel_tool_calls", "enable_thinking")
+    for name in (
+        *("logprobs", "top_logprobs", "tools", "tool_choice", "parallel_tool_calls", "enable_thinking"),
+        *("reasoning_effort", "verbosity", "continue_final_message"),
+    )
 }
 STRUCTURED_OUTPUTS = {
     "json": "json_schema",
@@ -36,14 +40,14 @@ STRUCTURED_OUTPUTS = {
     "grammar": "grammar",
 }
 SHARED = ("model", "n", "stream", "stream_options", "response_format", "structured_outputs", "prediction")
-CHAT = (*SHARED, *OPTIONS, *CHAT_OPTIONS, "messages", "chat_template_kwargs", "reasoning_effort")
-LEGACY = (*SHARED, *OPTIONS, "prompt", "logprobs", "echo", "best_of")
+CHAT = (*SHARED, *OPTIONS, *CHAT_OPTIONS, "messages", "chat_template_kwargs")
+LEGACY = (*SHARED, *OPTIONS, "prompt", "logprobs", "echo", "best_of", "suffix")
 
 # These cannot change an answer.
 HARMLESS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"),
     *("prompt_cache_retention", "cache_prompt", "id_slot", "keep_alive", "request_id", "return_token_ids"),
-    *("return_tokens", "timings_per_token", "guided_decoding_backend"),
+    *("return_tokens", "timings_per_token", "guided_decoding_backend", "prompt_cache_options"),
 )
 # These would, so each is accepted only with the value that asks for nothing.
 NEUTRAL: dict[str, Any] = {
@@ -72,6 +76,7 @@ NEUTRAL: dict[str, Any] = {
     "xtc_probability": 0,
 }
 _INSTEAD = {"functions": "Use tools.", "function_call": "Use tool_choice."}
+_INSTEAD["add_generation_prompt"] = "Use continue_final_message."
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -79,7 +84,11 @@ _LEAST_TOP_P = 1e-30
 # These undo the defaults of a tier that do not apply to a route.
 _ON_REQUEST = {"logprobs": False, "top_logprobs": 0}
 _NOT_FOR_CHAT = {**_ON_REQUEST, "raw": False}
-_NOT_FOR_TEXT = {**_ON_REQUEST, "system": None, "enable_thinking": None, "tools": (), "tool_choice": None}
+_NOT_FOR_TEXT = {
+    **_ON_REQUEST,
+    **dict.fromkeys(("system", "enable_thinking", "reasoning_effort", "verbosity", "chat_template_kwargs")),
+    **{"tools": (), "tool_choice": None, "continue_final_message": False},
+}
 
 Setting = tuple[str, str, Any]  # the field, the option and its value
 
@@ -87,6 +96,8 @@ Setting = tuple[str, str, Any]  # the field, the option and its value
 def check_fields(body: Mapping[str, Any], known: tuple[str, ...]) -> None:
     for name, value in body.items():
         if name in known or name in HARMLESS or (name in NEUTRAL and value == NEUTRAL[name]):
+            continue
+        if name == "add_generation_prompt" and value is False and body.get("continue_final_message"):
             continue
         if name in NEUTRAL:
             problem = f"is not supported with the value {brief(value)}. {_INSTEAD.get(name, 'Leave it out.')}"
@@ -129,27 +140,27 @@ def section(value: object, name: str, known: Collection[str]) -> dict[str, Any]:
     given = {key: item for key, item in value.items() if item is not None}
     for key in given:
         if key not in known:
-            raise unknown(key, known, f"{name}.")
+            raise unknown(key, known, name and f"{name}.")
     return given
 
 
 def _settings(body: Mapping[str, Any], chat: bool) -> Iterator[Setting]:
     table = OPTIONS | CHAT_OPTIONS if chat else OPTIONS
     yield from ((name, table[name], value) for name, value in body.items() if name in table)
-    for parent, keys in (
-        ("structured_outputs", STRUCTURED_OUTPUTS),
-        ("chat_template_kwargs", {"enable_thinking": "enable_thinking"}),
-    ):
-        for key, value in section(body.get(parent, {}), parent, keys).items():
-            yield f"{parent}.{key}", keys[key], value
+    for key, value in section(
+        body.get("structured_outputs", {}), "structured_outputs", STRUCTURED_OUTPUTS
+    ).items():
+        yield f"structured_outputs.{key}", STRUCTURED_OUTPUTS[key], value
+    variables = Fields(body.get("chat_template_kwargs", {}), "chat_template_kwargs").given
+    if "enable_thinking" in variables:  # as the option, it also replaces a tier's default
+        yield "chat_template_kwargs.enable_thinking", "enable_thinking", variables.pop("enable_thinking")
+    if variables:
+        yield "chat_template_kwargs", "chat_template_kwargs", variables
     if "response_format" in body:
         yield from _response_format(body["response_format"])
     if "prediction" in body:
         yield "prediction", "prediction", _prediction(body["prediction"])
-    if "reasoning_effort" in body:
-        if body["reasoning_effort"] != "none":
-            problem = 'can only be "none": thinking is on or off here. Leave it out, or use enable_thinking.'
-            raise bad("reasoning_effort", problem, "unsupported_parameter")
+    if body.get("reasoning_effort") == "none":
         yield "reasoning_effort", "enable_thinking", False
     if not chat and body.get("logprobs", False) is not False:  # here it is a count
         yield "logprobs", "logprobs", True

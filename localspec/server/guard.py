@@ -26,7 +26,7 @@ class Guard:
         self._cors = CORSMiddleware(
             self._with_key,
             allow_origins=settings.allow_origin,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Retry-After"],
         )
@@ -37,10 +37,10 @@ class Guard:
         app: ASGIApp = self._cors
         if not self._is_our_host(host_name(host), scope):
             message = f"The Host {brief(host)} is not allowed. Start the server with --allow-host."
-            app = refuse(ApiError(403, message, code="host_not_allowed"))
+            app = refuse(ApiError(403, message, code="host_not_allowed"), scope["path"])
         elif origin is not None and not self._is_allowed_origin(origin.lower(), host.lower()):
             message = f"The Origin {brief(origin)} is not allowed. Start the server with --allow-origin."
-            app = refuse(ApiError(403, message, code="origin_not_allowed"))
+            app = refuse(ApiError(403, message, code="origin_not_allowed"), scope["path"])
         await app(scope, receive, send)
 
     def _is_our_host(self, name: str, scope: Scope) -> bool:
@@ -54,14 +54,16 @@ class Guard:
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         app, key = self._app, self._settings.api_key
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
-        if key and scope["path"] != "/health":
-            matches = hmac.compare_digest(given.strip().encode(), key.encode())
-            if scheme.lower() != "bearer" or not matches:
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-                app = refuse(
-                    ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-                )
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        needed = key if scope["path"] != "/health" else None
+        if needed and not any(hmac.compare_digest(one.strip().encode(), needed.encode()) for one in offered):
+            message = (
+                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key`."
+            )
+            error = ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+            app = refuse(error, scope["path"])
         await app(scope, receive, send)
 
 

@@ -24,7 +24,7 @@ _FROM_STATS = {
     "decode_seconds": "Work from the first token to the last.",
 }
 _COUNTERS = {
-    "responses": "Responses of the completion routes, by status. 499 is a hang-up.",
+    "responses": "Responses of the routes that need a model, by status. 499 is a hang-up.",
     "choices": "Choices that ended, by reason.",
     "completion_tokens": "Tokens generated, those of unfinished choices included.",
     "drafter_tokens": "Generated tokens that a drafter had guessed, by drafter.",

@@ -15,7 +15,8 @@ from localspec.config.layer import normal_key
 from localspec.config.settings import RunnerSettings
 from localspec.config.validation import brief
 from localspec.engine.machine import memory_bytes
-from localspec.errors import CancelledError
+from localspec.errors import CancelledError, ModelFileError
+from localspec.models.fetch import local_path
 from localspec.models.progress import Progress, silent
 from localspec.server.errors import ApiError, internal, log
 from localspec.server.settings import Catalog, ServerSettings
@@ -63,11 +64,14 @@ class Pool:
         self._crowded = False  # a model waits for room, so the loaded ones take no new holders
         self._opening: AsyncRunner | None = None
         self._closed = False
+        self.may_download = True
+
+    def named(self, name: str) -> Served | None:
+        return next((model for model in self.models if normal_key(name) == normal_key(model.name)), None)
 
     def find(self, name: str | None) -> Served:
-        for model in self.models:
-            if name is not None and normal_key(name) == normal_key(model.name):
-                return model
+        if model := self.named(name or ""):
+            return model
         if name in (None, "", "default"):
             return self.models[0]
         names = ", ".join(model.name for model in self.models)
@@ -102,7 +106,7 @@ class Pool:
         if model.runner and not self._crowded:
             return model.runner
         plan = None
-        if not model.runner and len(self.models) > 1:  # a lone model needs no room made
+        if not model.runner and (len(self.models) > 1 or not self.may_download):  # else it needs no plan yet
             plan = await self._fetch(model)
         async with self._changing:
             if not model.runner:
@@ -135,8 +139,12 @@ class Pool:
         """The model's fetched plan. A download is shared by all who wait, and may outlast them all."""
 
         def fetch() -> Plan:
-            plan = Plan(model.settings).fetch(self._report)
-            model.size = plan.memory_bytes
+            plan = Plan(model.settings)
+            if not self.may_download and not plan.present:
+                if not local_path(model.settings.target.ref):
+                    raise ModelFileError(f"It is not on this machine. Run: localspec pull {model.name}")
+                plan.draft = None
+            model.size = plan.fetch(self._report).memory_bytes
             return plan
 
         if not model.fetching or model.fetching.done():

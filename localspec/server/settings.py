@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, field_validator
@@ -11,6 +13,8 @@ from localspec.config.layer import normal_key
 from localspec.config.settings import RunnerSettings
 from localspec.config.validation import Checked, brief
 from localspec.errors import InputError
+from localspec.heads import require_runnable
+from localspec.models.store import list_models
 from localspec.server.errors import log
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
@@ -82,6 +86,17 @@ def build_catalog(
         except InputError as error:  # an agent's file may list models that this machine lacks
             log.warning("The tier %s is not served. %s", tier, error)
     return catalog
+
+
+def with_stored(catalog: Catalog, settings_of: Callable[[str | None], RunnerSettings]) -> Catalog:
+    """`catalog`, and then every model on this machine that can run, by the name that `list` shows."""
+    stored: Catalog = {}
+    for model in list_models():
+        if model.path and model.name not in catalog and not Path(model.name).is_absolute():
+            with suppress(InputError):  # a head, or a damaged file
+                require_runnable(model.path)
+                stored[model.name] = settings_of(model.name)
+    return catalog | stored
 
 
 def _public_name(settings: RunnerSettings, given: str | None) -> str:

@@ -5,17 +5,27 @@ import json
 import threading
 import time
 from contextlib import closing, contextmanager
+from functools import cached_property
 
+import anthropic
 import openai
+from tiny import EOS, FIRST_BYTE
 
 from localspec.config.build import from_keywords
 from localspec.server.listen import Server
 from localspec.server.settings import ServerSettings
 
 CHAT, LEGACY = "/v1/chat/completions", "/v1/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello world"}]
 ENDLESS = {"max_tokens": 4000, "logit_bias": {"1": -100, "3": -100}}  # the tiny models' end tokens
 PATIENCE = 60
+THINKING = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.reasoning_content | default('') }}"
+    "{{ m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}"
+    "{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
+)
 
 
 def settings(path, speculative=None, **knobs):
@@ -40,6 +50,17 @@ class Site:
         self.client = openai.OpenAI(
             base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=PATIENCE
         )
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=self.client.api_key, max_retries=0, timeout=PATIENCE
+        )
+
+    def post(self, path, body):
+        response = self.raw(path, body)
+        assert response.status == 200, response.text
+        return json.loads(response.text)
 
     def chat(self, model="plain", messages=HELLO, **fields):
         return self.client.chat.completions.create(
@@ -77,11 +98,13 @@ class Site:
 
 
 @contextmanager
-def serving(catalog, **options):
-    server = Server(catalog, ServerSettings(port=0, **options))
+def serving(catalog, stored=False, **options):
+    lines = []
+    server = Server(catalog, ServerSettings(port=0, **options), on_request=lines.append, stored=stored)
     thread = threading.Thread(target=server.run)
     thread.start()
     site = Site(server.url, options.get("api_key"))
+    site.lines, site.server = lines, server
     try:
         wait_until(lambda: server.started or not thread.is_alive())
         assert server.started
@@ -125,6 +148,31 @@ def message_of(choice):
         "logprobs": choice.logprobs.content if choice.logprobs else [],
         "outcome": outcome(choice),
     }
+
+
+def dictate(monkeypatch, text):
+    """Make every reply want to be `text`. Its other logits, and so its digest, still depend on its prompt."""
+    from localspec.decode.request import Request
+
+    tokens, emit = [FIRST_BYTE + byte for byte in text.encode()], Request.emit
+
+    def steered(request, logits, *rest):
+        logits = logits.copy()
+        logits[tokens[request.generated] if request.generated < len(tokens) else EOS] += 1000
+        return emit(request, logits, *rest)
+
+    monkeypatch.setattr(Request, "emit", steered)
+
+
+def events_of(text):
+    """The data of a stream's events. A named one must have its name as its type."""
+    events = []
+    for frame in text.split("\n\n")[:-1]:
+        fields = dict(line.split(": ", 1) for line in frame.split("\n"))
+        if fields.get("data", "[DONE]") != "[DONE]":
+            events.append(json.loads(fields["data"]))
+            assert fields.get("event") == events[-1].get("type")
+    return events
 
 
 class Turnstile:

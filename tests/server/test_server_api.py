@@ -22,6 +22,7 @@ from server_support import (
     ENDLESS,
     HELLO,
     LEGACY,
+    THINKING,
     forced,
     gathered,
     message_of,
@@ -40,11 +41,6 @@ NO_END = ENDLESS["logit_bias"]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
 CITY["additionalProperties"] = False
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
-THINKING = (
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}"
-    "{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
-)
 
 
 @pytest.fixture(scope="module")
@@ -327,11 +323,12 @@ def test_the_example_agent(real_model, monkeypatch, capsys):
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"prediction": {"content": 3}}, "prediction"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
-        (CHAT, {"chat_template_kwargs": {"style": 1}}, "chat_template_kwargs.style"),
+        (CHAT, {"reasoning_effort": "huge"}, "reasoning_effort"),
+        (CHAT, {"chat_template_kwargs": ["style"]}, "chat_template_kwargs"),
+        (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
         (CHAT, {"ignore_eos": True}, "ignore_eos"),
         (LEGACY, {"prompt": ""}, None),
-        (LEGACY, {"prompt": [1, 2]}, "prompt"),
+        *((LEGACY, {"prompt": ids}, "prompt") for ids in ([], [[]], [1, "a"], [True], [1, 384], [[-1]])),
         (LEGACY, {"prompt": ["Hello", "1" * 3000]}, "prompt"),
         (LEGACY, {"suffix": "x"}, "suffix"),
         (LEGACY, {"best_of": 2}, "best_of"),

@@ -185,6 +185,10 @@ def test_the_command_serves_tiers_and_ends_cleanly_on_sigterm(tiny, tmp_path):
             process.send_signal(signal.SIGTERM)
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(stream)
-            assert (process.wait(60), process.stderr.read()) == (0, b"")
+            assert process.wait(60) == 0
+            assert [line.split()[1:-1] for line in process.stderr.read().decode().splitlines()] == [
+                ["GET", "/v1/models", "401"],
+                ["POST", CHAT, "503", "model=My-Scribe", "shutting_down"],
+            ]
         finally:
             process.kill()

@@ -1,10 +1,8 @@
-"""Chunks and results in OpenAI's shapes."""
-
-from typing import Any
+"""Chunks and results as the choices of OpenAI's completions."""
 
 from localspec.decode.result import Chunk, Logprob, Result, ToolCallDelta
+from localspec.server.body import Json
 
-Json = dict[str, Any]
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 
 
@@ -94,14 +92,15 @@ def _call_delta(call: ToolCallDelta) -> Json:
     return {"index": call.index, "id": call.id, "type": "function", "function": function}
 
 
-def _chat_logprobs(entries: list[Logprob] | None) -> Json | None:
+def token_logprobs(entries: list[Logprob]) -> list[Json]:
     def described(entry: Logprob) -> Json:
         return {"token": entry.text, "logprob": _finite(entry), "bytes": list(entry.piece)}
 
-    if entries is None:
-        return None
-    content = [described(entry) | {"top_logprobs": list(map(described, entry.top))} for entry in entries]
-    return {"content": content, "refusal": None}
+    return [described(entry) | {"top_logprobs": list(map(described, entry.top))} for entry in entries]
+
+
+def _chat_logprobs(entries: list[Logprob] | None) -> Json | None:
+    return None if entries is None else {"content": token_logprobs(entries), "refusal": None}
 
 
 def _legacy_token(entry: Logprob) -> str:

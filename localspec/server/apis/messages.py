@@ -1,0 +1,157 @@
+"""Anthropic's Messages API: its requests, as chat completion requests."""
+
+from localspec.aio import AsyncRunner
+from localspec.config.validation import brief
+from localspec.server.apis.base import (
+    Generation,
+    Job,
+    join_assistant,
+    known_fields,
+    left_out,
+    placeholder,
+    text_part,
+    tool_call,
+    translated,
+)
+from localspec.server.apis.messages_reply import MessageReply
+from localspec.server.body import Json
+from localspec.server.call import Call
+from localspec.server.errors import bad, notice
+from localspec.server.objects import Fields
+from localspec.server.pool import Served
+
+_FIELDS = (
+    *("messages", "system", "tools", "tool_choice", "stop_sequences", "thinking"),
+    *("output_config", "output_format", "context_management"),
+    # These choose among the ways in which Anthropic hosts and bills a request.
+    *("cache_control", "inference_geo", "speed", "billing_policy", "diagnostics", "fallbacks"),
+    *("server_timeout_minutes", "anthropic_version", "anthropic_beta"),
+)
+_RENAMED = {"stop": "stop_sequences", "json_schema": "output_config.format.schema"}
+_RENAMED["reasoning_effort"] = "output_config.effort"
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+# Claude Code's first system block. It differs between requests, so no prompt's cache would be reused.
+_BILLING = "x-anthropic-billing-header:"
+
+
+def read_message(given: Json, model: Served) -> Job:
+    if given.get("max_tokens") is None:
+        raise bad("max_tokens", "is required.", "missing_required_parameter")
+    return Generation(_call(given, model), MessageReply)
+
+
+def read_count(given: Json, model: Served) -> Job:
+    [(prompt, options)] = _call(given, model).choices()
+    merged = model.settings.request.merged(**options)
+
+    async def count(runner: AsyncRunner) -> Json:
+        return {"input_tokens": await runner.with_session(lambda session: session.count(prompt, merged))}
+
+    return count
+
+
+def _call(given: Json, model: Served) -> Call:
+    body = Fields(known_fields(given, _FIELDS))
+    messages = _conversation(body)
+    output, thinking = body.object("output_config"), _thinking(body.object("thinking"))
+    form = output.object("format") if output.has("format") else body.object("output_format")
+    if body.has("context_management"):
+        notice("context_management is not applied: the model gets the whole conversation.")
+    chat = {
+        "messages": messages,
+        "continue_final_message": messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
+        "stop": body.given.get("stop_sequences"),
+        "enable_thinking": thinking,
+        "reasoning_effort": None if thinking is False else output.given.get("effort"),
+        "json_schema": form.required("schema", dict) if form.given else None,
+        **_tools(body),
+    }
+    return translated(body.given, chat, model, _RENAMED)
+
+
+def _thinking(thinking: Fields) -> bool | None:
+    if thinking.has("budget_tokens"):
+        notice("thinking.budget_tokens is not applied: max_tokens limits reasoning and answer together.")
+    return (
+        thinking.one_of("type", ("enabled", "adaptive", "disabled")) != "disabled" if thinking.given else None
+    )
+
+
+def _conversation(body: Fields) -> list[Json]:
+    system = [part for part in _parts(body, "system") if not part["text"].startswith(_BILLING)]
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
+    if not (turns := body.objects("messages")):
+        raise bad("messages", "needs at least one message.", "missing_required_parameter")
+    for turn in turns:
+        role = turn.one_of("role", ("user", "assistant", "system"))
+        turn.required("content", (str, list))
+        for block in turn.blocks("content") or [Fields(text_part(""))]:
+            if role == "assistant":
+                _add_to_assistant(messages, block)
+            elif block.kind == "tool_result":
+                messages.append(_result(block))
+            elif messages and messages[-1]["role"] == role:
+                messages[-1]["content"].append(_part(block))
+            else:
+                messages.append({"role": role, "content": [_part(block)]})
+    return messages
+
+
+def _add_to_assistant(messages: list[Json], block: Fields) -> None:
+    if block.kind == "tool_use":
+        call = tool_call(block.required("id", str), block.required("name", str), block.get("input", dict, {}))
+        join_assistant(messages, "tool_calls", [call])
+    elif block.kind == "thinking":
+        join_assistant(messages, "reasoning_content", block.required("thinking", str))
+    elif block.kind == "redacted_thinking" or block.kind.endswith(("_tool_use", "_tool_result")):
+        left_out("A block", block.kind)
+        join_assistant(messages, "content", [])
+    else:
+        join_assistant(messages, "content", [_part(block)])
+
+
+def _result(block: Fields) -> Json:
+    parts = _parts(block, "content", of_tool=True)
+    failed = [text_part("The tool failed:")] if block.get("is_error", bool, False) else []
+    return {"role": "tool", "tool_call_id": block.required("tool_use_id", str), "content": failed + parts}
+
+
+def _parts(parent: Fields, name: str, of_tool: bool = False) -> list[Json]:
+    return [_part(block, of_tool) for block in parent.blocks(name)]
+
+
+def _part(block: Fields, of_tool: bool = False) -> Json:
+    if block.kind == "text":
+        return text_part(block.required("text", str))
+    if block.kind == "tool_reference":
+        return text_part(block.required("tool_name", str))
+    if block.kind in ("document", "search_result"):
+        holder = block.object("source") if block.kind == "document" else block
+        plain = holder.kind == "text"
+        if plain or holder.has("content"):
+            texts = [block.get(name, str, "") for name in ("title", "context")]
+            texts += [part["text"] for part in _parts(holder, "data" if plain else "content", of_tool)]
+            return text_part("\n".join(filter(None, texts)))
+    if of_tool:
+        return text_part(placeholder(block.kind))
+    raise bad(block.path, f"is of type {brief(block.kind)}, but only text is supported.")
+
+
+def _tools(body: Fields) -> Json:
+    tools = []
+    for tool in body.objects("tools"):
+        if tool.kind not in ("", "custom"):  # Anthropic keeps the schemas of its own tools
+            left_out("A hosted tool", tool.kind)
+            continue
+        function = {"name": tool.required("name", str), "description": tool.get("description", str, None)}
+        function |= {
+            "parameters": tool.get("input_schema", dict, None),
+            "strict": tool.get("strict", bool, None),
+        }
+        tools.append({"type": "function", "function": function})
+    fields: Json = {"tools": tools if body.has("tools") else None}
+    if (choice := body.object("tool_choice")).given:
+        kind = choice.one_of("type", (*_CHOICES, "tool"))
+        fields["tool_choice"] = _CHOICES.get(kind) or {"function": {"name": choice.required("name", str)}}
+        fields["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use", bool, False)
+    return fields

@@ -1,0 +1,89 @@
+"""Prompts that need the model's vocabulary: token ids, and fill-in-the-middle."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from localspec.config.validation import brief
+from localspec.server.errors import bad
+from localspec.session.session import Session
+from localspec.text.prompt import Tokenized
+
+if TYPE_CHECKING:
+    from localspec.engine.vocabulary import Vocabulary
+
+Deferred = Callable[[Session], Tokenized]
+
+
+def token_ids(value: object, param: str) -> list[int]:
+    if not isinstance(value, list) or not all(type(token) is int for token in value):
+        raise bad(param, f"must be a list of token ids, not {brief(value)}.")
+    return value
+
+
+def from_ids(tokens: list[int], param: str, session: Session) -> Tokenized:
+    """Exactly these tokens, with no BOS added."""
+    vocabulary = session.target.vocabulary
+    for token in tokens:
+        if not 0 <= token < vocabulary.size:
+            raise bad(param, f"has the token {brief(token)}; this model's are 0 to {vocabulary.size - 1}.")
+    return _tokenized(b"".join(spelled(vocabulary, tokens)).decode(errors="replace"), tokens)
+
+
+def spelled(vocabulary: "Vocabulary", tokens: list[int]) -> list[bytes]:
+    """The bytes of each token, with control tokens written out."""
+    control = {token: text.encode() for text, token in vocabulary.control_ids.items()}
+    return [control.get(token) or vocabulary.piece(token) for token in tokens]
+
+
+def split(vocabulary: "Vocabulary", text: str, control: bool = False) -> list[int]:
+    """The tokens of `text`, without the BOS that a prompt gets."""
+    if control and vocabulary.bos_text and text.startswith(vocabulary.bos_text):  # the text's own stays
+        return vocabulary.encode([(text, control)])
+    return vocabulary.encode([(text, control)])[len(vocabulary.encode([])) :]
+
+
+def fill_in(
+    prefix: str,
+    suffix: str,
+    param: str,
+    session: Session,
+    files: Sequence[tuple[str, str]] = (),
+    room: int | None = None,
+) -> Tokenized:
+    """The prompt for the text between `prefix` and `suffix`.
+
+    Other `files`, each a name and a text, come first: as many of the last as leave `room` for the reply.
+    """
+    from localspec.engine.fim import fim_tokens
+
+    vocabulary, context = session.target.vocabulary, session.target.context_length
+    if not (marks := fim_tokens(vocabulary)):
+        problem = "needs a model with fill-in-the-middle tokens, such as Qwen2.5-Coder. This one has none."
+        raise bad(param, problem, "unsupported_parameter")
+
+    def titled(mark: int | None, title: str) -> list[int]:
+        return [] if mark is None else [mark, *split(vocabulary, title + "\n")]
+
+    own = [marks.prefix, *split(vocabulary, prefix), marks.suffix, *split(vocabulary, suffix), marks.middle]
+    start, head, tail = (
+        vocabulary.encode([]),
+        titled(marks.repository, "project"),
+        titled(marks.file, "current"),
+    )
+    spare = context - min(room or context, context // 4) - sum(map(len, (start, head, tail, own)))
+    others: list[list[int]] = []
+    for name, text in reversed(files):
+        tokens = titled(marks.file, name) + split(
+            vocabulary, text if marks.file is not None else text + "\n\n"
+        )
+        if (spare := spare - len(tokens)) < 0:
+            break
+        others.append(tokens)
+    before = [*head, *(token for file in reversed(others) for token in file), *tail] if others else []
+    return _tokenized(prefix, start + before + own)
+
+
+def _tokenized(text: str, tokens: list[int]) -> Tokenized:
+    prompt = Tokenized(text)
+    prompt.tokens = tokens
+    return prompt
