@@ -50,6 +50,10 @@ models:
     gguf:
       repo: unsloth/SmolLM2-135M-Instruct-GGUF
       file: SmolLM2-135M-Instruct-Q8_0.gguf
+    quants:
+      q4_0:
+        repo: QuantFactory/SmolLM2-135M-Instruct-GGUF
+        file: SmolLM2-135M-Instruct.Q4_0.gguf
     safetensors:
       repo: HuggingFaceTB/SmolLM2-135M-Instruct
       revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
@@ -66,6 +70,7 @@ models:
     vocab_size: 128256
     gguf:
       repo: ggml-org/SmolLM3-3B-GGUF
+      file: SmolLM3-Q4_K_M.gguf
     safetensors:
       repo: HuggingFaceTB/SmolLM3-3B
 
@@ -325,7 +330,7 @@ models:
   gemma4_a4b:
     description: Gemma 4 26B-A4B, a mixture of experts
     architecture: gemma4
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     family: gemma4
     size: a4b
     quant: iq4_xs
@@ -340,7 +345,7 @@ models:
   gemma4_e4b:
     description: Gemma 4 E4B
     architecture: gemma4
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     family: gemma4
     size: e4b
     quant: q8_0
@@ -355,7 +360,7 @@ models:
   gemma4_e2b:
     description: Gemma 4 E2B
     architecture: gemma4
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     family: gemma4
     size: e2b
     quant: q8_0
@@ -369,7 +374,7 @@ models:
   gemma4_e4b_q4:
     description: Gemma 4 E4B, 4-bit
     architecture: gemma4
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     family: gemma4
     size: e4b
     quant: q4_k_xl
@@ -384,7 +389,7 @@ models:
   gemma4_e2b_q4:
     description: Gemma 4 E2B, 4-bit
     architecture: gemma4
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     family: gemma4
     size: e2b
     quant: q4_k_xl
@@ -398,7 +403,7 @@ models:
   gemma4_e4b_qat:
     description: Gemma 4 E4B, trained for 4 bits
     architecture: gemma4
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     family: gemma4
     size: e4b
     quant: q4_k_xl
@@ -413,7 +418,7 @@ models:
   gemma4_e2b_qat:
     description: Gemma 4 E2B, trained for 4 bits
     architecture: gemma4
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     family: gemma4
     size: e2b
     quant: q4_k_xl
@@ -427,7 +432,7 @@ models:
   gemma4_e4b_qat_mobile:
     description: Gemma 4 E4B, 2-bit, of low quality
     architecture: gemma4
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     family: gemma4
     size: e4b
     quant: q2_k_xl
@@ -442,7 +447,7 @@ models:
   gemma4_e2b_qat_mobile:
     description: Gemma 4 E2B, 2-bit, of low quality
     architecture: gemma4
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     family: gemma4
     size: e2b
     quant: q2_k_xl
@@ -456,7 +461,7 @@ models:
   mtp_e4b:
     description: The multi-token prediction head of Gemma 4 E4B; not a model of its own
     architecture: gemma4-assistant
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     size_gb: 0.06
     tokenizer: gemma4
     vocab_size: 262144
@@ -467,7 +472,7 @@ models:
   mtp_e2b:
     description: The multi-token prediction head of Gemma 4 E2B; not a model of its own
     architecture: gemma4-assistant
-    licence: Gemma Terms of Use
+    licence: Apache-2.0
     size_gb: 0.06
     tokenizer: gemma4
     vocab_size: 262144

@@ -15,9 +15,12 @@ from localspec.cli.flags import (
     ModelArgument,
     with_flags,
 )
+from localspec.errors import IncompatibleError
 
 if TYPE_CHECKING:
     from localspec.config.settings import ModelSettings, RunnerSettings
+    from localspec.models.gate import Verdict
+    from localspec.session.plan import Plan
 
 _ROLES = ("target", "draft")
 _RECORDED = ("description", "architecture", "licence", "size_gb", "vocab_size", "draft")
@@ -32,7 +35,7 @@ def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False
     from localspec.session.plan import Plan
 
     plan = Plan(flags.settings(model))
-    verdict = plan.verdict
+    verdict = _refused_source(plan) or plan.verdict
     if as_json:
         names = {"target": plan.settings.target.ref.name, "draft": plan.draft and plan.draft.ref.name}
         terminal.write_json({"ok": verdict.ok, "known": verdict.known, "reason": verdict.reason, **names})
@@ -41,6 +44,22 @@ def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False
         terminal.write(f"{word}: {verdict.reason}\n")
     if not verdict.ok:
         raise typer.Exit(2)
+
+
+def _refused_source(plan: "Plan") -> "Verdict | None":
+    """The refusal that fetching would end in, if the files on this machine show one."""
+    from localspec.heads import ORDINARY, identify
+    from localspec.models.fetch import obstacle
+    from localspec.models.gate import Verdict
+
+    for model in filter(None, (plan.settings.target, plan.draft)):
+        try:
+            is_head = not model.ref.path and identify(model.ref).method != ORDINARY  # with its own converter
+        except IncompatibleError as error:
+            return Verdict(False, str(error))
+        if not is_head and (problem := obstacle(model.ref)):
+            return Verdict(False, problem)
+    return None
 
 
 @with_flags(MODEL_FLAGS)

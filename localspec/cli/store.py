@@ -51,7 +51,8 @@ def list_(as_json: JsonOption = False) -> None:
         return
     rows: list[tuple[str | None, ...]] = [("NAME", "LOCAL", "SIZE", "QUANT", "ARCHITECTURE", "DRAFT")]
     for model in sorted(models, key=lambda model: not model.present):
-        local = "damaged" if model.problem else "yes" if model.present else "no"
+        unusable = "needs Ollama" if model.needs_ollama else "damaged"
+        local = unusable if model.problem else "yes" if model.present else "no"
         size = terminal.size_text(model.size_bytes) if model.size_bytes else None
         rows.append((model.name, local, size, model.quant, model.architecture, model.draft))
     terminal.write_table([cell or "-" for cell in row] for row in rows)

@@ -13,10 +13,10 @@ from localspec.config.request_files import with_constraints
 from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.config.speculation import settle
 from localspec.config.validation import Given, SettingError, validate
-from localspec.config.yaml_file import load_yaml
 from localspec.engine.knobs import Knobs
 from localspec.errors import ConfigError
 from localspec.models.ref import DEFAULT_MODEL, resolve
+from localspec.yaml_file import load_yaml
 
 log = logging.getLogger("localspec")
 

@@ -16,7 +16,7 @@ from localspec.heads.base import Head, method_named
 from localspec.heads.detect import ORDINARY, identify
 from localspec.heads.resolve import obtain, resolve_head
 from localspec.models import gate
-from localspec.models.fetch import local_path
+from localspec.models.fetch import local_path, require_portable
 from localspec.models.ref import ModelRef
 
 if TYPE_CHECKING:
@@ -46,7 +46,11 @@ def judge(target: ModelRef, draft: ModelRef | None, method: str | None = None) -
         problem = header and detect.own_layers_problem(method, header, target.name)
         return gate.Verdict(False, problem) if problem else gate.judge_own_layers(facts, method)
     try:
+        if draft_header and draft_header.architecture == "dflash":
+            detect.refuse_unsupported(draft.name, "dflash")
         found = identify(draft, None if method == "auto" else method)
+        if not found.certain and found.config is None:
+            detect.refuse_unsupported(draft.name, draft.name)
     except IncompatibleError as error:
         return gate.Verdict(False, str(error))
     if found.method == ORDINARY:
@@ -66,7 +70,10 @@ def require_runnable(path: Path) -> None:
 
 
 def _header(ref: ModelRef | None) -> Header | None:
-    return read_header(path) if ref and (path := local_path(ref)) else None
+    if ref is None:
+        return None
+    require_portable(ref)
+    return read_header(path) if (path := local_path(ref)) else None
 
 
 def _facts(ref: ModelRef, header: Header | None) -> gate.Facts:

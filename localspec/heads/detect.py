@@ -23,6 +23,7 @@ from localspec.models.ref import ModelRef
 
 ORDINARY = "draft_model"
 HEAD_ARCHITECTURES = {method.architecture: name for name, method in HEAD_METHODS.items()}
+_UNSUPPORTED = ("DSpark", "DFlash")  # the first extends the second, and has its signs too
 _MOST_LAYERS = 8  # in a head; the published ones have at most three
 
 
@@ -55,9 +56,13 @@ def identify(ref: ModelRef, stated: str | None = None) -> Draft:
             found = stated  # a whole model, named for the sake of the layers inside it
     elif found != ORDINARY and (folder := _checkpoint_folder(ref)):
         config = read_json(folder / "config.json")
+        kind = [config.get(key) for key in ("model_type", "speculators_model_type", "architectures")]
+        refuse_unsupported(ref.name, f"{kind} {'dflash' if 'dflash_config' in config else ''}")
         found = of_checkpoint(config, ())
         if found != ORDINARY and (ref.folder or _has_weights(folder)):
             checkpoint = HeadCheckpoint(folder, ref.name)
+            if "hidden_norm.weight" in checkpoint.shapes:  # EAGLE-3 has that norm inside its layer
+                refuse_unsupported(ref.name, "dflash")
             found = of_checkpoint(config, checkpoint.shapes)
     if stated and found and stated != found and (stated, found) != (UNIVERSAL, ORDINARY):
         kind = "an ordinary model" if found == ORDINARY else f"a head for {found}"
@@ -72,6 +77,15 @@ def identify(ref: ModelRef, stated: str | None = None) -> Draft:
         checkpoint,
         config,
     )
+
+
+def refuse_unsupported(name: str, evidence: str) -> None:
+    """Raise `IncompatibleError` if `evidence` names a kind of head that no method here can run."""
+    for kind in _UNSUPPORTED:
+        if kind.lower() in evidence.lower():
+            raise IncompatibleError(
+                f"{name} is a {kind} head, which localspec cannot run. Use another draft."
+            )
 
 
 def of_name(name: str) -> str:

@@ -73,7 +73,7 @@ def obtain(
 
     source = ref.safetensors
     files = hub.list_files(source) if source and ref.gguf in (None, source) else []
-    if not source or "config.json" not in files or (ref.gguf and model_files(files)):
+    if not source or "config.json" not in files or (ref.gguf and model_files(files, source.repo)):
         fetch(ref, progress)
         return identify(ref, stated)
 

@@ -1,5 +1,6 @@
 """The Hugging Face cache on disk: where it is, what it holds, and removal. Nothing here uses the network."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,7 +57,7 @@ def find_gguf(source: Source, quant: str | None) -> Path | None:
     for snapshot in snapshots(source):
         files = files_in(snapshot)
         whole = {file for file in files if files.issuperset(shard_names(file))}
-        chosen = shard_names(source.file)[0] if source.file else choose_file(whole, quant)
+        chosen = shard_names(source.file)[0] if source.file else choose_file(whole, quant, source.repo)
         if chosen in whole:
             return snapshot / str(chosen)
     return None
@@ -75,7 +76,34 @@ def delete(repo: str, files: list[Path]) -> None:
     in_use = {_blob_of(file) for file in (folder / "snapshots").rglob("*")}
     for blob in blobs - in_use:
         if blob:
-            (folder / "blobs" / blob).unlink(missing_ok=True)
+            link = folder / "blobs" / blob
+            shared = link.resolve() if link.is_symlink() else None
+            link.unlink(missing_ok=True)
+            if shared:
+                _release_shared(shared)
+
+
+def _release_shared(content: Path) -> None:
+    """Delete a file of huggingface_hub 2's store, to which the blobs of several repositories may link."""
+    from filelock import FileLock
+
+    root, log = roots()[0].resolve(), logging.getLogger("localspec")
+    marker = root / "blobs" / ".huggingface-shared-blobs"  # holds the version of the layout
+    if not content.is_file():
+        return
+    if content.parent.parent != marker.parent or not marker.is_file() or marker.read_bytes().strip() != b"1":
+        log.warning("The contents stay in %s, which localspec does not manage. Delete that file.", content)
+        return
+    with FileLock(f"{content}.lock"):  # huggingface_hub holds it while it adds a link
+        users = sorted(
+            {link.parents[1].name for link in root.glob("*--*/blobs/*") if link.resolve() == content}
+        )
+        if users:
+            names = " ".join(user.replace("s--", "/", 1).replace("--", "/", 1) for user in users)
+            log.warning("Another download shares the contents. `hf cache rm %s` frees the space.", names)
+            return
+        content.unlink(missing_ok=True)
+        Path(f"{content}.refs").unlink(missing_ok=True)
 
 
 def delete_unfinished(repo: str) -> list[Path]:

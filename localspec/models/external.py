@@ -2,13 +2,40 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from localspec.models.quants import model_files
+from localspec.engine.header import Array, Header
+from localspec.models import spelling
+from localspec.models.quants import gguf_files
 
 _OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
+
+# Ollama writes some models in a form of its own, which it translates for llama.cpp as it loads them.
+_OWN_ARCHITECTURES = (
+    "gptoss", "glm4moelite", "glmocr", "deepseekocr", "qwen25vl", "olmo3", "nemotron_h_omni", "mllama",
+)  # fmt: skip
+_OWN_TENSORS = re.compile(
+    r"(v|a|mm|mtp|dense|model\.vision_tower)\.|blk\.\d+\.(ssm_dt$|ffn_latent_in\.|attn_g\.)"
+)
+_OWN_KEYS = {
+    "gemma3": ("mm.tokens_per_image", "rope.global.freq_base", "rope.local.freq_base"),
+    "mistral3": ("rope.scaling.beta_fast", "rope.scaling.mscale_all_dim", "rope.scaling_beta"),
+    "laguna": ("rope.swa.dimension_count", "rope.swa.freq_base"),
+    **dict.fromkeys(("qwen35", "qwen35moe"), ("ssm.v_head_reordered", "rope.mrope_interleaved")),
+}
+_NEEDED_KEYS = {
+    "gemma3": "attention.layer_norm_rms_epsilon",
+    **dict.fromkeys(("qwen3vl", "qwen3vlmoe"), "rope.dimension_sections"),
+}
+_PUBLISHED = {
+    **{f"gemma3:{size}": f"ggml-org/gemma-3-{size}-it-GGUF" for size in ("1b", "4b", "12b", "27b")},
+    **{f"gpt-oss:{size}": f"ggml-org/gpt-oss-{size}-GGUF" for size in ("20b", "120b")},
+    "gemma3:latest": "ggml-org/gemma-3-4b-it-GGUF",
+    "gpt-oss:latest": "ggml-org/gpt-oss-20b-GGUF",
+}
 
 
 def find(program: str) -> dict[str, Path]:
@@ -19,13 +46,44 @@ def find(program: str) -> dict[str, Path]:
     return found
 
 
+def needs_ollama(name: str, header: Header) -> str | None:
+    """Two sentences, the cause and the fix, if only Ollama can load this file of Ollama's."""
+    if not _is_ollamas_own(header):
+        return None
+    short = name.removeprefix("ollama:")
+    family, _, tag = short.partition(":")
+    found = spelling.key_of(short) or _PUBLISHED.get(f"{family}:{tag.partition('-')[0] or 'latest'}")
+    keys = [found] if found else [entry.key for entry in spelling.family_of(short)][:3]
+    example = f"such as {' or '.join(keys)}" if keys else "named as owner/repo[:quant]"
+    return f"{name} needs Ollama, which keeps it in its own form. Use a published GGUF file, {example}."
+
+
+def _is_ollamas_own(header: Header) -> bool:
+    architecture, metadata = header.architecture, header.metadata
+    shapes = {tensor.name: tensor.shape for tensor in header.tensors}
+    if architecture in _OWN_ARCHITECTURES or any(map(_OWN_TENSORS.match, shapes)):
+        return True
+    if any(f"{architecture}.{key}" in metadata for key in _OWN_KEYS.get(architecture, ())):
+        return True
+    if architecture in _NEEDED_KEYS:
+        return f"{architecture}.{_NEEDED_KEYS[architecture]}" not in metadata
+    if architecture == "gemma3n":
+        return len({shapes.get(f"{kind}token_embd.weight", ())[1:] for kind in ("", "per_layer_")}) > 1
+    if architecture == "gemma4":
+        return metadata.get("tokenizer.ggml.model") == "llama"
+    if architecture == "lfm2":
+        return "output_norm.weight" in shapes and "token_embd_norm.weight" not in shapes
+    characters = metadata.get("tokenizer.ggml.precompiled_charsmap")
+    return isinstance(characters, Array) and characters.n_bytes > len(characters)  # text in place of bytes
+
+
 def _lm_studio() -> Iterator[tuple[str, Path]]:
     for home in (Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"):
         folders = [home / "models"]
         with suppress(OSError, ValueError, KeyError, TypeError):
             folders.insert(0, Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"]))
         for folder in filter(Path.is_absolute, folders):
-            for name in sorted(model_files(_files_under(folder))):
+            for name in sorted(gguf_files(_files_under(folder))):
                 yield name, folder / name
 
 

@@ -6,11 +6,18 @@ import re
 import shutil
 from pathlib import Path
 
-from localspec.engine.header import shard_names, validate
+from localspec.engine.header import read_header, shard_names, validate
 from localspec.errors import ConfigError, DownloadError, ModelFileError, StorageError
-from localspec.models import cache, converted
+from localspec.models import cache, converted, external
 from localspec.models.progress import Progress, silent
-from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, choose_file, model_files, quant_of
+from localspec.models.quants import (
+    CONVERSION_DEFAULT,
+    CONVERTIBLE,
+    choose_file,
+    gguf_files,
+    model_files,
+    quant_of,
+)
 from localspec.models.ref import ModelRef
 from localspec.models.registry import Source
 
@@ -33,6 +40,7 @@ def local_path(ref: ModelRef) -> Path | None:
 
 def fetch(ref: ModelRef, progress: Progress | None = None) -> Path:
     """The validated first shard of the model, downloaded or converted first if need be."""
+    require_portable(ref)
     path = local_path(ref) or _obtain(ref, progress or silent)
     try:
         return validate(path)
@@ -40,6 +48,31 @@ def fetch(ref: ModelRef, progress: Progress | None = None) -> Path:
         if ref.path:
             raise
         raise ModelFileError(f"{error} To do so, run `localspec rm {ref.name}` first.") from None
+
+
+def require_portable(ref: ModelRef) -> None:
+    """Raise `ModelFileError` for a model that only Ollama can load."""
+    if ref.origin == "ollama" and (problem := obstacle(ref)):
+        raise ModelFileError(problem)
+
+
+def obstacle(ref: ModelRef) -> str | None:
+    """Why `fetch` would refuse a model, as far as the files on this machine tell."""
+    if path := local_path(ref):
+        return external.needs_ollama(ref.name, read_header(path)) if ref.origin == "ollama" else None
+    source, folders = ref.safetensors, [ref.folder]
+    # A repository of GGUF files may have a config.json too, and nothing is converted from it.
+    if source and ref.gguf in (None, source) and "gguf" not in source.repo.lower():
+        folders = [folder for folder in cache.snapshots(source) if (folder / "config.json").is_file()]
+    if not folders or not folders[0]:
+        return None
+    from localspec.models.convert.writer import require_convertible
+
+    try:
+        require_convertible(folders[0], ref.name)
+    except ModelFileError as error:
+        return str(error)
+    return None
 
 
 def _obtain(ref: ModelRef, progress: Progress) -> Path:
@@ -75,9 +108,10 @@ def _published_file(source: Source, quant: str | None) -> str:
     if source.file:
         return source.file
     files = hub.list_files(source)
-    if chosen := choose_file(files, quant):
+    if chosen := choose_file(files, quant, source.repo):
         return chosen
-    offered = sorted({quant_of(file) or file for file in model_files(files)})
+    models = model_files(files, source.repo)
+    offered = sorted({quant_of(file) or file for file in models}) or gguf_files(files)
     message = f"{source.repo} has no {f'{quant} ' if quant else 'default ' if offered else ''}GGUF file."
     if offered:
         message += f" Add one of these after a colon: {', '.join(offered[:30])}."
@@ -121,8 +155,7 @@ def _checkpoint(source: Source, destination: Path, progress: Progress) -> Path:
             converted.write_manifest(destination, converted.Manifest(source.repo))
         return snapshot
     from localspec.models import hub
-    from localspec.models.convert.architectures import architecture_of
-    from localspec.models.convert.checkpoint import read_json
+    from localspec.models.convert.writer import require_convertible
 
     files = hub.list_files(source)
     if "config.json" not in files or not _weights(files):
@@ -130,7 +163,7 @@ def _checkpoint(source: Source, destination: Path, progress: Progress) -> Path:
     small = ["config.json", *(name for name in _SMALL_FILES if name in files)]
     remote = hub.describe(source, small + _weights(files))
     snapshot = hub.download(source, remote[: len(small)], progress)
-    architecture_of(read_json(snapshot / "config.json"), source.repo)  # refuse before the large download
+    require_convertible(snapshot, source.repo)  # refuse before the large download
     ours = not any((snapshot / name).exists() for name in _weights(files))
     if ours or not converted.read_manifest(destination):
         converted.write_manifest(

@@ -79,7 +79,8 @@ def judge(target: Facts, draft: Facts | None = None, *, any_tokenizer: bool = Fa
 
 
 def _unknown(name: str) -> Verdict:
-    return Verdict(True, f"Nothing is known yet about {name}. Pull it and check again.", known=False)
+    needs = "It can run only if it comes as a GGUF file, or as a checkpoint of a kind that localspec converts"
+    return Verdict(True, f"Nothing is known yet about {name}. {needs}.", known=False)
 
 
 def judge_head(target: Facts, ref: ModelRef, method: str, *, present: bool) -> Verdict:

@@ -20,6 +20,10 @@ _PREFERRED = ("q4_k_m", "q8_0", "q4_0", "q5_k_m", "q6_k", "f16", "bf16")
 _IN_NAME = re.compile(
     rf"(?:^|[-._/])({'|'.join(sorted((*_KNOWN, *_ALIASES), key=len, reverse=True))})(?=[-./])"
 )
+_NOT_WEIGHTS = re.compile(r"mmproj|(^|/)imatrix|[.]imatrix[.]gguf")
+_HEAD_WORDS = re.compile(r"(?<![a-z0-9])(eagle-?3|dflash|dspark|medusa)(?![a-z])|(^|/)mtp[-/]")
+# Whole models have these in their names too, so they count only against a file without them.
+_DOUBTFUL_WORDS = re.compile(r"(?<![a-z0-9])(mtp|eagle|draft|assistant|lora|adapter)(?![a-z0-9])")
 
 
 def is_quant(text: str) -> bool:
@@ -41,16 +45,25 @@ def quant_of(file: str) -> str | None:
     return _plain(found[-1]) if found else None
 
 
-def model_files(files: Iterable[str]) -> list[str]:
-    """The first shard of every GGUF language model among `files`, plainest names first."""
+def gguf_files(files: Iterable[str]) -> list[str]:
+    """The first shard of every GGUF model or head among `files`, plainest names first."""
     firsts = {shard_names(file)[0] for file in files if file.lower().endswith(".gguf")}
-    models = (file for file in firsts if not re.search(r"mmproj|(^|/)(mtp-|imatrix)", file.lower()))
-    return sorted(models, key=lambda file: (len(file), file))
+    found = (file for file in firsts if not _NOT_WEIGHTS.search(file.lower()))
+    return sorted(found, key=lambda file: (_is_doubtful(file), len(file), file))
 
 
-def choose_file(files: Iterable[str], quant: str | None) -> str | None:
+def model_files(files: Iterable[str], repo: str = "") -> list[str]:
+    """Those without the heads that are published beside a model. A head's own repository keeps them."""
+    found = gguf_files(files)
+    models = [file for file in found if not _HEAD_WORDS.search(file.lower())]
+    return models or (found if _HEAD_WORDS.search(repo.partition("/")[2].lower()) else [])
+
+
+def choose_file(files: Iterable[str], quant: str | None, repo: str = "") -> str | None:
     """The model file of this quantisation. With none given, the most usual one, or the only model."""
-    models = model_files(files)
+    models = model_files(files, repo)
+    if not quant:
+        models = [file for file in models if not _is_doubtful(file)] or models
     for wanted in (quant,) if quant else _PREFERRED:
         for file in models:
             if quant_of(file) == wanted:
@@ -58,6 +71,10 @@ def choose_file(files: Iterable[str], quant: str | None) -> str | None:
     return models[0] if not quant and len(models) == 1 else None
 
 
+def _is_doubtful(file: str) -> bool:
+    return bool(_DOUBTFUL_WORDS.search(file.lower()))
+
+
 def _plain(text: str) -> str:
-    name = text.strip().lower().removeprefix("ud-")
+    name = text.strip().lower().removeprefix("ud-").removeprefix("i1-")
     return _ALIASES.get(name, name)

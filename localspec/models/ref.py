@@ -9,15 +9,15 @@ from typing import Literal
 
 from localspec.engine.header import shard_names
 from localspec.errors import ConfigError, ModelFileError, did_you_mean
-from localspec.models import external, registry
+from localspec.models import external, registry, spelling
 from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, is_quant, model_files, parse_quant
 from localspec.models.registry import Entry, Source
+from localspec.models.spelling import plain
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")  # of checkpoints; the rest are PyTorch's
 DEFAULT_MODEL = "smollm2_1_7b"
 
 Origin = Literal["registry", "hub", "file", "folder", "lmstudio", "ollama"]
-_REVISION = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 
 MAX_SHARE = 0.2  # of the target's size
 
@@ -46,14 +46,14 @@ def resolve(
     quant: str | None = None,
     revision: str | None = None,
 ) -> ModelRef:
-    """Resolve a key, `key:quant`, a path, `owner/repo[:quant]`, or a name that `localspec list` shows.
+    """Resolve a key, `key:quant`, a path, `owner/repo[:quant]`, its address, or a name that `list` shows.
 
     Relative paths start at `base_dir`. A key wins over a file or folder of the same name.
     """
     text = os.fspath(spec)
     if not text.strip() or "\0" in text:
         raise ConfigError(f"{text!r} is not a model name. See `localspec list`.")
-    if revision is not None and not _REVISION.fullmatch(revision):
+    if revision is not None and not registry.REVISION.fullmatch(revision):
         raise ConfigError(f"{revision!r} is not a branch, tag or commit.")
     quant = None if quant is None else parse_quant(quant)
     stem, colon, suffix = text.rpartition(":")
@@ -65,6 +65,9 @@ def resolve(
         return _from_entry(known[stem.lower()], _agreed(text, suffix if colon else None, quant), revision)
     if _exists(path := _absolute(text, base_dir)):
         return _from_path(text, path, quant, revision)
+    is_local = is_quant(suffix) and _exists(_absolute(stem, base_dir))
+    if isinstance(spec, str) and not is_local and (address := spelling.hub_address(text)):
+        return _from_address(text, *address, quant, revision)
     if text.startswith(("lmstudio:", "ollama:")):
         return _from_program(text, quant, revision)
     if colon and stem and _exists(path := _absolute(stem, base_dir)):
@@ -73,11 +76,10 @@ def resolve(
     if isinstance(spec, str) and not stem.lower().endswith(".gguf"):
         if registry.REPO.fullmatch(stem):
             return _from_repo(stem, suffix if colon else None, quant, revision)
-        if text.startswith(("http://", "https://")):
-            raise ConfigError(f"{text} is a URL. Name a Hugging Face model as owner/repo[:quant].")
         if not re.search(r"[/\\]|^[.~]", text):
-            hint = did_you_mean(stem.lower(), known, verbatim=True) or " See `localspec list`."
-            raise ConfigError(f"Unknown model {stem!r}.{hint}")
+            raise _unknown(text, stem, suffix if colon else None)
+    if isinstance(spec, str) and text.lower().startswith(("http://", "https://")):
+        raise ConfigError(f"{text} is a URL outside Hugging Face. Download the file and give its path.")
     raise ModelFileError(
         f"{_absolute(stem if colon and is_quant(suffix) else text, base_dir)} does not exist."
     )
@@ -85,10 +87,6 @@ def resolve(
 
 def find_by_selector(family: str, size: str, quant: str) -> ModelRef:
     """The registry's model of this family and size. Letter case and punctuation do not matter."""
-
-    def plain(text: str | None) -> str:
-        return re.sub(r"[^a-z0-9]", "", (text or "").lower())
-
     labelled = [entry for entry in registry.entries().values() if entry.family and entry.size]
     related = [entry for entry in labelled if plain(entry.family) == plain(family)]
     if not related:
@@ -109,6 +107,25 @@ def recommended_draft(ref: ModelRef) -> ModelRef | None:
     return resolve(ref.entry.draft, base_dir=registry.user_file().parent)
 
 
+def _unknown(text: str, stem: str, tag: str | None) -> ConfigError:
+    """The error for a bare name, which may be a misspelt key or a name of Ollama's."""
+    if held := _held("ollama", f"ollama:{text}"):
+        key = spelling.key_of(text)
+        return ConfigError(
+            f"Unknown model {text!r}. Did you mean {held[0]!r}{f' or {key!r}' if key else ''}?"
+        )
+    if key := spelling.key_of(text):
+        return ConfigError(f"Unknown model {text!r}. Did you mean {key!r}?")
+    elsewhere = "Name any other as owner/repo[:quant], or as ollama:NAME once Ollama has it."
+    if family := spelling.family_of(text):
+        keys = ", ".join(entry.key for entry in family)
+        return ConfigError(f"Unknown model {text!r}. The keys of that family are {keys}. {elsewhere}")
+    if tag and not is_quant(tag):  # a similar key would be another model
+        return ConfigError(f"Unknown model {text!r}. `localspec list` shows the keys. {elsewhere}")
+    hint = did_you_mean(stem.lower(), registry.names(), verbatim=True) or " See `localspec list`."
+    return ConfigError(f"Unknown model {stem!r}.{hint}")
+
+
 def _from_entry(entry: Entry, quant: str | None, revision: str | None) -> ModelRef:
     is_default = quant in (None, entry.quant)
     name = entry.key if is_default else f"{entry.key}:{quant}"
@@ -127,16 +144,32 @@ def _from_entry(entry: Entry, quant: str | None, revision: str | None) -> ModelR
         for source in (entry.gguf, entry.safetensors)
     )
     if gguf and not is_default:
-        if gguf.file and not model_files([gguf.file]):  # a draft head, published beside its model
+        if gguf.file and not model_files([gguf.file], gguf.repo):  # a draft head, published beside its model
             raise ConfigError(f"{entry.key} comes in one quantisation only.")
         gguf = replace(gguf, file=None)
     quant = quant or entry.quant
+    if quant and not revision:  # a revision belongs to the entry's own repositories
+        gguf = dict(entry.quants).get(quant, gguf)
     if not gguf:
         _require_convertible(name, quant)
     return ModelRef(name, "registry", entry, quant, gguf=gguf, safetensors=safetensors)
 
 
+def _from_address(
+    text: str, repo: str, suffix: str | None, stated: str | None, quant: str | None, revision: str | None
+) -> ModelRef:
+    if stated is None:
+        return _from_repo(repo, suffix, quant, revision)
+    if not registry.REVISION.fullmatch(stated):
+        raise ConfigError(f"{stated!r} is not a branch, tag or commit.")
+    if revision not in (None, stated):
+        raise ConfigError(f"{text} conflicts with the revision {revision}. Give only one of them.")
+    return replace(_from_repo(repo, suffix, quant, stated), name=text)  # no shorter name holds the revision
+
+
 def _from_repo(repo: str, suffix: str | None, quant: str | None, revision: str | None) -> ModelRef:
+    if suffix and suffix.lower() == "latest":  # Ollama's word for the default
+        suffix = None
     if suffix and suffix.lower().endswith(".gguf"):
         if quant:
             raise ConfigError(f"{repo}:{suffix} names one file, so a quantisation cannot be chosen.")
@@ -166,12 +199,18 @@ def _from_path(name: str, path: Path, quant: str | None, revision: str | None) -
 
 def _from_program(name: str, quant: str | None, revision: str | None) -> ModelRef:
     program: Origin = "ollama" if name.startswith("ollama:") else "lmstudio"
-    held = external.find(program)
-    path = held.get(name) or held.get(f"{name}:latest")
-    if path is None:
-        hint = did_you_mean(name, held, verbatim=True) or " See `localspec list`."
+    held = _held(program, name)
+    if held is None:
+        hint = did_you_mean(name, external.find(program), verbatim=True) or " See `localspec list`."
         raise ConfigError(f"Unknown model {name!r}.{hint}")
-    return replace(_from_path(name, path, quant, revision), origin=program)
+    return replace(_from_path(name, held[1], quant, revision), origin=program)
+
+
+def _held(program: str, name: str) -> tuple[str, Path] | None:
+    """The full name and the file of another program's model. Letter case matters only to break a tie."""
+    held, wanted = external.find(program), (name.lower(), f"{name}:latest".lower())
+    found = name if name in held else next((known for known in held if known.lower() in wanted), None)
+    return None if found is None else (found, held[found])
 
 
 def _agreed(text: str, suffix: str | None, quant: str | None) -> str | None:

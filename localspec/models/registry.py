@@ -1,8 +1,10 @@
 """The bundled `models.yaml`, with the user's own entries on top."""
 
 import functools
+import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,20 +12,23 @@ from typing import Any
 import yaml
 
 from localspec import storage
-from localspec.errors import ConfigError, did_you_mean
+from localspec.errors import ConfigError, brief, did_you_mean
 from localspec.models.quants import parse_quant, quant_of
+from localspec.yaml_file import load_yaml
 
 FORMAT_VERSION = 1
-REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+REPO = re.compile(r"\w[\w.-]{0,99}/\w[\w.-]{0,99}", re.ASCII)
+REVISION = re.compile(r"\w[\w.-]{0,199}(/\w[\w.-]{0,199})*", re.ASCII)
 _KEY = re.compile(r"[a-z0-9][a-z0-9_.-]*")
 _TEXT_FIELDS = ("description", "architecture", "licence", "family", "size", "quant", "tokenizer", "draft")
-_ENTRY_FIELDS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys((*_TEXT_FIELDS, "path"), (str,)),
-    **dict.fromkeys(("gguf", "safetensors"), (dict,)),
-    "aliases": (list,),
-    "size_gb": (float, int),
-    "vocab_size": (int,),
+_ENTRY_FIELDS: dict[str, type] = {
+    **dict.fromkeys((*_TEXT_FIELDS, "path"), str),
+    **dict.fromkeys(("gguf", "safetensors", "quants"), dict),
+    "aliases": list,
+    "size_gb": float,
+    "vocab_size": int,
 }
+_KINDS = {str: "text", dict: "a mapping", list: "a list", float: "a number", int: "a whole number"}
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Entry:
     gguf: Source | None = None
     safetensors: Source | None = None
     path: Path | None = None
+    quants: tuple[tuple[str, Source], ...] = ()  # the quantisations that are published elsewhere than `gguf`
 
 
 def user_file() -> Path:
@@ -63,7 +69,7 @@ def user_file() -> Path:
 def entries() -> dict[str, Entry]:
     """Every entry by key. A user's entry replaces a bundled one with the same key."""
     path = user_file()
-    return {**_bundled(), **(_load(path) if path.exists() else {})}
+    return {**_bundled(), **(_entries(load_yaml(path), path) if path.exists() else {})}
 
 
 def names() -> dict[str, Entry]:
@@ -75,23 +81,21 @@ def names() -> dict[str, Entry]:
 @functools.cache
 def _bundled() -> dict[str, Entry]:
     installed = Path(__file__).with_name("models.yaml")
-    return _load(installed if installed.exists() else Path(__file__).parents[2] / "models.yaml")
+    path = installed if installed.exists() else Path(__file__).parents[2] / "models.yaml"
+    # Like `load_yaml`, this leaves scalars as text. It has no limits, and is many times faster.
+    return _entries(yaml.load(path.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader)), path)
 
 
-def _load(path: Path) -> dict[str, Entry]:
-    try:
-        document = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+def _entries(document: object, path: Path) -> dict[str, Entry]:
     if document is None:
         return {}
     try:
-        if isinstance(document, dict) and document.get("version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise ConfigError(f"this localspec reads version {FORMAT_VERSION}, not {document['version']!r}.")
-        models = _checked(document, {"version": (int,), "models": (dict,)}, "the file").get("models", {})
-        loaded = [_entry(str(key).lower(), fields, path.parent) for key, fields in models.items()]
+        version = document.get("version") if isinstance(document, dict) else None
+        if version not in (None, str(FORMAT_VERSION)):
+            found = version if str(version).isdecimal() and len(version) < 9 else brief(version)
+            raise ConfigError(f"this localspec reads version {FORMAT_VERSION}, not {found}.")
+        models = _checked(document, {"version": int, "models": dict}, "the file").get("models", {})
+        loaded = [_entry(key.lower(), fields, path.parent) for key, fields in models.items()]
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from None
     return {entry.key: entry for entry in loaded}
@@ -106,13 +110,17 @@ def _entry(key: str, raw: object, folder: Path) -> Entry:
     if ("path" in fields) == ("gguf" in fields or "safetensors" in fields):
         raise ConfigError(f"{key} needs either `path`, or one or both of `gguf` and `safetensors`.")
     if "path" in fields:
-        fields["path"] = folder / Path(fields["path"]).expanduser()
-    for kind, allowed in (("gguf", ("repo", "revision", "file")), ("safetensors", ("repo", "revision"))):
+        fields["path"] = folder / os.path.expanduser(fields["path"])  # noqa: PTH111 (never raises)
+    for kind in ("gguf", "safetensors"):
         if kind in fields:
-            source = _checked(fields[kind], dict.fromkeys(allowed, (str,)), f"{key}.{kind}")
-            if not REPO.fullmatch(source.get("repo", "")):
-                raise ConfigError(f"{key}.{kind} needs `repo: owner/name`.")
-            fields[kind] = Source(**source)
+            fields[kind] = _source(fields[kind], f"{key}.{kind}", has_file=kind == "gguf")
+    if "quants" in fields:
+        if "path" in fields:
+            raise ConfigError(f"{key} has a `path`, so it takes no `quants`.")
+        fields["quants"] = tuple(
+            (parse_quant(quant), _source(source, f"{key}.quants.{quant}", has_file=True))
+            for quant, source in fields["quants"].items()
+        )
     if "quant" in fields:
         fields["quant"] = parse_quant(fields["quant"])
     elif "gguf" in fields and fields["gguf"].file:
@@ -120,13 +128,37 @@ def _entry(key: str, raw: object, folder: Path) -> Entry:
     return Entry(key, **fields)
 
 
-def _checked(raw: object, allowed: Mapping[str, tuple[type, ...]], where: str) -> dict[str, Any]:
+def _source(raw: object, where: str, *, has_file: bool) -> Source:
+    fields = _checked(raw, dict.fromkeys(("repo", "revision", *["file"] * has_file), str), where)
+    if not REPO.fullmatch(fields.get("repo", "")):
+        raise ConfigError(f"{where} needs `repo: owner/name`.")
+    if fields.get("revision") and not REVISION.fullmatch(fields["revision"]):
+        raise ConfigError(f"`revision` in {where} is not a branch, tag or commit.")
+    return Source(**fields)
+
+
+def _checked(raw: object, allowed: Mapping[str, type], where: str) -> dict[str, Any]:
     if not isinstance(raw, dict):
         raise ConfigError(f"{where} must be a mapping.")
+    fields = {}
     for name, value in raw.items():
         if name not in allowed:
             hint = did_you_mean(name, allowed, verbatim=True)
-            raise ConfigError(f"{where} has an unknown field {name!r}.{hint}")
-        if value is not None and type(value) not in allowed[name]:
-            raise ConfigError(f"`{name}` in {where} must be a {allowed[name][0].__name__}, not {value!r}.")
-    return {name: value for name, value in raw.items() if value is not None}
+            raise ConfigError(f"{where} has an unknown field {brief(name)}.{hint}")
+        if value is not None:
+            fields[name] = _typed(value, allowed[name])
+            if fields[name] is None:
+                raise ConfigError(f"`{name}` in {where} must be {_KINDS[allowed[name]]}, not {brief(value)}.")
+    return fields
+
+
+def _typed(value: object, kind: type) -> object:
+    """`value` as a `kind`, or None if it is none."""
+    if kind in (int, float):
+        with suppress(TypeError, ValueError):
+            if 0 <= (number := kind(value)) < 2**32:
+                return number
+        return None
+    if isinstance(value, str) and re.search("[\0\ud800-\udfff]", value):  # no path can hold these
+        return None
+    return value if isinstance(value, kind) else None

@@ -11,7 +11,7 @@ from localspec.errors import InputError, ModelFileError, StorageError
 from localspec.models import cache, converted, external, registry
 from localspec.models.fetch import local_path
 from localspec.models.progress import silent
-from localspec.models.quants import choose_file, model_files, quant_of
+from localspec.models.quants import choose_file, gguf_files, quant_of
 from localspec.models.ref import WEIGHT_SUFFIXES, ModelRef, resolve
 from localspec.models.registry import Entry, Source
 
@@ -28,7 +28,8 @@ class Listing:
     quant: str | None
     licence: str | None
     draft: str | None  # the recommended one
-    problem: str | None = None  # why a present file cannot be read
+    problem: str | None = None  # why a present file cannot be used
+    needs_ollama: bool = False  # that is the problem
 
     @property
     def present(self) -> bool:
@@ -109,17 +110,18 @@ def _stored() -> Iterator[tuple[str, str, Path]]:
     for repo in cache.repos():
         for snapshot in cache.snapshots(Source(repo)):
             files = cache.files_in(snapshot)
-            for file in model_files(files):
+            for file in gguf_files(files):
                 if files.issuperset(shard_names(file)):
                     quant = quant_of(file)
-                    label = quant if quant and choose_file(files, quant) == file else file
+                    label = quant if quant and choose_file(files, quant, repo) == file else file
                     yield "hub", f"{repo}:{label}", snapshot / file
 
 
 def _by_key(path: Path, entries: dict[str, Entry]) -> tuple[str, Entry] | None:
     """The `key:quant` that names this file, if one does."""
     for key, entry in entries.items():
-        repos = [source.repo.replace("/", "--") for source in (entry.gguf, entry.safetensors) if source]
+        sources = (entry.gguf, entry.safetensors, *dict(entry.quants).values())
+        repos = [source.repo.replace("/", "--") for source in sources if source]
         name = f"{key}:{quant_of(path.name)}"
         if any(repo in str(path) for repo in repos) and _path_of(name) == path:
             return name, entry
@@ -143,13 +145,16 @@ def _path_of(name: str) -> Path | None:
 
 def _listing(name: str, origin: str, path: Path | None, entry: Entry | None) -> Listing:
     entry = entry or Entry(name)
-    architecture, problem = entry.architecture, None
+    architecture, problem, foreign = entry.architecture, None, None
     size = round(entry.size_gb * 1e9) if entry.size_gb and not path else None
     if path:
         try:
             header = read_header(path)
             architecture, size = header.architecture, sum(shard.stat().st_size for shard in header.shards)
+            problem = foreign = external.needs_ollama(name, header) if origin == "ollama" else None
         except ModelFileError as error:
             problem = str(error)
     quant = (quant_of(path.name) if path else None) or entry.quant
-    return Listing(name, origin, path, size, architecture, quant, entry.licence, entry.draft, problem)
+    return Listing(
+        name, origin, path, size, architecture, quant, entry.licence, entry.draft, problem, bool(foreign)
+    )

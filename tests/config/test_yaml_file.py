@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from localspec.config.yaml_file import load_yaml
 from localspec.errors import ConfigError
 from localspec.storage import decode_text
+from localspec.yaml_file import load_yaml
 
 AGENT = Path(__file__).with_name("agent.yaml")
 

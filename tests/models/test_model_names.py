@@ -115,7 +115,7 @@ def test_a_user_adds_and_replaces_entries(user_registry):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("models: [", "not valid YAML"),
+        ("models: [", "line 1: invalid YAML"),
         ("- a", "must be a mapping"),
         ("version: 2\nthings: {}", "reads version 1, not 2"),
         ("models: {a: {pth: x}}", "Did you mean 'path'"),

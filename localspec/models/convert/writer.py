@@ -64,6 +64,15 @@ def convert(folder: Path, target: Path, quant: str, *, name: str, progress: Prog
                 unquantised.unlink(missing_ok=True)
 
 
+def require_convertible(folder: Path, name: str) -> None:
+    """Refuse what a checkpoint's small files show to be beyond `convert`. Only the config must be there."""
+    config = read_json(folder / "config.json")
+    architecture_of(config, name)
+    if (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists():
+        with _understood(name):
+            tokenizer_metadata(folder, config, name)
+
+
 @contextmanager
 def _understood(name: str) -> Iterator[None]:
     try:

@@ -10,8 +10,7 @@ from typing import Any
 
 import yaml
 
-from localspec.config.validation import brief
-from localspec.errors import ConfigError
+from localspec.errors import ConfigError, brief
 from localspec.storage import decode_text
 
 MAX_BYTES = 2**20
