@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 
 from localspec.config.validation import SettingError, brief, did_you_mean
 
-Function = dict[str, Any]  # name, and perhaps description and parameters
+Function = dict[str, Any]  # name, and perhaps description, parameters and strict (only if true)
 
 MAX_TOOLS = 128
 MAX_CHARACTERS = 1_000_000
@@ -68,14 +68,25 @@ def _function(tool: object, where: str) -> Function:
         raise ValueError(f"{where} must be of the form {_TOOL}, not {brief(tool)}.")
     if not _NAME.fullmatch(name):
         raise ValueError(f"{where} is named {brief(name)}. Use 1 to 128 of A-Z, a-z, 0-9, _, . and -.")
-    # Arguments are always held to the schema, so `strict` has nothing to switch.
-    function = {key: item for key, item in tool["function"].items() if item is not None and key != "strict"}
+    function = {key: item for key, item in tool["function"].items() if item is not None}
+    if not isinstance(function.get("strict", False), bool):
+        raise ValueError(f"{where} ({name}) needs a strict that is true or false.")
+    if function.get("strict") is False:
+        del function["strict"]
     if not isinstance(function.get("description", ""), str):
         raise ValueError(f"{where} ({name}) needs a description that is text.")
     parameters = function.get("parameters", {})
     if not isinstance(parameters, dict) or parameters.get("type", "object") not in ("object", ["object"]):
         raise ValueError(f'{where} ({name}) needs parameters that are a JSON schema of type "object".')
     return function
+
+
+def shown(tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The tools as the model sees them: `strict` only decides what is refused."""
+    return [
+        {**tool, "function": {key: item for key, item in tool["function"].items() if key != "strict"}}
+        for tool in tools
+    ]
 
 
 def _name(tool: object) -> str | None:

@@ -71,7 +71,8 @@ def _checked(grammars: Grammars, functions: str) -> list[Function]:
     """The functions in this JSON text, each with its schema as the grammar will enforce it."""
     checked = []
     for function in json.loads(functions):
-        expression = grammars.check_schema(arguments_schema(function), f"tools ({function['name']})")
+        where, strict = f"tools ({function['name']})", "strict" in function
+        expression = grammars.check_arguments(arguments_schema(function), where, strict)
         parameters = json.loads(expression.removeprefix("%json "))
         checked.append({"name": function["name"], "parameters": parameters})
     return checked

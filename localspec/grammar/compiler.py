@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from localspec.engine.grammar_tokens import GrammarTokens, Spelling
 from localspec.errors import SettingError
-from localspec.grammar.constraints import schema_text
 from localspec.grammar.cursor import Grammar
+from localspec.grammar.enforce import Enforcer
 from localspec.grammar.gbnf import gbnf_to_lark, regex_literal
 from localspec.grammar.lark_check import checked_lark
-from localspec.grammar.schema import Schema
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -80,14 +79,12 @@ class Grammars:
 
     def check_schema(self, schema: Any, where: str) -> str:
         """A JSON schema as the body of a Lark rule. An error starts with `where` and the place."""
-        try:
-            checked = Schema(schema_text(schema), where)
-        except ValueError as error:
-            raise SettingError(where, str(error)) from None
-        expression = checked.expression()
-        if isinstance(failure := self._compile(f"start: {expression}"), str):
-            raise checked.error(_problem(failure), _problem_of)
-        return expression
+        return Enforcer(where, _problem_of, self._failure_of).exact(schema)
+
+    def check_arguments(self, schema: Mapping[str, Any], where: str, strict: bool) -> str:
+        """As `check_schema`, for a function. Unless it is `strict`, what cannot be enforced is left out."""
+        enforcer = Enforcer(where, _problem_of, self._failure_of, arguments=True)
+        return enforcer.exact(schema) if strict else enforcer.nearest(schema)
 
     def lark(self, text: str, where: str = "grammar") -> Grammar:
         """Compile a Lark grammar. It can name any token as <[id]>, and a control token by its text."""
@@ -114,6 +111,10 @@ class Grammars:
         except SettingError as error:
             raise SettingError("grammar", error.problem) from None
         return f"%lark {{\n{text}\n}}"
+
+    def _failure_of(self, expression: str) -> str | None:
+        grammar = self._compile(f"start: {expression}")
+        return _problem(grammar) if isinstance(grammar, str) else None
 
     def _compile(self, text: str) -> Grammar | str:
         """The grammar, or llguidance's report on it."""

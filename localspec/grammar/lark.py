@@ -1,10 +1,12 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
 import json
+from collections.abc import Sequence
 
 from localspec.errors import SettingError
 
 MAX_CHARACTERS = 4_000_000
+MOST_COUNTED = 64  # members that one rule of llguidance can keep track of
 ANY = "/(?s:.*)/"
 SOME = "/(?s:.+)/"
 
@@ -56,6 +58,40 @@ class Lark:
 
     def terminal(self, body: str) -> str:
         return self._shared("T", "", body)
+
+    def any_order(
+        self,
+        members: Sequence[tuple[str, bool]],
+        separator: str = "",
+        unlisted: str | None = None,
+        least: int = 0,
+        most: int | None = None,
+    ) -> str:
+        """(expression, required) members in any order, each at most once, among any number of `unlisted`.
+
+        `least` and `most` bound the count of members. The rule's parameter has a bit for each one seen.
+        Beyond its 64 bits an optional member can repeat, and required ones come first, in order.
+        """
+        required = [member for member, needed in members if needed]
+        leading, required = required[:-MOST_COUNTED], required[-MOST_COUNTED:]
+        listed = required + [member for member, needed in members if not needed]
+        counted, free = listed[:MOST_COUNTED], listed[MOST_COUNTED:] + ([unlisted] if unlisted else [])
+        if not (counted or free) or most == 0:
+            return '""'
+        one, rest = self.new_name(), self.new_name()
+        seen = f"is_ones([0:{len(required)}])" if required else "true"
+        room = "true" if free else f"bit_count_lt(_, {min(len(counted), most or len(counted))})"
+        takes = []
+        for bit, member in enumerate(counted):
+            fits = f"bit_clear({bit})"
+            if most is not None and len(required) <= bit and most < len(counted):
+                fits = f"and({fits}, bit_count_lt([{len(required)}:{len(counted)}], {most - len(required)}))"
+            takes.append(f"{member} {rest}::set_bit({bit}) %if {fits}")
+        self.define(f"{one}::_", " | ".join(takes + [f"{member} {rest}::_" for member in free]))
+        done = f"and({seen}, bit_count_ge(_, {least}))"
+        self.define(f"{rest}::_", f'"" %if {done} | {separator} {one}::_ %if {room}')
+        start = " ".join([*(f"{member} {separator}" for member in leading), f"{one}::0"])
+        return self.rule(start, *([] if required or least else ['""']))
 
     def at_once(self, mark: Marker) -> str:
         """A marker that is taken as one as soon as it is complete, though free text could go on."""

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from localspec.config.request import RequestOptions
+from localspec.config.tools import shown
 from localspec.errors import ContextFullError, PromptError
 from localspec.text import history
 from localspec.text.calls.base import CallFormat
@@ -103,7 +104,7 @@ class PromptEncoder:
         messages = history.for_templates(normalise(prompt), self.dialect.thinking)
         if options.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": options.system})
-        tools = () if options.tool_choice == "none" else options.tools
+        tools = () if options.tool_choice == "none" else shown(options.tools)
         uses_tools = tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)
         form = self.call_format if uses_tools else None
         if isinstance(form, Listed):

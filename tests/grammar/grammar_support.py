@@ -50,3 +50,24 @@ def random_reply(sampler, vocabulary, seed=0, limit=1200, lean=0.0) -> list[int]
 
 def text_of(vocabulary, tokens) -> str:
     return b"".join(map(vocabulary.piece, tokens)).decode()
+
+
+def takes(grammar, text: str) -> bool:
+    """Whether the whole of `text` is a text of the grammar."""
+    matcher = grammar.start.deep_copy()
+    tokens = [grammar.tokens.of_byte[byte] for byte in text.encode()]
+    return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+
+def random_text(grammar, rng, limit=300) -> str | None:
+    """A random text in printable ASCII, leaning towards closing marks. None if it does not end in time."""
+    matcher, text = grammar.start.deep_copy(), ""
+    tokens = {chr(byte): grammar.tokens.of_byte[byte] for byte in range(32, 127)}
+    while len(text) < limit and not matcher.is_error():
+        mask = matcher.compute_bitmask()
+        allowed = [sign for sign, token in tokens.items() if mask[token // 8] >> token % 8 & 1]
+        if not allowed or (matcher.is_accepting() and rng.random() < 0.5):
+            break
+        text += rng.choices(allowed, [30 if sign in '"]}ab' else 1 for sign in allowed])[0]
+        matcher.consume_token(tokens[text[-1]])
+    return text if matcher.is_accepting() else None

@@ -12,6 +12,19 @@ from localspec.errors import ConfigError, PromptError
 TOOLS = [tool("weather", ["city"], "Today's weather", city={"type": "string"})]
 
 
+def strict(tool, value=True):
+    return {**tool, "function": {**tool["function"], "strict": value}}
+
+
+@pytest.mark.parametrize("family", ["hermes", "xml", "plain"])
+def test_the_model_sees_all_of_a_schema_that_is_enforced_in_part_but_not_strict(puppets, family):
+    tags = tool("tag", tags={"type": "array", "items": {"type": "string"}, "uniqueItems": True})
+    ask, prompt = [{"role": "user", "content": "Hi"}], puppets(family).prompt
+    assert "uniqueItems" in puppets("plain").prompt(ask, tools=[tags])
+    assert prompt(ask, tools=[strict(tags, False)]) == prompt(ask, tools=[tags])
+    assert prompt(ask, tools=[strict(TOOLS[0])]) == prompt(ask, tools=TOOLS)
+
+
 def call(identity, **arguments):
     return {
         "id": identity,
@@ -115,8 +128,9 @@ def nested(depth):
         ({"tools": [tool("f", a={"default": object()})]}, "only JSON data"),
         ({"tools": [tool("f", a=nested(200))]}, "nested more than"),
         ({"tools": [{"function": {"name": "f", "parameters": {"type": "array"}}}]}, 'of type "object"'),
-        ({"tools": [tool("f", a={"type": "text"})]}, r"tools \(f\) at #/properties/a"),
-        ({"tools": [tool("f", a={"$ref": "#/gone"})]}, "not in the schema"),
+        ({"tools": [strict(tool("f", a={"type": "text"}))]}, r"tools \(f\) at #/properties/a"),
+        ({"tools": [strict(tool("f", a={"$ref": "#/gone"}))]}, "not in the schema"),
+        ({"tools": [strict(tool("f"), "yes")]}, "true or false"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "needs allowed_tools"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "wether"}}}, "Did you mean weather"),

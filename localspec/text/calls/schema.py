@@ -3,12 +3,11 @@
 Only the common shapes are recognised. Any other part stays JSON, which llguidance holds to the schema.
 """
 
-import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from localspec.config.tools import Function
+from localspec.grammar.json_rules import arguments_json
 
 Schema = Any  # a mapping or a boolean
 
@@ -25,7 +24,6 @@ _BY_TYPE = {
 }
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf"}
 _KEYWORDS = {"type", "enum", "const"}.union(_COMBINING, *_BY_TYPE.values())
-_REFERENCE = re.compile(r'"\$ref": "#/\$defs/(\w+)"')
 _SCALARS: dict[str, list[type]] = {
     "null": [type(None)],
     "boolean": [bool],
@@ -39,7 +37,7 @@ _LONGEST_BOUND = 10_000
 
 
 class Parameters:
-    """The parameters of a function, as `Grammars.check_schema` rewrites them.
+    """The parameters of a function, as `Grammars.check_arguments` rewrites them.
 
     That leaves only the keywords above, and every reference names an entry of the root's `$defs`.
     """
@@ -68,17 +66,8 @@ class Parameters:
         return [{"allOf": [schema]}]
 
     def json(self, schema: Schema | None = None) -> str:
-        """The Lark expression for `schema`, by default the whole, written as JSON."""
-        if schema is None:
-            return "%json " + json.dumps(self.root)
-        needed: dict[str, Schema] = {}
-        parts = [schema]
-        for part in parts:  # which grows meanwhile
-            for name in _REFERENCE.findall(json.dumps(part)):
-                if name in self.root["$defs"] and name not in needed:
-                    needed[name] = self.root["$defs"][name]
-                    parts.append(needed[name])
-        return "%json " + json.dumps({"x-guidance": self.root["x-guidance"], **schema, "$defs": needed})
+        """The Lark expression for `schema`, by default the whole, as JSON with keys in any order."""
+        return arguments_json(self.root, schema)
 
     def _adds_nothing(self, part: Mapping[str, Any]) -> bool:
         target = self._target(part["$ref"])
