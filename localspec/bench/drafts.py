@@ -4,12 +4,14 @@ import logging
 from contextlib import suppress
 from typing import Any
 
+from localspec.config.methods import UNIVERSAL
 from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.errors import IncompatibleError, LocalSpecError
 from localspec.heads import identify
 from localspec.models.fetch import fetch, local_path
 from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef, recommended_draft, resolve
+from localspec.models.universal import is_universal
 from localspec.session.plan import Plan
 
 log = logging.getLogger("localspec")
@@ -19,15 +21,20 @@ _CHEAP_GB = 0.2  # a draft this small is also fetched in the first of _QUANTS
 
 
 def default_draft(settings: RunnerSettings) -> ModelRef | None:
-    speculative = settings.speculative
-    if speculative.draft:
-        return speculative.draft.ref
-    return recommended_draft(settings.target.ref) if speculative.recommend_draft else None
+    speculative, target = settings.speculative, settings.target.ref
+    unnamed = not speculative.draft and speculative.recommend_draft and speculative.method != UNIVERSAL
+    if unnamed and (recommended := recommended_draft(target)):
+        return recommended
+    draft = speculative.draft or speculative.draft_for(target)
+    return draft.ref if draft else None
 
 
 def fetch_pair(settings: RunnerSettings, draft: ModelRef, progress: Progress | None, **fields: Any) -> Plan:
     """The fetched plan of `with_draft`. A refusal comes before the download if the registry allows."""
-    settings = with_draft(settings, draft, method="draft_model", method_given=False, **fields)
+    method = settings.speculative.method
+    if method != UNIVERSAL:  # "auto" finds out whether the universal draft shares the tokenizer
+        method = "auto" if method == "auto" and is_universal(draft) else "draft_model"
+    settings = with_draft(settings, draft, method=method, method_given=method == UNIVERSAL, **fields)
 
     def admitted() -> Plan:
         plan = Plan(settings)
@@ -60,6 +67,8 @@ def candidate_drafts(settings: RunnerSettings, progress: Progress | None) -> lis
                 ref = resolve(entry.key, quant=quant)
                 if quant != first.quant and (local_path(ref) or (small and quant == _QUANTS[0])):
                     refs.append(ref)
+    automatic = settings.speculative.draft_for(settings.target.ref)
+    refs += [automatic.ref] if automatic and automatic.ref not in refs else []
     usable = []
     for ref in refs:
         try:

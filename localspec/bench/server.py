@@ -45,7 +45,8 @@ class Trial:
 
 
 def server_modes(loaded: Session) -> list[str]:
-    return [name for name in SETTINGS if loaded.draft or name != "server-draft"]
+    """llama-server's draft must have the target's tokenizer."""
+    return [name for name in SETTINGS if "draft_model" in loaded.methods or name != "server-draft"]
 
 
 class Server:

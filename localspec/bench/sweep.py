@@ -89,7 +89,7 @@ class _Fixed(Ours):
     """Always drafts `length` tokens. It keeps the prompt cache, because a sweep times only decoding."""
 
     def __init__(self, loaded: Session, length: int) -> None:
-        super().__init__(str(length or _PLAIN), loaded, ("draft_model",) if length else ())
+        super().__init__(str(length or _PLAIN), loaded, loaded.methods[-1:] if length else ())
         self._length = length
 
     def prepare(self, repeat: int, cold: bool) -> None:

@@ -14,6 +14,7 @@ from localspec.bench.compare import compare
 from localspec.bench.drafts import candidate_drafts, lasting_name, with_draft
 from localspec.bench.modes import Ours
 from localspec.bench.prompts import read_prompts
+from localspec.config.methods import MODEL_FREE, UNIVERSAL
 from localspec.config.settings import RunnerSettings
 from localspec.engine.machine import physical_cores
 from localspec.engine.model import LlamaModel
@@ -65,7 +66,9 @@ def tune(
     """Measure and store. Downloads are outside the budget; one round of passes is run whatever it is."""
     target = settings.target
     path = fetch_runnable(target.ref, progress)
-    drafts = candidate_drafts(settings, progress) if settings.speculative.method != "none" else []
+    drafts = (
+        candidate_drafts(settings, progress) if settings.speculative.method not in ("none", UNIVERSAL) else []
+    )
     clock = _Clock(budget, advance)
     with closing(on_engine_thread(lambda: LlamaModel(path, target.knobs, max(_ROWS)))) as model:
         load_seconds = budget - clock.left()
@@ -154,7 +157,7 @@ def _compare_drafts(
             continue
         reserved = clock.left() * (1 - 1 / (len(drafts) - number))  # for the drafts after this one
         with closing(load(Plan(with_draft(settings, draft, method="auto")))) as loaded:
-            free = [method for method in loaded.methods if method != "draft_model"]
+            free = [method for method in loaded.methods if method in MODEL_FREE]
             modes = [Ours("with", loaded, loaded.methods), Ours("without", loaded, free)]
             for prompt in prompts:
                 before = clock.left()

@@ -1,14 +1,17 @@
 """`localspec pull`, `list` and `rm`: the models on this machine."""
 
 import dataclasses
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from localspec.cli import terminal
 from localspec.cli.flags import JsonOption, option
 from localspec.cli.progress import Progress
-from localspec.errors import InputError
+from localspec.errors import InputError, LocalSpecError
+
+if TYPE_CHECKING:
+    from localspec.models.ref import ModelRef
 
 
 def pull(
@@ -38,7 +41,24 @@ def pull(
         path = found.checkpoint.files[0].parent
     else:
         path = fetch(ref, progress)
+        _pull_draft(ref, progress)
     terminal.write(f"{path}\n")
+
+
+def _pull_draft(target: "ModelRef", progress: Progress) -> None:
+    """A registry key comes with the draft that "auto" would use for it."""
+    from localspec.heads import judge, obtain
+    from localspec.models.fetch import fetch
+    from localspec.models.universal import suitable_draft
+
+    if not target.entry or target.entry.path:
+        return
+    try:
+        draft = suitable_draft(target)
+        if draft and judge(target, None).ok and not obtain(draft, None, progress).checkpoint:
+            fetch(draft, progress)
+    except LocalSpecError as error:
+        terminal.note(f"notice: {target.name} is here, but its draft model is not. {error}")
 
 
 def list_(as_json: JsonOption = False) -> None:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from localspec.bench.sweep import SweepRow
     from localspec.config.settings import RunnerSettings
     from localspec.models.ref import ModelRef
+    from localspec.session.plan import Plan
 
 _MOST = 256  # threads, and drafted tokens
 _HEAD = ["draft", "length", "threads", "tokens/s", "x plain", "repeats", *measuring.DRAFT_COLUMNS]
@@ -68,7 +69,7 @@ def sweep(
         terminal.write_json({**measuring.machine_facts(), **facts, **results})
     else:
         terminal.write_table([_HEAD, *map(_cells, rows)])
-        terminal.write(f"\n{_verdict(best)}\n")
+        terminal.write(f"\n{_verdict(best, plans)}\n")
     if csv:
         measuring.write_csv(csv, records)
     if plot:
@@ -91,10 +92,12 @@ def _cells(row: "SweepRow") -> list[str]:
     return [*setting, *measuring.speed_cells(row), *measuring.draft_cells(row)]
 
 
-def _verdict(best: "SweepRow | None") -> str:
+def _verdict(best: "SweepRow | None", plans: "list[Plan]") -> str:
     if best is None:
         return "No setting beat the plain baseline."
+    methods = {plan.source.name: plan.source.method for plan in plans if plan.source}
+    method = methods.get(str(best.draft), "draft_model")
     return (
-        f"Best, at {best.tokens_per_second:.1f} tokens/s and {best.speedup:.2f}x plain: --method draft_model "
+        f"Best, at {best.tokens_per_second:.1f} tokens/s and {best.speedup:.2f}x plain: --method {method} "
         f"--draft {best.draft} --n-draft {best.n_draft} --no-adaptive --threads {best.threads}"
     )

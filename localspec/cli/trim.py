@@ -18,6 +18,7 @@ from localspec.cli.flags import (
     with_flags,
 )
 from localspec.cli.progress import Progress, steps
+from localspec.config.methods import UNIVERSAL
 from localspec.errors import ConfigError, IncompatibleError
 
 if TYPE_CHECKING:
@@ -101,7 +102,7 @@ def trim(
     for file in data:
         _count_file(counts, file, path, threads)
     if prompts:
-        _count_generated(counts, prompts, settings, seed)
+        _count_generated(counts, prompts, settings, seed, path, threads)
     found = trim_vocabulary(counts, step, table.padded_size, floor=floor, weight=weight, seed=seed)
     table.write(output, found.tokens)
 
@@ -166,18 +167,27 @@ def _count_file(counts: "Counts", file: Path, model: Path, threads: int) -> None
     counts.add_texts(replies, model, threads)
 
 
-def _count_generated(counts: "Counts", prompts: Path, settings: "RunnerSettings", seed: int) -> None:
+def _count_generated(
+    counts: "Counts", prompts: Path, settings: "RunnerSettings", seed: int, draft: Path, threads: int
+) -> None:
     from localspec.bench.prompts import read_prompts
+    from localspec.session.plan import Plan
     from localspec.trim.replies import generate_replies
 
     conversations = [prompt.turns for prompt in read_prompts(prompts)]
     request = settings.request.merged(max_tokens=settings.request.max_tokens or _REPLY_TOKENS, seed=seed)
     settings = settings.model_copy(update={"request": request})
+    universal, texts = UNIVERSAL in Plan(settings).fetch(Progress()).methods, []
     with steps("Generating") as advance:
         for done, results in enumerate(generate_replies(settings, conversations, Progress()), 1):
             for result in results:
-                counts.add(result.token_ids)
+                if universal:  # the target's ids mean nothing to the draft
+                    texts.append(result.reasoning + result.text)
+                else:
+                    counts.add(result.token_ids)
             advance(done, len(conversations))
+    if texts:
+        counts.add_texts(texts, draft, threads)
 
 
 def _lines(report: dict[str, Any]) -> list[tuple[str, str]]:

@@ -1,29 +1,33 @@
 """Where the tokens of a draft model and of a target with another tokenizer line up, and where they do not."""
 
 from functools import lru_cache
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from localspec.drafters.base import Conversation
+from localspec.drafters.habits import Habits
 from localspec.drafters.spelling import CONTROL, Spelling
 from localspec.errors import LocalSpecError
 from localspec.text.prompt import PromptEncoder
 
 if TYPE_CHECKING:
-    from localspec.engine.vocabulary import Vocabulary
+    from localspec.engine.model import LlamaModel
 
 _REMEMBERED = 1 << 15  # answers of each kind
 _SAMPLED = 8  # of the target's tokens that extend a piece, the most frequent ones stand for all
-_MOST_BRIDGING = 64
+_MOST_BRIDGING = 64  # the most frequent ones
 _THINKING_OPTIONS = ("enable_thinking", "reasoning_effort", "chat_template_kwargs")
-_RANK_OFFSET = 1000  # a token's frequency is taken as 1 / (id + this): tokenizers learn frequent ones first
+_RANK_OFFSET = 100  # a token's frequency is taken as 1 / (id + this): tokenizers learn frequent ones first
 
 
 class Bridge:
     """Facts about a pair of tokenizers, worked out when first needed. The drafters of all slots share it."""
 
-    def __init__(self, draft: "Vocabulary", target: "Vocabulary", context_length: int) -> None:
+    def __init__(self, draft: "LlamaModel", target: "LlamaModel") -> None:
         self.draft, self.target = Spelling(draft), Spelling(target)
-        self._prompts = PromptEncoder(draft, context_length) if (draft.chat_template or "").strip() else None
+        self.habits = Habits()
+        has_template = (draft.vocabulary.chat_template or "").strip()
+        self._prompts = PromptEncoder(draft.vocabulary, target.context_length) if has_template else None
         remembered = lru_cache(_REMEMBERED)
         self.first, self.follows = remembered(self._first), remembered(self._follows)
         self.bridging, self.unfinished = remembered(self._bridging), remembered(self._unfinished)
@@ -87,12 +91,10 @@ class Bridge:
         if data.startswith(CONTROL):
             return 0.0
         longer = sorted(target.ids[piece] for piece in target.extending(data) if piece not in draft.ids)
-        weight = 0.0
-        for token in longer[:_SAMPLED]:
-            size = 0
-            for part in self.spelt(token):
-                if size < len(data):
-                    size += len(draft.pieces[part])
-            weight += (size == len(data)) / (token + _RANK_OFFSET)
+        weights = [1 / (token + _RANK_OFFSET) for token in longer]
+        reached = 0.0  # the weight of those in which the draft, too, would end a token there
+        for token, weight in zip(longer[:_SAMPLED], weights, strict=False):
+            if len(data) in accumulate(len(draft.pieces[part]) for part in self.spelt(token)):
+                reached += weight * sum(weights) / sum(weights[:_SAMPLED])
         own = 1 / (target.ids[data] + _RANK_OFFSET) if data in target.ids else 0.0
-        return weight / (weight + own) if weight else 0.0
+        return reached / (reached + own) if reached else 0.0

@@ -28,8 +28,9 @@ ROWS = 4  # of logits in a pass: after the text, and before each of its last tok
 _LOOSE = 4  # the draft's last tokens, which later text may still split otherwise
 _RANKED, _FAR = 16, 7.0  # the draft's tokens that count at a position: how many, and how far below the best
 _LOOKS = 3  # passes beyond the text, for one guess
-_WORTH_A_LOOK = 0.1  # the probability that a pass must be expected to move to other tokens
+_WORTH_A_LOOK = 0.2  # the probability that a pass must be expected to move to other tokens
 _UNLIKELY = 0.02  # the weight of a token that the target would have joined to its last
+_LEAST = 1e-9  # of a chance
 _BACKLOG = 24  # a longer one is counted in the target's tokens, to keep a rested drafter free
 
 Path = tuple[int, ...]  # the draft's tokens after the firm ones
@@ -75,7 +76,8 @@ class Universal(CostlyDrafter):
         self._followed = self._offered = 0  # target's tokens in that text; firm ones given to the vocabulary
         self._rows: dict[Path, _Row] = {}
         self._paths: dict[Path, Path] = {}  # for each branch of this round
-        self._failed = self._asked = False
+        self._expected: dict[Path, Ranked] = {}  # in this round, after each two tokens of the target
+        self._failed = False
 
     def introduce(self, conversation: Conversation | None) -> None:
         self._conversation = conversation
@@ -112,7 +114,6 @@ class Universal(CostlyDrafter):
     def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
         if self._failed:
             return None
-        self._asked = True
         if sampler.certain(pending) and (forced := sampler.forced(pending)) is not None:
             return Guess(forced, 1.0)
         try:
@@ -122,13 +123,21 @@ class Universal(CostlyDrafter):
             return None
         if not ranked:
             return None
+        self._expected[tuple((tokens[-2:] + pending)[-2:])] = ranked
         guess = self._pick(ranked, pending, sampler)
         return self._vocabulary.discount(guess) if self._vocabulary and self._vocabulary.trims else guess
 
     def observe(self, contexts: Sequence[tuple[int, int]], logits: Logits) -> None:
-        if self._vocabulary and self._asked:
+        if not self._expected:
+            return
+        for row, context in enumerate(contexts):
+            if expected := self._expected.pop(tuple(context[-2:]), None):
+                self._bridge.habits.learn(
+                    context[-1], expected, likeliest(logits[row : row + 1], _RANKED, _FAR)[0]
+                )
+        self._expected = {}
+        if self._vocabulary:
             self._vocabulary.observe(logits, self._bridge.spelt)
-        self._asked = False
 
     def _fail(self, error: EngineError) -> None:
         log.warning("The draft model failed, so this reply goes on without it. %s", error)
@@ -177,8 +186,7 @@ class Universal(CostlyDrafter):
                 chances[token] = chances.get(token, 0.0) + chance
         if sampler.constrained:
             chances = {token: chance for token, chance in chances.items() if sampler.allows(pending, token)}
-        total = sum(chances.values())
-        return sorted(((t, c / total) for t, c in chances.items() if c), key=lambda pair: -pair[1])
+        return bridge.habits.corrected((pending or tokens)[-1], chances)
 
     def _ways(self, path: Path, last: bytes) -> list[_Way]:
         """Every first step past the text: a new token, or a longer one in place of the last few."""
@@ -194,7 +202,7 @@ class Universal(CostlyDrafter):
         for at in range(first, len(path)):
             if row := self._rows.get(path[:at]):
                 ways += [_Way(reach * row.chance(t), (*path[:at], t), rest) for t, rest in bridging[at]]
-                reach *= max(row.chance(path[at]), 1e-9)
+                reach *= max(row.chance(path[at]), _LEAST)
         if reach > _WORTH_A_LOOK * sum(way.chance for way in ways):
             for way in self._further(_Way(reach, path, b"")):
                 follows = not last or bridge.follows(last, way.beyond)
@@ -229,8 +237,12 @@ class Universal(CostlyDrafter):
     def _pick(self, ranked: Ranked, pending: list[int], sampler: Sampler) -> Guess:
         """In the target's ids, so that a draw uses the target's own random numbers."""
         options = self._conversation and self._conversation.options
-        if not options or not (options.logit_bias or has_penalties(options)):
-            return Guess(*sampler.guess_among(ranked, len(pending)))
-        logits = np.full(len(self._bridge.target.pieces), -np.inf, np.float32)
-        logits[[token for token, _ in ranked]] = [math.log(chance) for _, chance in ranked]
-        return Guess(*sampler.guess(logits, pending))
+        if options and (options.logit_bias or has_penalties(options)):
+            logits = np.full(len(self._bridge.target.pieces), -np.inf, np.float32)
+            logits[[token for token, _ in ranked]] = [math.log(chance) for _, chance in ranked]
+            return Guess(*sampler.guess(logits, pending))
+        token, share, rivals = sampler.guess_among(ranked, len(pending))
+        # A lead in the draw and the draft's own belief are about equally telling. When greedy they are equal.
+        chances = dict(ranked)
+        first, *others = ((t, math.sqrt(s * chances[t])) for t, s in ((token, share), *rivals))
+        return Guess(*first, tuple(sorted(others, key=lambda pair: -pair[1])))

@@ -70,7 +70,7 @@ class Speculator:
             if source and source.method in DRAFT_MODELS:
                 self.model = self._open_model(source)
                 if source.method == UNIVERSAL:
-                    self._bridge = Bridge(self.model.vocabulary, target.vocabulary, target.context_length)
+                    self._bridge = Bridge(self.model, target)
                 scored = self.model if self._bridge else target  # whose ids bound those that may be guessed
                 self.vocabulary = open_draft_vocabulary(settings.speculative.draft_vocab, self.model, scored)
                 self._step_seconds = _one_row_seconds(self.model)
