@@ -17,6 +17,7 @@ GNU_FLAGS = [
     "-g0",
     "-ffp-contract=off",
     "-fno-fast-math",
+    "-fno-math-errno",
     "-fno-wrapv",
     "-fvisibility=hidden",
 ]
@@ -29,7 +30,7 @@ class BuildKernels(build_ext):
     def build_extension(self, ext):
         msvc = self.compiler.compiler_type == "msvc"
         ext.extra_compile_args = MSVC_FLAGS if msvc else GNU_FLAGS
-        ext.libraries = [] if msvc else ["m"]
+        ext.libraries = [] if msvc or sys.platform == "win32" else ["m", "pthread"]
         super().build_extension(ext)
 
     def get_export_symbols(self, ext):

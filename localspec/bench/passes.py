@@ -19,7 +19,7 @@ from localspec.errors import ConfigError
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 PROMPT_TOKENS = 512
 _PROBE_BYTES = 1 << 30  # far more than any cache holds
-_PREFETCH_DISTANCES = (0, 1024, 4096)
+_PATTERNS = ((1, 0), (1, 1024), (4, 0), (4, 512), (8, 512))  # streams at once, and how far ahead to prefetch
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class ReadLimit:
         self._parts = np.array_split(np.ones(_PROBE_BYTES, np.uint8), threads)
 
     def measure(self) -> None:
-        def read(part: np.ndarray, ahead: int) -> None:
-            library().ls_read_memory(part.ctypes.data, part.size, ahead)
+        def read(part: np.ndarray, pattern: tuple[int, int]) -> None:
+            library().ls_read_memory(part.ctypes.data, part.size, *pattern)
 
         with ThreadPoolExecutor(len(self._parts)) as pool:
-            for ahead in _PREFETCH_DISTANCES:
+            for pattern in _PATTERNS:
                 started = time.perf_counter()
-                list(pool.map(read, self._parts, [ahead] * len(self._parts)))
+                list(pool.map(read, self._parts, [pattern] * len(self._parts)))
                 self.best = max(self.best, _PROBE_BYTES / (time.perf_counter() - started))
 
 

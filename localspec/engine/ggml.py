@@ -2,6 +2,8 @@
 
 import ctypes
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -11,7 +13,7 @@ from localspec.engine.native import lib
 from localspec.errors import EngineError
 
 _ACCELERATOR = 3  # ggml_backend_dev_type
-_TYPE_COUNT = 44  # GGML_TYPE_COUNT of the pinned release
+TYPE_COUNT = 44  # GGMLTYPE_COUNT of the pinned release
 
 
 class TypeTraits(ctypes.Structure):
@@ -35,18 +37,6 @@ class InitParams(ctypes.Structure):
 
 class FileParams(ctypes.Structure):
     _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
-
-
-class Plan(ctypes.Structure):
-    _fields_ = (
-        ("work_size", c_size_t),
-        ("work_data", c_void_p),
-        ("n_threads", c_int),
-        ("threadpool", c_void_p),
-        ("abort_callback", c_void_p),
-        ("abort_callback_data", c_void_p),
-        ("use_ref", c_bool),
-    )
 
 
 class Node(ctypes.Structure):
@@ -77,12 +67,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_custom_4d": (c_void_p, c_void_p, *_SHAPE, POINTER(c_void_p), c_int, c_void_p, c_int, c_void_p),
     "ggml_set_name": (c_void_p, c_void_p, c_char_p),
     "ggml_get_data": (c_void_p, c_void_p),
-    "ggml_op_name": (c_char_p, c_int),
     "ggml_get_type_traits": (POINTER(TypeTraits), c_int),
     "ggml_get_type_traits_cpu": (POINTER(CpuTraits), c_int),
     "ggml_backend_dev_count": (c_size_t,),
     "ggml_backend_dev_get": (c_void_p, c_size_t),
     "ggml_backend_dev_type": (c_int, c_void_p),
+    "ggml_backend_dev_backend_reg": (c_void_p, c_void_p),
+    **dict.fromkeys(("ggml_backend_unload", "ggml_backend_register"), (None, c_void_p)),
     "gguf_init_from_file": (c_void_p, c_char_p, FileParams),
     "gguf_free": (None, c_void_p),
     "gguf_get_data_offset": (c_size_t, c_void_p),
@@ -98,8 +89,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_new_graph": (c_void_p, c_void_p),
     "ggml_set_output": (None, c_void_p),
     "ggml_build_forward_expand": (None, c_void_p, c_void_p),
-    "ggml_graph_plan": (Plan, c_void_p, c_int, c_void_p),
-    "ggml_graph_compute": (c_int, c_void_p, POINTER(Plan)),
+    "ggml_graph_nodes": (c_void_p, c_void_p),
+    "ggml_graph_n_nodes": (c_int, c_void_p),
+    "ggml_graph_overhead_custom": (c_size_t, c_size_t, c_bool),
     "ggml_new_tensor_2d": (c_void_p, c_void_p, c_int, c_int64, c_int64),
     "ggml_view_2d": (*_UNARY, c_int64, c_int64, c_size_t, c_size_t),
     "ggml_reshape_2d": (*_UNARY, c_int64, c_int64),
@@ -144,21 +136,11 @@ def address(pointer: Any) -> int | None:
     return ctypes.cast(pointer, c_void_p).value
 
 
-def op_number(name: str) -> int:
-    """ggml's number for an operation. Its table of names has no bounds check, and CUSTOM is near the end."""
-    number = 0
-    while (found := function("ggml_op_name")(number).decode()) != name:
-        if found == "CUSTOM":
-            raise EngineError(f"This build of llama.cpp has no {name} operation.")
-        number += 1
-    return number
-
-
 @cache
 def type_number(name: str) -> int:
     """ggml's number for a tensor type that it has, such as "Q8_0"."""
     traits = function("ggml_get_type_traits")
-    return next(n for n in range(_TYPE_COUNT) if (traits(n).contents.name or b"").decode().upper() == name)
+    return next(n for n in range(TYPE_COUNT) if (traits(n).contents.name or b"").decode().upper() == name)
 
 
 def row_bytes(kind: str, length: int) -> int | None:
@@ -167,7 +149,16 @@ def row_bytes(kind: str, length: int) -> int | None:
     return None if length % traits.block else int(length // traits.block * traits.block_bytes)
 
 
-def has_accelerator() -> bool:
-    """Whether a library such as BLAS takes large matrix products away from the CPU backend."""
-    devices = (function("ggml_backend_dev_get")(i) for i in range(function("ggml_backend_dev_count")()))
-    return any(function("ggml_backend_dev_type")(device) == _ACCELERATOR for device in devices)
+@contextmanager
+def without_accelerators() -> Iterator[None]:
+    """Hide libraries such as BLAS from a new context. They would take large products before our kernels."""
+    devices = [function("ggml_backend_dev_get")(i) for i in range(function("ggml_backend_dev_count")())]
+    taking = [device for device in devices if function("ggml_backend_dev_type")(device) == _ACCELERATOR]
+    backends = {function("ggml_backend_dev_backend_reg")(device) for device in taking}
+    for backend in backends:
+        function("ggml_backend_unload")(backend)  # of one that is linked in, this only drops the entry
+    try:
+        yield
+    finally:
+        for backend in backends:
+            function("ggml_backend_register")(backend)

@@ -9,13 +9,17 @@ Count = Annotated[int, Field(ge=0, le=2**24)]
 Factor = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
+class FirstCount(int):
+    """A number of threads that the user did not ask for. Passes start with it, and may find a better one."""
+
+
 class Knobs(BaseModel):
     """How to load a model and its context. For a count or a factor, 0 means "choose for me"."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     gpu_layers: Annotated[int, Field(ge=-1, le=2**24)] = 0  # -1 offloads every layer
-    n_threads: Annotated[int, Field(ge=0, le=256)] = 0  # 0: the physical cores that we may use
+    n_threads: Annotated[int, Field(ge=0, le=256)] = 0  # 0: chosen at run time, from the physical cores
     n_batch: Annotated[int, Field(ge=1, le=2**24)] = 512
     n_ubatch: Count = 0  # 0: n_batch, up to 512
     flash_attn: bool = True

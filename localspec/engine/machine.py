@@ -22,6 +22,12 @@ def physical_cores() -> int:
     return min(cores, cpu_quota(Path("/sys/fs/cgroup")) or cores)
 
 
+def logical_cores() -> int:
+    """The same with hyperthreads."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cpu_quota(Path("/sys/fs/cgroup")) or cores)
+
+
 def cpu_quota(cgroup: Path) -> int | None:
     """The cores' worth of time that a cgroup (version 2 or 1) allows, or None without a limit."""
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):

@@ -15,14 +15,14 @@ from localspec.engine.kernels import binding
 from localspec.engine.knobs import Knobs
 from localspec.engine.machine import memory_bytes
 from localspec.engine.native import captured_errors, encode_path, lib, reason
+from localspec.engine.passes import Passes
 from localspec.engine.protocol import Logits, Model, Part, Scored, States, Tap
-from localspec.engine.slots import Slots
+from localspec.engine.slots import Slots, count_twins
 from localspec.engine.vocabulary import Vocabulary
-from localspec.errors import CancelledError, ConfigError, EngineError, ModelFileError
+from localspec.errors import ConfigError, EngineError, ModelFileError
 
 log = logging.getLogger("localspec")
 
-_ABORTED = 2  # llama_decode
 _REPACK_SHARE = 0.8  # of the machine's memory: a larger model stays in its file, where it can be paged
 
 
@@ -58,7 +58,6 @@ class LlamaModel:
         self.tap: Tap | None = None
         self.handle: Any = None  # llama_model
         self.context: Any = None  # llama_context
-        self._interrupted = ctypes.c_uint64()
         try:
             isa = None if stock_kernels or self.knobs.gpu_layers else binding.chosen_instruction_set()
             self._load(isa, load_mtp)
@@ -67,6 +66,9 @@ class LlamaModel:
             self._open_context(slots)
             self.score([0], 1)  # repacks the weights
             self.rollback(0)
+            self._passes.set_threads(self.knobs.n_threads)  # which forgets that pass's cost
+            if self.hook:
+                self.hook.token_bytes = binding.library().ls_token_bytes(self.hook.pointer)
         except BaseException:
             self.close()
             raise
@@ -89,14 +91,11 @@ class LlamaModel:
         self.n_vocab = self.vocabulary.size
 
     def _open_context(self, slots: int) -> None:
-        settings = params.context_params(self.knobs, self.max_rows, slots, self.max_branches)
-        settings.abort_callback = ctypes.cast(binding.library().ls_flag_is_set, lib.ggml_abort_callback)
-        settings.abort_callback_data = ctypes.addressof(self._interrupted)
-        if self.hook:
-            settings.cb_eval = ctypes.cast(binding.library().ls_offer, lib.ggml_backend_sched_eval_callback)
-            settings.cb_eval_user_data = self.hook.pointer
+        twins = count_twins(self.handle, slots, self.max_branches)
+        settings = params.context_params(self.knobs, self.max_rows, slots, self.max_branches + twins)
+        self._passes = Passes(self.path.name, self.hook, self.knobs.n_threads)
         with captured_errors() as errors:
-            self.context = lib.llama_init_from_model(self.handle, settings)
+            self.context = self._passes.new_context(self.handle, settings)
         if not self.context:
             raise ConfigError(
                 f"Cannot run {self.path.name} with these settings: {reason(errors)}. "
@@ -108,7 +107,6 @@ class LlamaModel:
         read_back = {
             "n_batch": lib.llama_n_batch(self.context),
             "n_ubatch": lib.llama_n_ubatch(self.context),
-            "n_threads": lib.llama_n_threads(self.context),
         }
         self.knobs = self.knobs.model_copy(update=read_back)
         self._batch = Batch(self.knobs.n_batch, 1 + self.max_branches)
@@ -152,11 +150,10 @@ class LlamaModel:
                 raise EngineError(f"Cannot score {len(tokens)} tokens for {rows} rows after {cached}.")
 
     def _run(self, rows: list[Row]) -> tuple[Logits, States | None]:
-        """The logits of the output rows, and the states that the tap wants, in as many calls as it takes."""
+        """The logits of the output rows, and the states that the tap wants, a micro-batch at a time."""
         tap = self.tap
         flag_all = bool(tap and tap.every_row and tap.outputs_only)
-        size = self.knobs.n_ubatch if tap else self.knobs.n_batch
-        size = min(size, self.max_rows) if flag_all else size
+        size = min(self.knobs.n_ubatch, self.max_rows) if flag_all else self.knobs.n_ubatch
         all_logits, all_states = [], []
         for start in range(0, len(rows), size):
             call = rows[start : start + size]
@@ -172,15 +169,11 @@ class LlamaModel:
         filled = [logits for logits in all_logits if len(logits)] or [np.empty((0, self.n_vocab), np.float32)]
         return _joined(filled), _joined(all_states) if all_states else None
 
-    def _decode(self, rows: Sequence[Row], outputs: int) -> Logits:
-        with captured_errors() as errors:
-            status = lib.llama_decode(self.context, self._batch.fill(rows))
-        if self.hook and self.hook.ran_out_of_memory():
-            raise EngineError(f"Out of memory while running {self.path.name}.")
-        if status == _ABORTED:
-            raise CancelledError("The request was cancelled.")
-        if status:
-            raise EngineError(f"llama.cpp failed to run {self.path.name} (code {status}): {reason(errors)}.")
+    def _decode(self, rows: Sequence[Row], outputs: int, timed: bool = True) -> Logits:
+        self._slots.protect()
+        self._passes.run(
+            len(rows), lambda: lib.llama_decode(self.context, self._batch.fill(rows)), timed=timed
+        )
         if not outputs:
             return np.empty((0, self.n_vocab), np.float32)
         floats = ctypes.c_float * (outputs * self.n_vocab)
@@ -189,6 +182,16 @@ class LlamaModel:
         if self.vocabulary.suppressed:
             logits[:, self.vocabulary.suppressed] = -np.inf
         return logits
+
+    def append_unscored(self, slot: int, tokens: Sequence[int]) -> None:
+        """Give up to `n_ubatch` tokens their cells, while the hook moves rows instead of computing them."""
+        self._check([part := Part(slot, tokens, 0)])
+        try:
+            self._decode(self._slots.rows_of(part), 0, timed=False)
+        except BaseException:
+            self._slots.undo(slot)
+            raise
+        self._slots.commit(part)
 
     def keep_branch(self, slot: int, last: int) -> None:
         self._slots.keep_branch(slot, last)
@@ -202,10 +205,12 @@ class LlamaModel:
 
     def interrupt(self, on: bool = True) -> None:
         """While on, passes end at once with CancelledError."""
-        self._interrupted.value = on
+        self._passes.interrupt(on)
 
     def set_threads(self, n_threads: int) -> None:
-        lib.llama_set_n_threads(self.context, n_threads, n_threads)
+        self._passes.set_threads(n_threads)
+        if not self.hook:
+            lib.llama_set_n_threads(self.context, n_threads, n_threads)
         self.knobs = self.knobs.model_copy(update={"n_threads": n_threads})
 
     def bytes_read(self, cached: int) -> int:

@@ -5,9 +5,8 @@ import logging
 import sys
 from typing import Any
 
-from localspec.engine import ggml
 from localspec.engine.header import Header
-from localspec.engine.knobs import Knobs
+from localspec.engine.knobs import FirstCount, Knobs
 from localspec.engine.machine import memory_bytes, physical_cores
 from localspec.engine.native import lib
 from localspec.errors import ConfigError
@@ -21,7 +20,6 @@ _CACHE_TYPES = dict(f32=0, f16=1, q4_0=2, q4_1=3, q5_0=6, q5_1=7, q8_0=8, iq4_nl
 _CACHE_BITS = dict(f32=32, f16=16, bf16=16, q8_0=8.5, q5_1=6, q5_0=5.5, q4_1=5, q4_0=4.5, iq4_nl=4.5)  # noqa: C408
 _FLOAT_CACHES = ("f32", "f16", "bf16")
 _CACHE_BLOCK = 32  # values in a block of every quantised cache type
-_BLAS_ROWS = 32  # from this many rows on, a BLAS backend takes the product and our kernels never see it
 _NO_DEVICES = (ctypes.c_void_p * 1)()
 
 
@@ -54,14 +52,11 @@ def settle(knobs: Knobs, header: Header, name: str, slots: int = 1) -> Knobs:
             f"context_length {context}{times} needs a cache of {cache / 2**30:.1f} GiB for {name}, "
             f"and there are {memory / 2**30:.1f} GiB of memory. Lower it, or quantise the cache."
         )
-    n_ubatch = knobs.n_ubatch or 512
-    if not gpu_layers and ggml.has_accelerator():
-        n_ubatch = min(n_ubatch, _BLAS_ROWS - 1)
     chosen = {
         "gpu_layers": gpu_layers,
-        "n_threads": knobs.n_threads or physical_cores(),
+        "n_threads": knobs.n_threads or FirstCount(physical_cores()),
         "context_length": context,
-        "n_ubatch": min(n_ubatch, knobs.n_batch),
+        "n_ubatch": min(knobs.n_ubatch or 512, knobs.n_batch),
     }
     return knobs.model_copy(update=chosen)
 

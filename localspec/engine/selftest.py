@@ -27,6 +27,8 @@ def why_not_exact(model: LlamaModel) -> str | None:
         return "it runs on a GPU"
     if not model.hook:
         return f"{binding.CHOICE_VARIABLE} turns our kernels off"
+    if model.hook.declined:
+        return "it has a product or an attention that our kernels do not know"
     return (
         None
         if _passes("rows", rows_agree, model)

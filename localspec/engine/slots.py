@@ -8,6 +8,20 @@ from localspec.engine.native import lib
 from localspec.engine.protocol import Part
 from localspec.errors import EngineError
 
+_SEQUENCES = 256  # the most that llama.cpp has
+
+
+def count_twins(model: Any, slots: int, branches: int) -> int:
+    """A windowed model's slots each get a second sequence, while there are enough.
+
+    llama.cpp reuses any cell behind a sliding window that only one sequence holds, even with swa_full, and a
+    rollback or a shared prefix may need it. A cell that the twin holds too is safe.
+    """
+    keeps_state = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
+    return (
+        min(slots, _SEQUENCES - slots - branches) if lib.llama_model_n_swa(model) and not keeps_state else 0
+    )
+
 
 class Slots:
     """The cache is unified, so sequences share their common cells and a copy moves no data."""
@@ -16,6 +30,8 @@ class Slots:
         self.cached: list[list[int]] = [[] for _ in range(slots)]
         self._memory = memory
         self._spare = list(range(slots, slots + branches))
+        self._twins = {slot: slots + branches + slot for slot in range(count_twins(model, slots, branches))}
+        self._twinned = [0] * slots  # how many of each slot's tokens its twin holds
         self._trees: dict[int, tuple[Part, list[Row]]] = {}
         self._window: int = lib.llama_model_n_swa(model)
         self._keeps_state = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
@@ -35,6 +51,15 @@ class Slots:
         rows = tree_rows(part.tokens, part.parents, position, [slot, *taken])
         self._trees[slot] = part, rows
         return rows
+
+    def protect(self) -> None:
+        """Call before each micro-batch: the twins take the cells that have been added since."""
+        for slot, twin in self._twins.items():
+            length = lib.llama_memory_seq_pos_max(self._memory, slot) + 1
+            length = min(length, len(self.cached[slot])) if slot in self._trees else length
+            if length > self._twinned[slot]:
+                lib.llama_memory_seq_cp(self._memory, slot, twin, self._twinned[slot], length)
+                self._twinned[slot] = length
 
     def commit(self, part: Part) -> None:
         if part.parents is None:
@@ -77,11 +102,14 @@ class Slots:
             lib.llama_memory_seq_rm(memory, slot, -1, -1)
             length = 0
         del self.cached[slot][length:]
+        if self._twinned[slot] > length:
+            lib.llama_memory_seq_rm(memory, self._twins[slot], length, -1)
+            self._twinned[slot] = length
         if lib.llama_memory_seq_pos_max(memory, slot) != length - 1:
             raise EngineError(f"llama.cpp did not roll back to {length} tokens.")
 
     def _lacks_window(self, slot: int, length: int) -> bool:
-        """llama.cpp reuses the cells behind a sliding window when it meets them, even with swa_full."""
+        """Whether llama.cpp has reused cells that are needed, which it can where a slot has no twin."""
         if not self._window:
             return False
         return not 0 <= lib.llama_memory_seq_pos_min(self._memory, slot) <= max(0, length - self._window + 1)

@@ -100,7 +100,7 @@ class Medusa:
 
     def _build(self, head: int) -> tuple[Graph, Floats, Floats]:
         network, width = self._network, self._network.width
-        graph = Graph(network.executor)
+        graph = Graph(network.passes)
         with graph.building():
             x, given = graph.input("F32", width)
             for layer in range(self._layers):

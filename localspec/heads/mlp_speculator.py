@@ -76,7 +76,7 @@ class MlpSpeculator:
         state_weight = 0.5 ** (0.5 / self.depth)
         token_weight = math.sqrt((1 - state_weight**2) * inner / 2)
 
-        graph = Graph(network.executor)
+        graph = Graph(network.passes)
         with graph.building():
             token, given_token = graph.input("I32", 1)
             x, given_state = graph.input("F32", size)

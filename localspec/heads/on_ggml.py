@@ -116,7 +116,7 @@ class GgmlHead(Head):
             raise
         for each in drafters:
             each.step_seconds = seconds
-        if network.executor.hook.lock_failed:
+        if network.hook.lock_failed:
             log.warning("use_mlock could not lock all of %s. Raise the locked-memory limit.", path.name)
 
 

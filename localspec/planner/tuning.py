@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from localspec import storage
 from localspec.config.settings import ModelSettings, RunnerSettings
-from localspec.engine.knobs import Knobs
+from localspec.engine.knobs import FirstCount, Knobs
 from localspec.engine.machine import cpu_name, physical_cores
 from localspec.errors import LocalSpecError
 from localspec.models.fetch import local_path
@@ -56,7 +56,9 @@ def in_force(settings: RunnerSettings) -> InForce:
     tuned = read_stored(file, Tuned, "Run `localspec tune` to replace it.")
     if tuned is None:
         return InForce(settings, draft)
-    knobs = target.knobs.model_copy(update={"n_threads": target.knobs.n_threads or tuned.knobs.n_threads})
+    knobs = target.knobs.model_copy(
+        update={"n_threads": target.knobs.n_threads or FirstCount(tuned.knobs.n_threads)}
+    )
     settings = settings.model_copy(update={"target": target.model_copy(update={"knobs": knobs})})
     unset = speculative.draft is None and speculative.recommend_draft
     if tuned.drafts_compared and speculative.method == "auto" and unset:

@@ -12,6 +12,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from localspec.engine.kernels.maths import logarithms, sums
 from localspec.sampling.filters import NEGLIGIBLE, Candidates
 
 BUCKET = 256  # changing this changes every seeded reply
@@ -73,7 +74,7 @@ def _leaders(speeds: Doubles, temperature: float, count: int) -> Ranked:
 def _bucket_weights(candidates: Candidates) -> NDArray[np.generic]:
     weights, ids = candidates
     if ids is None:
-        return np.add.reduceat(weights, np.arange(0, len(weights), BUCKET))
+        return sums(weights, BUCKET)
     return np.bincount(ids // BUCKET, weights)
 
 
@@ -108,5 +109,5 @@ def _race(weights: NDArray[np.generic], key: str) -> Doubles:
     uniform = ((bits >> np.uint64(12)) + 0.5) * 2.0**-52
     speeds = weights.astype(np.float64)
     speeds[speeds < NEGLIGIBLE] = 0
-    speeds /= -np.log(uniform)
+    speeds /= -logarithms(uniform)
     return speeds

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from localspec.config.request import RequestOptions
+from localspec.engine.kernels.maths import exponentials, logarithms, total
 from localspec.sampling.ranking import Floats, Ids, best_id, top_ids, top_mask
 
 REPEAT_WINDOW = 64
 
-# Weights stop at e^-80, because smaller floats are slow. No draw is lucky enough to lift them to a win.
-_LOWEST_EXPONENT = np.float32(-80)
+# Weights under e^-60 are 0. No draw is lucky enough to lift one to a win.
 NEGLIGIBLE = 1e-30
 
 _SPARSE = 16  # top-k lists its ids when it keeps at most a 16th of them, and otherwise zeroes the rest
@@ -46,13 +46,7 @@ class Candidates(NamedTuple):
 
 def weigh(scores: Floats, top: float, temperature: float = 1.0) -> Floats:
     """exp((scores - top) / temperature), as a new array."""
-    with np.errstate(over="ignore", under="ignore"):
-        weights: Floats = scores - np.float32(top)
-        if temperature != 1:
-            weights *= np.float32(min(max(1 / temperature, 1e-30), 1e30))
-        np.clip(weights, _LOWEST_EXPONENT, np.float32(0), out=weights)
-        np.exp(weights, out=weights)
-    return weights
+    return exponentials(scores, top, min(max(1 / temperature, 1e-30), 1e30))
 
 
 def candidates(scores: Floats, top: float, options: RequestOptions) -> Candidates:
@@ -75,16 +69,16 @@ def candidates(scores: Floats, top: float, options: RequestOptions) -> Candidate
 
 def _nucleus(scores: Floats, weights: Floats, top: float, options: RequestOptions) -> Candidates:
     """Keep the fewest weights, from the best score down, that reach `top_p` of the total."""
-    total = float(weights.sum())
-    needed = max(options.top_p * total, NEGLIGIBLE)
-    for low, high in (_bracket(scores, weights, total - needed), (-np.inf, np.inf)):
+    whole = total(weights)
+    needed = max(options.top_p * whole, NEGLIGIBLE)
+    for low, high in (_bracket(scores, weights, whole - needed), (-np.inf, np.inf)):
         between = scores >= low
         certain = None
         if high < top:
             above = scores > high
             certain = weights * above
             between ^= above
-        start = 0.0 if certain is None else float(certain.sum())
+        start = 0.0 if certain is None else total(certain)
         ids = np.flatnonzero(between)
         doubtful = scores[ids]
         reached = weigh(np.sort(doubtful)[::-1], top, options.temperature).cumsum(dtype=np.float64)
@@ -114,7 +108,7 @@ def top_logprobs(logits: Floats, token: int, n: int) -> tuple[float, list[tuple[
     top = float(logits[best_id(logits)])
     if top == math.inf:  # the infinite logits share all the probability
         return top_logprobs(np.where(logits == top, 0, -np.inf).astype(np.float32), token, n)
-    log_total = math.log(weigh(logits, top).sum())
+    log_total = logarithms([total(weigh(logits, top))]).item()
     ids = top_ids(logits, min(n, len(logits))).tolist() if n > 0 else []
     best = [(i, float(logits[i]) - top - log_total) for i in ids if logits[i] > -math.inf]
     return float(logits[token]) - top - log_total, sorted(best, key=lambda pair: -pair[1])

@@ -68,7 +68,7 @@ def test_every_knob_reaches_llama_cpp_and_reads_back(model, tmp_path, monkeypatc
         described = runner.describe()
     assert described[role]["settings"] == {**KNOBS, "gpu_layers": 0}
     assert described["draft" if role == "target" else "target"]["settings"]["cache_type_k"] == "f16"
-    expected = [3, 0, 1, [3.0, 1.0], 2, 96, 24, 0, 512, 8, 0, False, 500.0, 0.5]
+    expected = [3, 0, 1, [3.0, 1.0], 1, 96, 24, 0, 512, 8, 0, False, 500.0, 0.5]  # the threads are ours
     assert [entry == expected for entry in given[-2:]] == [role == "target", role == "draft"]
 
 

@@ -14,12 +14,12 @@ from localspec.engine.kernels import binding
 from localspec.engine.knobs import Knobs
 from localspec.engine.model import LlamaModel
 from localspec.engine.native import captured_errors, encode_path, lib, reason
+from localspec.engine.passes import Passes
 from localspec.engine.protocol import Logits, States
-from localspec.errors import CancelledError, ConfigError, EngineError, ModelFileError
+from localspec.errors import ConfigError, EngineError, ModelFileError
 
 log = logging.getLogger("localspec")
 
-_ABORTED = 2  # llama_process
 _MAX_SEQUENCES = 256
 _ENCODER_ROWS = (
     32  # a graph with an encoder holds logits for every row of a call, whether or not they are asked for
@@ -51,13 +51,13 @@ class HeadContext:
         self._encoder, self._masked, self._shares_cache = kind.encoder, kind.output_states, kind.shares_cache
         sequences = self.heads * len(target.cached)
         self.knobs = self._settle(knobs, target, sequences)
-        self._interrupted = ctypes.c_uint64()
         self._own_hook: binding.Hook | None = None
         self._own_model: Any = None
         self._context: Any = None
         self._batch: Any = None
         try:
             self._hook = self._choose_hook(target)
+            self._passes = Passes(self.path.name, self._hook, self.knobs.n_threads)
             model = target.handle if self.inside_target else self._load()
             self.width: int = lib.llama_model_n_embd_out(model)
             self._open(model, target, sequences)
@@ -101,13 +101,8 @@ class HeadContext:
         settings = params.context_params(self.knobs, self.knobs.n_batch if self._encoder else 1, sequences, 0)
         settings.ctx_type = lib.LLAMA_CONTEXT_TYPE_DEFAULT if self._encoder else lib.LLAMA_CONTEXT_TYPE_MTP
         settings.ctx_other = target.context
-        settings.abort_callback = ctypes.cast(binding.library().ls_flag_is_set, lib.ggml_abort_callback)
-        settings.abort_callback_data = ctypes.addressof(self._interrupted)
-        if self._hook:
-            settings.cb_eval = ctypes.cast(binding.library().ls_offer, lib.ggml_backend_sched_eval_callback)
-            settings.cb_eval_user_data = self._hook.pointer
         with captured_errors() as errors:
-            self._context = lib.llama_init_from_model(model, settings)
+            self._context = self._passes.new_context(model, settings)
         if not self._context:
             raise ConfigError(
                 f"Cannot run the head {self.path.name} with these settings: {reason(errors)}. "
@@ -190,16 +185,12 @@ class HeadContext:
                     raise EngineError(f"{self.path.name} cannot take the target's states: {reason(errors)}.")
                 lib.llama_batch_ext_set_pos(batch, row, (ctypes.c_int32 * 4)(position + row))
                 lib.llama_batch_ext_set_output_logits(batch, row, row >= len(states) - outputs)
-            status = lib.llama_process(self._context, kind, batch)
-        if self._hook and self._hook.ran_out_of_memory():
-            raise EngineError(f"Out of memory while running {self.path.name}.")
-        if status == _ABORTED:
-            raise CancelledError("The request was cancelled.")
-        if status:
-            raise EngineError(f"llama.cpp failed to run {self.path.name} (code {status}): {reason(errors)}.")
+        self._passes.run(
+            len(states), lambda: lib.llama_process(self._context, kind, batch), timed=tokens is not None
+        )
 
     def interrupt(self, on: bool = True) -> None:
-        self._interrupted.value = on
+        self._passes.interrupt(on)
 
     def kernel_paths(self) -> dict[str, Any]:
         hook = self._hook

@@ -1,9 +1,7 @@
 """A ggml graph that is built once and run many times. All its memory is in numpy arrays."""
 
-import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,12 +10,11 @@ from numpy.typing import NDArray
 from localspec.engine import ggml
 from localspec.engine.heads.stored import Bytes
 from localspec.engine.kernels import binding
-from localspec.errors import CancelledError, EngineError
+from localspec.engine.passes import Passes
 
 Tensor = int  # the address of a ggml_tensor
 
 _MOST_TENSORS = 2048  # GGML_DEFAULT_GRAPH_SIZE
-_ABORTED = 1  # ggml_status
 _ALIGNMENT = 64
 _ELEMENTS = {"F32": np.float32, "F16": np.float16, "I32": np.int32, "I64": np.int64}
 
@@ -41,26 +38,16 @@ def tensor_context(tensors: int) -> Iterator[tuple[int, Bytes]]:
         call("ggml_free")(context)
 
 
-@dataclass(frozen=True)
-class Executor:
-    """What the graphs of one network share."""
-
-    hook: binding.Hook
-    n_threads: int
-    interrupted: ctypes.c_uint64 = field(default_factory=ctypes.c_uint64)
-
-
 class Graph:
     """Add tensors inside `building`; afterwards fill the inputs, `run`, and read the outputs.
 
     ggml aborts the process on a wrong shape, so callers check every size that comes from a file.
     """
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
         self._memory: list[Bytes] = []
         self._data: dict[Tensor, Bytes] = {}
-        self._for_kernels: list[ctypes.c_void_p] = []
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -68,12 +55,6 @@ class Graph:
             self._memory.append(arena)
             self._graph = ggml.function("ggml_new_graph")(self._context)
             yield
-        self._offer()  # first, because the plan depends on the operations
-        self._plan = ggml.function("ggml_graph_plan")(self._graph, self._executor.n_threads, None)
-        self._memory.append(aligned(self._plan.work_size))
-        self._plan.work_data = self._memory[-1].ctypes.data
-        self._plan.abort_callback = ggml.address(binding.library().ls_flag_is_set)
-        self._plan.abort_callback_data = ctypes.addressof(self._executor.interrupted)
 
     def op(self, name: str, *arguments: Any) -> Tensor:
         """Call `ggml_<name>` and give its result memory, unless it is a view."""
@@ -82,8 +63,6 @@ class Graph:
         if not node.data:
             self._data[tensor] = aligned(ggml.function("ggml_nbytes")(tensor))
             node.data = self._data[tensor].ctypes.data
-        if name in ("mul_mat", "flash_attn_ext"):
-            self._for_kernels.append(ctypes.c_void_p(tensor))
         return tensor
 
     def over(self, rows: Bytes, kind: str, length: int) -> Tensor:
@@ -114,19 +93,8 @@ class Graph:
         return self.op("view_2d", matrix, node.ne[0], 1, node.nb[1], (node.ne[1] - 1) * node.nb[1])
 
     def run(self) -> None:
-        self._offer()
-        status = ggml.function("ggml_graph_compute")(self._graph, self._plan)
-        if self._executor.hook.ran_out_of_memory():
-            raise EngineError("It ran out of memory.")
-        if status == _ABORTED:
-            raise CancelledError("The request was cancelled.")
-        if status:
-            raise EngineError(f"ggml failed to run it (code {status}).")
-
-    def _offer(self) -> None:
-        """The kernels take each product over at its first offer, and need to be told of every later run."""
-        if not self._executor.hook.pointer:
-            raise EngineError("It is closed.")
-        offer, hook = binding.library().ls_offer, ctypes.c_void_p(self._executor.hook.pointer)
-        for tensor in self._for_kernels:
-            offer(tensor, True, hook)
+        hook = self._passes.hook
+        assert hook
+        nodes, count = (ggml.function(f"ggml_graph_{what}")(self._graph) for what in ("nodes", "n_nodes"))
+        # The graph's address stands for its size, since each has its own cost.
+        self._passes.run(self._graph, lambda: binding.library().ls_run_nodes(hook.pointer, nodes, count) or 0)

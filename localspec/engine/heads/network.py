@@ -9,13 +9,14 @@ from numpy.typing import NDArray
 
 from localspec.engine import ggml
 from localspec.engine.header import read_header
-from localspec.engine.heads.graph import Executor, Graph, Tensor, tensor_context
+from localspec.engine.heads.graph import Graph, Tensor, tensor_context
 from localspec.engine.heads.stored import Bytes, Floats, stored_tensors
 from localspec.engine.kernels import binding
 from localspec.engine.knobs import Knobs
 from localspec.engine.machine import memory_bytes
 from localspec.engine.model import LlamaModel
 from localspec.engine.native import lib
+from localspec.engine.passes import Passes
 from localspec.errors import EngineError, IncompatibleError, ModelFileError
 
 FORMAT = 1
@@ -123,11 +124,11 @@ class Output:
     Four bits alone reorder the likeliest tokens too often, and eight bits alone take twice as long.
     """
 
-    def __init__(self, weights: Weights, executor: Executor, name: str, rows: int, size: int) -> None:
+    def __init__(self, weights: Weights, passes: Passes, name: str, rows: int, size: int) -> None:
         fine = weights.tensor(f"{name}.weight", rows, size)
         coarse = weights.optional(f"{name}.coarse.weight", rows, size)
         self._fine = weights.stored[f"{name}.weight"] if coarse else None
-        self._graph = graph = Graph(executor)
+        self._graph = graph = Graph(passes)
         with graph.building():
             feature, self._given = graph.input("F32", size)
             self._scores = graph.output(graph.op("mul_mat", coarse or fine, feature))
@@ -141,7 +142,7 @@ class Output:
             best = np.flatnonzero(scores >= top - _NEAR)
             if len(best) > RESCORED:
                 best = best[np.argpartition(scores[best], -RESCORED)[-RESCORED:]]
-            # Not `@`: that would wake the threads of numpy's BLAS, which then spin beside ggml's.
+            # Not `@`: that would wake the threads of numpy's BLAS, which then spin beside ours.
             scores[best] = np.einsum("ij,j->i", self._fine.take(best), feature)
             top = float(scores[best].max())
         if not math.isfinite(top):
@@ -164,13 +165,13 @@ class Network:
         self._token_map = self._read_token_map()
         self._outputs: dict[str, Output] = {}
         size = target.weight_bytes + sum(each.data.size for each in self.weights.stored.values())
-        hook = binding.Hook(
+        self.hook = binding.Hook(
             target.hook.isa,
             self.weights.matrix_types,
             fits_in_memory=size < _REPACK_SHARE * memory_bytes(),
             lock=knobs.use_mlock,
         )
-        self.executor = Executor(hook, knobs.n_threads)
+        self.passes = Passes(path.name, self.hook, knobs.n_threads)
 
     def linear(self, graph: Graph, name: str, x: Tensor, outputs: int, inputs: int) -> Tensor:
         """`name.weight` times x, plus `name.bias` if the file has one."""
@@ -195,7 +196,7 @@ class Network:
         """A new array of logits for the whole vocabulary, from the output head of this name."""
         if name not in self._outputs:
             rows = self.n_vocab if self._token_map is None else len(self._token_map)
-            self._outputs[name] = Output(self.weights, self.executor, name, rows, len(feature))
+            self._outputs[name] = Output(self.weights, self.passes, name, rows, len(feature))
         scores = self._outputs[name].scores(feature)
         if self._token_map is None:
             return scores.copy()
@@ -215,12 +216,12 @@ class Network:
         raise self.weights.damaged("token_map is not a list of tokens")
 
     def interrupt(self, on: bool = True) -> None:
-        self.executor.interrupted.value = on
+        self.passes.interrupt(on)
 
     def kernel_paths(self) -> dict[str, Any]:
-        return {"isa": self.executor.hook.isa, "tensor_types": dict(self.executor.hook.paths)}
+        return {"isa": self.hook.isa, "tensor_types": dict(self.hook.paths)}
 
     def close(self) -> None:
-        self.executor.hook.close()
+        self.hook.close()
         self.weights.close()
         self._outputs.clear()

@@ -4,23 +4,7 @@
  */
 #pragma once
 
-#include <math.h>
-
-LS_INLINE f8 f8_exp(f8 x) {
-    const f8 floor = f8_splat(LS_EXP_FLOOR), rounder = f8_splat(LS_ROUNDER);
-    const f8 shifted = f8_fma(x, f8_splat(LS_LOG2_E), rounder), n = f8_sub(shifted, rounder);
-    const f8 r = f8_fma(n, f8_splat(-LS_LN2_LOW), f8_fma(n, f8_splat(-LS_LN2_HIGH), x));
-    f8 series = f8_splat(ls_exp_series[0]);
-    LS_UNROLL for (int i = 1; i < 7; i++) series = f8_fma(series, r, f8_splat(ls_exp_series[i]));
-    return f8_if_at_most(x, floor, f8_splat(0), f8_mul(series, f8_power_of_two(shifted)));
-}
-
-LS_INLINE f8 f8_tanh(f8 x) {
-    const f8 zero = f8_splat(0), one = f8_splat(1);
-    const f8 e = f8_exp(f8_mul(f8_splat(-2), f8_max(x, f8_sub(zero, x))));
-    const f8 size = f8_div(f8_sub(one, e), f8_add(one, e));
-    return f8_if_at_most(x, zero, f8_sub(zero, size), size);
-}
+#include "activate.h"
 
 /* LS_CELLS cached rows of one head: converted to floats, or when only one query needs them, left as halves.
  * `size` and `in_place` are constants wherever these functions are inlined. */
@@ -29,12 +13,12 @@ typedef struct {
     bool in_place;
     const float *floats;
     const uint8_t *head; /* the head's row in cell 0 */
-    const size_t *offsets; /* of these cells, and then of the next block's */
+    const size_t *offsets; /* of these cells, and then of the rows that come next */
 } row_block;
 
 LS_INLINE f8 part_of(row_block b, size_t row, size_t i) {
     if (!b.in_place) return f8_load(b.floats + row * b.size + i);
-    if (i % 32 == 0) LS_PREFETCH(b.head + b.offsets[row + LS_CELLS] + 2 * i);
+    if (i % 32 == 0) LS_PREFETCH((uintptr_t)b.head + b.offsets[row + LS_CELLS] + 2 * i);
     return f8_from_halves(b.head + b.offsets[row] + 2 * i);
 }
 
@@ -42,6 +26,8 @@ LS_INLINE void read_row(const ls_cache *c, size_t size, const uint8_t *row, floa
     if (c->type == T_F16 && (size_t)c->size == size) {
         LS_UNROLL_BY(8) for (size_t i = 0; i + LANES <= size; i += LANES) vf_store(to + i, vf_from_halves(row + 2 * i));
         if (size % LANES) f8_store(to + size - 8, f8_from_halves(row + 2 * (size - 8)));
+    } else if (c->type == T_F32 && (size_t)c->size == size) {
+        memcpy(to, row, size * sizeof *to);
     } else if (c->type == T_BF16 && (size_t)c->size == size) {
         for (size_t i = 0; i < size; i += 8) f8_store(to + i, f8_from_bf16(row + 2 * i));
     } else if (c->type == T_Q8_0) {
@@ -61,17 +47,17 @@ LS_INLINE void read_row(const ls_cache *c, size_t size, const uint8_t *row, floa
 }
 
 /* Turn eight dot products into scores, and keep the running maxima. `index` is head * tokens + token. */
-LS_INLINE void store_scores(const ls_attention *a, f8 dots, size_t index, float slope, const float *mask, float *scores) {
-    const f8 masked = f8_splat(-INFINITY), bias = f8_load(mask);
+LS_INLINE void store_scores(const ls_attention *a, f8 dots, size_t index, float slope, const uint16_t *mask, float *scores) {
+    const f8 masked = f8_splat(-INFINITY), bias = f8_from_halves((const uint8_t *)mask);
     f8 score = f8_mul(dots, f8_splat(a->scale));
     if (a->softcap != 0) score = f8_mul(f8_tanh(score), f8_splat(a->softcap));
     score = f8_if_at_most(bias, masked, masked, f8_fma(bias, f8_splat(slope), score));
     f8_store(scores, score);
-    f8_store(a->totals + 8 * index, f8_max(f8_load(a->totals + 8 * index), score));
+    f8_store(a->maxima + 8 * index, f8_max(f8_load(a->maxima + 8 * index), score));
 }
 
 /* `mask` is the token's for this block. */
-LS_INLINE void score_block(const ls_attention *a, row_block keys, size_t index, float slope, const float *mask, float *scores) {
+LS_INLINE void score_block(const ls_attention *a, row_block keys, size_t index, float slope, const uint16_t *mask, float *scores) {
     const float *query = a->queries + index * keys.size;
     for (size_t j = 0; j < LS_CELLS; j += 8) {
         f8 sums[8];
@@ -84,26 +70,24 @@ LS_INLINE void score_block(const ls_attention *a, row_block keys, size_t index, 
     }
 }
 
-/* Turn a row of scores into weights. `totals` comes with the running maxima and leaves as {0, the sink's weight}. */
+/* Turn a query's scores into weights. */
 static void weigh(const ls_attention *a, int head, int token) {
     const size_t index = (size_t)(head * a->tokens + token), blocks = (size_t)a->cells / LS_CELLS;
-    float *scores = a->scores + index * LS_CELLS, *totals = a->totals + 8 * index;
-    float top = a->sinks ? a->sinks[head] : -0x1.fffffep127f; /* finite, so that masked - top is -inf */
-    for (int i = 0; i < 8; i++) top = LS_MAX(top, totals[i]);
+    float *scores = a->scores + index * LS_CELLS, top = -INFINITY;
+    for (int i = 0; i < 8; i++) top = LS_MAX(top, a->maxima[8 * index + i]);
+    top = ls_score_of_octave(a->octaves[index] = ls_octave_above(top), top);
     for (size_t block = 0; block < blocks; block++, scores += (size_t)(a->heads * a->tokens) * LS_CELLS) {
         if (!a->sees[(size_t)token * blocks + block]) continue;
         LS_UNROLL for (int j = 0; j < LS_CELLS; j += 8) f8_store(scores + j, f8_exp(f8_sub(f8_load(scores + j), f8_splat(top))));
     }
-    f8_store(totals, a->sinks ? f8_exp(f8_splat(a->sinks[head] - top)) : f8_splat(0));
-    totals[0] = 0;
 }
 
 /* `mask` is NULL if the token sees every cell. A masked one may hold anything, even infinities. */
-LS_INLINE float mix_columns(row_block values, const float *weights, const float *mask, size_t i, size_t vectors, float *out, float total) {
+LS_INLINE float mix_columns(row_block values, const float *weights, const uint16_t *mask, size_t i, size_t vectors, float *out, float total) {
     f8 sums[8];
     LS_UNROLL for (size_t v = 0; v < vectors; v++) sums[v] = f8_load(out + i + 8 * v);
     LS_UNROLL_BY(2) for (size_t j = 0; j < LS_CELLS; j++) {
-        if (mask && mask[j] == -INFINITY) continue;
+        if (mask && mask[j] == LS_MASKED) continue;
         const f8 weight = f8_splat(weights[j]);
         LS_UNROLL for (size_t v = 0; v < vectors; v++) sums[v] = f8_fma(weight, part_of(values, j, i + 8 * v), sums[v]);
         total += weights[j];
@@ -112,14 +96,14 @@ LS_INLINE float mix_columns(row_block values, const float *weights, const float 
     return total;
 }
 
-LS_INLINE void mix_block(const ls_attention *a, row_block values, size_t index, const float *mask, const float *weights) {
-    const float before = a->totals[8 * index];
+LS_INLINE void mix_block(const ls_attention *a, row_block values, size_t index, const uint16_t *mask, const float *weights) {
+    const float before = a->totals[index];
     float *out = a->out + index * values.size, total = before;
     size_t i = 0;
     for (; i + 64 <= values.size; i += 64) total = mix_columns(values, weights, mask, i, 8, out, before);
     for (; i + 32 <= values.size; i += 32) total = mix_columns(values, weights, mask, i, 4, out, before);
     for (; i < values.size; i += 8) total = mix_columns(values, weights, mask, i, 1, out, before);
-    a->totals[8 * index] = total;
+    a->totals[index] = total;
 }
 
 #if LANES == 16
@@ -134,17 +118,24 @@ LS_INLINE void sweep(const ls_attention *a, bool scoring, size_t size, bool in_p
     size_t offsets[2 * LS_CELLS];
     float *scores = a->scores;
     for (size_t first = 0; first < cells; first += LS_CELLS) {
-        for (size_t j = 0; j < 2 * LS_CELLS; j++) offsets[j] = (size_t)a->cell[LS_MIN(first + j, cells - 1)] * c->cell_stride;
+        const bool last = first + LS_CELLS == cells; /* then the span's values come next, or the next span's keys */
+        const ls_cache *next = !last ? c : scoring ? &a->values : &a->keys;
+        const int32_t *coming = last && scoring ? a->cell : a->cell + first + LS_CELLS;
+        const uintptr_t across = (uintptr_t)ls_cache_row(next, 0, a->first_head) - (uintptr_t)ls_cache_row(c, 0, a->first_head);
+        for (size_t j = 0; j < LS_CELLS; j++) {
+            offsets[j] = (size_t)a->cell[first + j] * c->cell_stride;
+            offsets[j + LS_CELLS] = (size_t)coming[j] * next->cell_stride + across;
+        }
         row_block rows = {size, in_place, a->rows, ls_cache_row(c, 0, a->first_head), offsets};
         for (int head = 0, shared = a->first_head % c->sharing; head < a->heads; head++, shared++) {
             if (shared == c->sharing) shared = 0, rows.head += c->head_stride;
             for (size_t j = 0; j < LS_CELLS && !in_place && (!head || !shared); j++) {
-                for (size_t at = 0; at < c->head_stride; at += 64) LS_PREFETCH(rows.head + offsets[j + LS_CELLS] + at);
+                for (size_t at = 0; at < c->head_stride; at += 64) LS_PREFETCH((uintptr_t)rows.head + offsets[j + LS_CELLS] + at);
                 read_row(c, size, rows.head + offsets[j], a->rows + j * size);
             }
             for (size_t token = 0; token < tokens; token++, scores += LS_CELLS) {
                 const size_t index = (size_t)head * tokens + token, seen = a->sees[(token * cells + first) / LS_CELLS];
-                const float *mask = a->mask + token * cells + first;
+                const uint16_t *mask = a->mask + token * cells + first;
                 if (!seen) continue;
 #if LANES == 16
                 const size_t next = !in_place && token + 1 < tokens ? a->sees[((token + 1) * cells + first) / LS_CELLS] : 0;
@@ -175,14 +166,9 @@ LS_INLINE void sweep_any(const ls_attention *a, bool scoring) {
 }
 
 static void attend(const ls_attention *a) {
-    const int size = LS_ROUND_UP(a->values.size, 8), count = a->heads * a->tokens;
-    for (int i = 0; i < count; i++) f8_store(a->totals + 8 * i, f8_splat(-INFINITY));
+    for (int i = 0; i < a->heads * a->tokens; i++) f8_store(a->maxima + 8 * i, f8_splat(-INFINITY));
     sweep_any(a, true);
-    for (int i = 0; i < count; i++) weigh(a, i / a->tokens, i % a->tokens);
+    for (int head = 0; head < a->heads; head++)
+        for (int token = 0; token < a->tokens; token++) weigh(a, head, token);
     sweep_any(a, false);
-    for (int i = 0; i < count; i++) {
-        const float total = a->totals[8 * i] + a->totals[8 * i + 1];
-        float *out = a->out + i * size;
-        for (int j = 0; j < size; j += 8) f8_store(out + j, f8_mul(f8_load(out + j), f8_splat(total == 0 ? 0 : 1 / total)));
-    }
 }

@@ -3,7 +3,6 @@
 
 #ifdef LS_X86
 #include <immintrin.h>
-#include <math.h>
 
 LS_TARGET_BEGIN("avx2,fma,f16c")
 #define LANES 8
@@ -13,5 +12,5 @@ LS_TARGET_BEGIN("avx2,fma,f16c")
 #include "tile.h"
 LS_TARGET_END
 
-const ls_isa ls_avx2 = {"avx2", quantise, multiply, attend, grid_dot};
+const ls_isa ls_avx2 = LS_ISA("avx2");
 #endif

@@ -3,7 +3,6 @@
 
 #ifdef LS_X86
 #include <immintrin.h>
-#include <math.h>
 
 LS_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512vl")
 #define LANES 16
@@ -13,5 +12,5 @@ LS_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512vl")
 #include "tile.h"
 LS_TARGET_END
 
-const ls_isa ls_avx512 = {"avx512", quantise, multiply, attend, grid_dot};
+const ls_isa ls_avx512 = LS_ISA("avx512");
 #endif

@@ -3,7 +3,6 @@
 
 #ifdef LS_X86
 #include <immintrin.h>
-#include <math.h>
 
 LS_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")
 #define LANES 16
@@ -14,5 +13,5 @@ LS_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")
 #include "tile.h"
 LS_TARGET_END
 
-const ls_isa ls_avx512_vnni = {"avx512_vnni", quantise, multiply, attend, grid_dot};
+const ls_isa ls_avx512_vnni = LS_ISA("avx512_vnni");
 #endif

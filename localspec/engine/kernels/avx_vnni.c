@@ -3,7 +3,6 @@
 
 #ifdef LS_X86
 #include <immintrin.h>
-#include <math.h>
 
 LS_TARGET_BEGIN("avx2,fma,f16c,avxvnni")
 #define LANES 8
@@ -14,5 +13,5 @@ LS_TARGET_BEGIN("avx2,fma,f16c,avxvnni")
 #include "tile.h"
 LS_TARGET_END
 
-const ls_isa ls_avx_vnni = {"avx_vnni", quantise, multiply, attend, grid_dot};
+const ls_isa ls_avx_vnni = LS_ISA("avx_vnni");
 #endif

@@ -17,26 +17,36 @@ from localspec.errors import ConfigError, EngineError
 LIBRARY = Path(__file__).with_name("liblocalspec.dll" if sys.platform == "win32" else "liblocalspec.so")
 CHOICE_VARIABLE = "LOCALSPEC_KERNELS"
 
-_TYPE_LIMIT, _TYPE_COUNT = 64, 44  # room in ls_engine; GGML_TYPE_COUNT of the pinned release
-_REPACK, _LOCK, _SPARE_BIG, _GRIDS = 1, 2, 4, 8
-_FAILED_MEMORY, _FAILED_LOCK = 1, 2
+NUMERICS = 2  # changes whenever a release changes the bits; releases without it count as 1
+
+_TYPE_LIMIT = 64  # room in ls_engine
+_REPACK, _LOCK, _GRIDS = 1, 2, 4
+_FAILED_MEMORY, _FAILED_LOCK, _CANCELLED, _FAILED_OTHER, _DECLINED, _NOT_PORTABLE = 1, 2, 4, 8, 16, 32
 _F32, _F16 = 0, 1
+_OBJECT_BYTES = 32  # that ggml keeps before each tensor
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_isa_name": (c_char_p, c_int),
     "ls_repacks": (c_bool, c_int),
     "ls_expands": (c_bool, c_int),
-    "ls_layout_matches": (c_bool, c_void_p, c_void_p, c_void_p),
+    "ls_layout_matches": (c_bool, c_void_p, c_void_p, c_void_p, c_size_t),
     "ls_hook_new": (c_void_p, c_void_p, c_int, c_int),
     "ls_hook_adopt": (c_bool, c_void_p, c_void_p),
-    "ls_read_memory": (ctypes.c_uint64, c_void_p, c_size_t, c_size_t),
+    "ls_read_memory": (ctypes.c_uint64, c_void_p, c_size_t, c_size_t, c_size_t),
     "ls_final_states": (c_void_p, c_void_p, c_int64, c_int64),
     "ls_head_reserve": (c_bool, c_void_p, c_int64, c_int64),
     "ls_head_keep": (c_bool, c_void_p, c_int64, c_int32),
     "ls_head_trim": (None, c_void_p, c_bool),
     "ls_likeliest": (None, c_void_p, c_int, c_int32, c_int, ctypes.c_float, c_void_p, c_void_p),
     "ls_hook_free": (None, c_void_p),
-    "ls_hook_take_failures": (c_int, c_void_p),
+    "ls_hook_prepare": (None, c_void_p, c_int, c_void_p),
+    "ls_hook_reports": (c_int, c_void_p),
+    "ls_hook_transfer": (None, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_bool),
+    "ls_token_bytes": (c_size_t, c_void_p),
+    "ls_run_nodes": (None, c_void_p, c_void_p, c_int),
+    "ls_weigh": (None, c_void_p, c_int64, ctypes.c_float, ctypes.c_float, c_void_p),
+    "ls_sums": (None, c_void_p, c_int64, c_int64, c_void_p),
+    "ls_logs": (None, c_void_p, c_int64),
 }
 
 
@@ -50,11 +60,18 @@ class _Type(ctypes.Structure):
     )
 
 
+# In the order of ls_engine, after `op_name` and `graph_bytes`.
+_CALLS = (
+    *("ggml_init", "ggml_free", "ggml_new_graph_custom", "ggml_graph_add_node", "ggml_graph_plan"),
+    *("ggml_graph_compute", "ggml_backend_buffer_get_usage", "ggml_backend_buffer_name"),
+)
+
+
 class _Engine(ctypes.Structure):
     _fields_ = (
-        ("ops", c_int32 * 4),
-        ("buffer_usage", c_void_p),
-        ("buffer_name", c_void_p),
+        ("op_name", c_void_p),
+        ("graph_bytes", c_size_t),
+        ("calls", c_void_p * len(_CALLS)),
         ("types", _Type * _TYPE_LIMIT),
     )
 
@@ -71,6 +88,7 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+@cache
 def instruction_sets() -> list[str]:
     """Those that this CPU runs, fastest first. The last is always "scalar"."""
     return [name.decode() for name in takewhile(bool, map(library().ls_isa_name, count()))]
@@ -88,16 +106,18 @@ def chosen_instruction_set() -> str | None:
 @cache
 def _type_numbers() -> dict[str, int]:
     traits = ggml.function("ggml_get_type_traits")
-    return {(traits(number).contents.name or b"").decode().upper(): number for number in range(_TYPE_COUNT)}
+    return {
+        (traits(number).contents.name or b"").decode().upper(): number for number in range(ggml.TYPE_COUNT)
+    }
 
 
 @cache
 def _engine() -> _Engine:
     engine = _Engine()
-    engine.ops[:] = [ggml.op_number(name) for name in ("MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "SET_ROWS")]
-    engine.buffer_usage = ggml.address(ggml.function("ggml_backend_buffer_get_usage"))
-    engine.buffer_name = ggml.address(ggml.function("ggml_backend_buffer_name"))
-    for number in range(_TYPE_COUNT):
+    engine.op_name = ggml.address(ggml.function("ggml_op_desc"))
+    engine.graph_bytes = ggml.function("ggml_graph_overhead_custom")(1, False)
+    engine.calls[:] = [ggml.address(ggml.function(name)) for name in _CALLS]
+    for number in range(ggml.TYPE_COUNT):
         base = ggml.function("ggml_get_type_traits")(number).contents
         cpu = ggml.function("ggml_get_type_traits_cpu")(number).contents
         fields = base.block, base.block_bytes, base.to_float, cpu.from_float, cpu.dot, cpu.dot_type
@@ -106,14 +126,21 @@ def _engine() -> _Engine:
 
 
 class Hook:
-    """The kernels' state for one context: repacked weights, scratch memory and work queues."""
+    """The kernels' state for one context: repacked weights, the compiled pass and scratch memory.
+
+    Of all its passes so far: `declined` says that a product or attention was left to llama.cpp, whose bits
+    depend on the batch, and `portable` that nothing ran whose bits depend on the CPU.
+    """
 
     def __init__(self, isa: str, types: Iterable[str], *, fits_in_memory: bool, lock: bool) -> None:
         """`types` names the ggml types of the model's matrices."""
         self.isa = isa
-        self.lock_failed = False
+        self.lock_failed = self.declined = False
+        self.portable = True
+        self.token_bytes = 0  # of a cached token, if its model has measured that and they can be moved
+        self.cancelled = self.failed = False  # in the last pass
         # Where the scalar definition is all that the CPU runs, ggml's dot products are much faster.
-        tuned = len(instruction_sets()) > 1
+        tuned = len(instruction_sets()) > 1 or bool(os.environ.get(CHOICE_VARIABLE))
         repack = tuned and fits_in_memory
         self.paths = dict.fromkeys(types, "row by row")
         for name in self.paths:
@@ -123,7 +150,7 @@ class Hook:
             elif tuned and library().ls_expands(number):
                 self.paths[name] = "expanded tiles"
                 _engine().types[number].grid = grid_of(name).ctypes.data
-        options = _REPACK * repack | _GRIDS * tuned | _LOCK * lock | _SPARE_BIG * ggml.has_accelerator()
+        options = _REPACK * repack | _GRIDS * tuned | _LOCK * lock
         engine = ctypes.addressof(_engine())
         self.pointer: int | None = library().ls_hook_new(engine, instruction_sets().index(isa), options)
         if not self.pointer:
@@ -140,16 +167,25 @@ class Hook:
             source = c_void_p(call("ggml_new_tensor_1d")(arena, _F32, 1))
             probe = call("ggml_custom_4d")(arena, _F16, 2, 3, 5, 7, source, 1, compute, -1, self.pointer)
             call("ggml_set_name")(probe, b"probe")
-            matches = library().ls_layout_matches(probe, source, call("ggml_get_data")(probe))
+            size = call("ggml_tensor_overhead")() - _OBJECT_BYTES
+            matches = library().ls_layout_matches(probe, source, call("ggml_get_data")(probe), size)
             return bool(matches and library().ls_hook_adopt(self.pointer, probe))
         finally:
             call("ggml_free")(arena)
 
+    def prepare(self, threads: int, cancel: ctypes.c_uint64) -> None:
+        """For the next pass, which stops early if `cancel` is set."""
+        if not self.pointer:
+            raise EngineError("The model is closed.")
+        library().ls_hook_prepare(self.pointer, threads, ctypes.addressof(cancel))
+
     def ran_out_of_memory(self) -> bool:
-        """Whether the last pass is void for lack of memory. Clears the report."""
-        failures = library().ls_hook_take_failures(self.pointer)
-        self.lock_failed |= bool(failures & _FAILED_LOCK)
-        return bool(failures & _FAILED_MEMORY)
+        """Whether the last pass is void for lack of memory. Takes the rest of its report too."""
+        reports = library().ls_hook_reports(self.pointer)
+        self.lock_failed |= bool(reports & _FAILED_LOCK)
+        self.cancelled, self.failed = bool(reports & _CANCELLED), bool(reports & _FAILED_OTHER)
+        self.declined, self.portable = bool(reports & _DECLINED), not reports & (_DECLINED | _NOT_PORTABLE)
+        return bool(reports & _FAILED_MEMORY)
 
     def close(self) -> None:
         if self.pointer:

@@ -1,4 +1,5 @@
 /* Finds the instruction sets that this CPU and its operating system allow. */
+#define _DARWIN_C_SOURCE
 #include "isa.h"
 
 #ifdef LS_X86
@@ -38,21 +39,31 @@ static int detect(const ls_isa **found) {
 }
 
 #elif defined(LS_ARM)
-#if defined(__ARM_FEATURE_DOTPROD) || defined(__APPLE__)
+#if defined(__APPLE__)
+#include <sys/sysctl.h>
 static bool has_dot_product(void) { return true; }
+static bool has_matrix_product(void) {
+    int has = 0;
+    return !sysctlbyname("hw.optional.arm.FEAT_I8MM", &has, &(size_t){sizeof has}, NULL, 0) && has;
+}
 #elif defined(_WIN32)
 #include <windows.h>
 static bool has_dot_product(void) { return IsProcessorFeaturePresent(43 /* PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE */); }
+static bool has_matrix_product(void) { return false; }
 #elif defined(__linux__)
 #include <sys/auxv.h>
 static bool has_dot_product(void) { return getauxval(AT_HWCAP) >> 20 & 1; /* HWCAP_ASIMDDP */ }
+static bool has_matrix_product(void) { return getauxval(AT_HWCAP2) >> 13 & 1; /* HWCAP2_I8MM */ }
 #else
 static bool has_dot_product(void) { return false; }
+static bool has_matrix_product(void) { return false; }
 #endif
 
 static int detect(const ls_isa **found) {
-    found[0] = &ls_neon;
-    return has_dot_product();
+    int n = 0;
+    if (has_dot_product() && has_matrix_product()) found[n++] = &ls_neon_i8mm;
+    if (has_dot_product()) found[n++] = &ls_neon;
+    return n;
 }
 
 #else

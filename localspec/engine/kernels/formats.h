@@ -9,6 +9,8 @@
  *   scale | floor | group scales | group floors | codes, in runs of 32 weights
  * A run is eight quads of four codes. Its codes are cut into a low and a high bit plane. A plane of b
  * bits has b slices of 64 bytes (16 rows of 4 bytes), and quad j lies in slice j % b at bit j / b * b.
+ * Six bits, which would take long to join from two planes, lie four quads to three slices: three in the low
+ * bits, and the fourth as (first >> 2 ^ second >> 4 ^ third >> 6) of the slices' 32-bit words.
  * A float panel is simply transposed: 16 rows of column 0, then of column 1, and so on.
  */
 #pragma once
@@ -43,7 +45,7 @@ typedef struct {
     X(Q3_K,   256,  110,  16,   2,  1,   4,   FLOOR_NONE,    TABLE_NONE) \
     X(Q4_K,   256,  144,  32,   4,  0,   0,   FLOOR_BYTES,   TABLE_NONE) \
     X(Q5_K,   256,  176,  32,   4,  1,   0,   FLOOR_BYTES,   TABLE_NONE) \
-    X(Q6_K,   256,  210,  16,   4,  2,   32,  FLOOR_NONE,    TABLE_NONE) \
+    X(Q6_K,   256,  210,  16,   6,  0,   32,  FLOOR_NONE,    TABLE_NONE) \
     X(IQ4_XS, 256,  136,  32,   4,  0,   128, FLOOR_NONE,    TABLE_IQ4)
 
 #define LS_EXPANDED(X) X(EXPANDED, 256, 0, 16, 8, 0, 128, FLOOR_NONE, TABLE_NONE)
@@ -76,7 +78,14 @@ LS_INLINE int ls_block_bytes(ls_format f) {
 }
 LS_INLINE size_t ls_panel_bytes(ls_format f, int64_t k) { return (size_t)(k / f.block) * (size_t)ls_block_bytes(f); }
 
+/* The cache lines that the tile loop asks for with each run, or with each column of floats. */
+LS_INLINE int ls_runs(ls_format f) { return LS_MAX(f.block / LS_RUN, 1); }
+LS_INLINE int ls_lines_per_run(ls_format f) { return LS_CEIL(ls_block_bytes(f), 64 * ls_runs(f)); }
+
 /* pack.c */
 const ls_format *ls_format_of(int type); /* NULL for a type that we do not repack */
 /* Repack `rows` (at most 16) rows of k weights into `panel`, which must be zeroed. */
 void ls_pack_panel(int type, const uint8_t *first_row, size_t stride, int rows, int64_t k, uint8_t *panel);
+void ls_unpack_row(int type, const uint8_t *row, float *to, int64_t n); /* from the file's form of any type here */
+bool ls_can_round_to(int type);
+void ls_round_row(int type, const float *from, uint8_t *to, int64_t n);

@@ -3,7 +3,8 @@
 
 #include "portable.h"
 
-enum { LS_TYPE_LIMIT = 64, LS_CUSTOM_BYTES = 24, LS_USAGE_WEIGHTS = 1 };
+enum { LS_TYPE_LIMIT = 64, LS_CUSTOM_BYTES = 24, LS_USAGE_WEIGHTS = 1, LS_HINT_HADAMARD = 1 };
+enum { LS_FLAG_OUTPUT = 2, LS_FLAG_COMPUTE = 16, LS_FLAG_OURS = 1 << 11 /* in place of COMPUTE, which we cleared */ };
 
 /* Type numbers are part of the GGUF format, so they do not move between releases. */
 enum {
@@ -26,6 +27,8 @@ typedef struct ls_tensor {
     size_t view_offs;
     void *data;
     char name[64];
+    void *extra;
+    char padding[8];
 } ls_tensor;
 
 typedef struct {
@@ -39,7 +42,30 @@ typedef struct {
 } ls_type;
 
 typedef struct {
-    int32_t op_mul_mat, op_mul_mat_id, op_flash_attn, op_set_rows;
+    size_t bytes;
+    void *memory;
+    bool no_data;
+} ls_context_params;
+
+typedef struct {
+    size_t work_bytes;
+    void *work;
+    int threads;
+    void *pool, *abort, *abort_data;
+    bool reference;
+} ls_plan;
+
+typedef struct {
+    const char *(*op_name)(const ls_tensor *node); /* of its operation, or of its kind of activation */
+    /* To run a node that is not ours */
+    size_t graph_bytes; /* that a context needs for a graph of one node */
+    void *(*context_new)(ls_context_params params);
+    void (*context_free)(void *context);
+    void *(*graph_new)(void *context, size_t nodes, bool gradients);
+    void (*graph_add)(void *graph, ls_tensor *node);
+    ls_plan (*graph_plan)(const void *graph, int threads, void *pool);
+    int (*graph_compute)(void *graph, ls_plan *plan);
+
     int (*buffer_usage)(void *buffer);
     const char *(*buffer_name)(void *buffer);
     ls_type types[LS_TYPE_LIMIT];

@@ -34,7 +34,7 @@ static void copy_packed_row(ls_format f, int64_t k, uint8_t *to, size_t to_row, 
 void ls_free_head(ls_head *head) {
     if (head->rows) ls_pages_free(head->rows, head->bytes);
     free(head->ids);
-    *head = (ls_head){.weights = head->weights, .record = head->record};
+    *head = (ls_head){.weights = head->weights, .panels = head->panels};
 }
 
 /* Forget any kept rows and make room for `capacity`. False unless a pass has run a head of `width` rows here. */
@@ -43,12 +43,11 @@ bool ls_head_reserve(ls_hook *hook, int64_t width, int64_t capacity) {
     const ls_tensor *w = head->weights;
     ls_free_head(head);
     if (!w || w->ne[1] != width || capacity < 1) return false;
-    if (head->record && head->record->packed != (uint64_t)LS_CEIL(width, LS_PANEL)) return false;
-    const size_t panel_bytes = head->record ? ls_panel_bytes(*ls_format_of(w->type), w->ne[0]) : LS_PANEL * w->nb[1];
+    const size_t panel_bytes = head->panels ? ls_panel_bytes(*ls_format_of(w->type), w->ne[0]) : LS_PANEL * w->nb[1];
     head->bytes = (size_t)LS_CEIL(capacity, LS_PANEL) * panel_bytes;
     head->rows = ls_pages_new(head->bytes);
     head->ids = calloc((size_t)capacity, sizeof *head->ids);
-    if (!head->rows || !head->ids) return ls_free_head(head), ls_fail(hook, LS_FAILED_MEMORY), false;
+    if (!head->rows || !head->ids) return ls_free_head(head), ls_report(hook, LS_FAILED_MEMORY), false;
     head->capacity = capacity;
     return true;
 }
@@ -58,7 +57,7 @@ bool ls_head_keep(ls_hook *hook, int64_t place, int32_t id) {
     ls_head *head = &hook->head;
     const ls_tensor *w = head->weights;
     if (place < 0 || place > head->count || place >= head->capacity || id < 0 || id >= w->ne[1]) return false;
-    if (head->record) copy_packed_row(*ls_format_of(w->type), w->ne[0], head->rows, (size_t)place, head->record->panels, (size_t)id);
+    if (head->panels) copy_packed_row(*ls_format_of(w->type), w->ne[0], head->rows, (size_t)place, head->panels, (size_t)id);
     else memcpy(head->rows + (size_t)place * w->nb[1], (const uint8_t *)w->data + (size_t)id * w->nb[1], w->nb[1]);
     head->ids[place] = id;
     head->count = LS_MAX(head->count, place + 1);

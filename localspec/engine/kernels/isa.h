@@ -2,8 +2,9 @@
 #pragma once
 
 #include "grids.h"
+#include "maths.h"
 
-enum { LS_TILE = 32 };  /* the most tokens in one call */
+enum { LS_SPAN = 128 }; /* positions that share a softmax. The bits depend on it. */
 enum { LS_CELLS = 16 }; /* attention works on this many cache cells at a time */
 
 /* 32 activations of one token, rounded to 8 bits. `start` and `sums` are the instruction set's own. */
@@ -23,37 +24,60 @@ typedef struct {
     void (*to_float)(const void *from, float *to, int64_t n);
 } ls_cache;
 
-/* A few tokens attending, with a range of their heads, to a list of cells. */
+/* A few tokens attending, with a range of their heads, to the cells of one span. A query is a head's token. */
 typedef struct {
     ls_cache keys, values;
     int tokens, first_head, heads;
     int cells;            /* a multiple of LS_CELLS */
-    const int32_t *cell;  /* [cells], oldest first */
-    const float *mask;    /* [tokens][cells]: -inf, or what to add to the score after the head's slope */
+    const int32_t *cell;  /* [cells], in order of position, and LS_CELLS more that will be read next */
+    const uint16_t *mask; /* [tokens][cells] halves: -inf, or what to add to the score after the head's slope */
     const uint8_t *sees;  /* [tokens][cells / LS_CELLS]: how many of these cells are unmasked */
     float scale, softcap; /* softcap 0: none */
     const float *slopes;  /* [heads] */
-    const float *sinks;   /* [heads], or NULL */
-    const float *queries; /* [heads][tokens][key size, padded to 8 with zeros] */
-    float *out;           /* [heads][tokens][value size, padded to 8], zeroed */
-    float *scores;        /* scratch, heads * tokens * cells */
-    float *totals;        /* scratch, [heads][tokens][8] */
+    const float *queries; /* [queries][key size, padded to 8 with zeros] */
+    float *out;           /* [queries][value size, padded to 8], zeroed: the values, summed by weight */
+    float *totals;        /* [queries], zeroed: the weights' sum */
+    float *octaves;       /* [queries]: a weight is exp(score) over this power of two */
+    float *scores;        /* scratch, queries * cells */
+    float *maxima;        /* scratch, [queries][8] */
     float *rows;          /* scratch, [LS_CELLS][the larger padded size] */
 } ls_attention;
 
+enum { LS_MASKED = 0xfc00 }; /* minus infinity as a half */
+
+/* SWISH is x * sigmoid(x * (slope + cubic * x^2)) * up, which covers SiLU and GELU. CLAMPED_SWISH first holds x below
+ * `limit`, and up within it, and adds 1 to up. EXP is exp((x - limit) * slope), for x up to `limit`. */
+typedef struct {
+    enum { LS_SWISH, LS_CLAMPED_SWISH, LS_SIGMOID, LS_TANH, LS_EXP } kind;
+    float slope, cubic, limit;
+} ls_activation;
+
+/* With each run, a product prefetches `ls_lines_per_run` lines that lie `apart`, and moves `next` on by `pace`. */
+typedef struct {
+    uintptr_t next;
+    size_t pace, apart;
+} ls_ahead;
+
 typedef struct {
     const char *name;
+    int held_tokens; /* the most in one call of `multiply` */
     /* Round k activations into runs[0], runs[stride], ... */
     void (*quantise)(const ls_format *f, const float *x, int64_t k, ls_run *runs, int stride);
-    /* out[token][row] = panel row . token, from runs[k / 32][tokens], or for float weights from x[token]. */
-    void (*multiply)(int type, const uint8_t *panel, int64_t k, const ls_run *runs, const float *const *x,
-                     int tokens, float (*out)[LS_PANEL]);
+    /* out[token][row] = panel row . token. `x` is ls_run[k / 32][tokens], or for float weights float[tokens][k]. */
+    void (*multiply)(int type, const uint8_t *panel, int64_t k, const void *x, int tokens, ls_ahead *ahead, float (*out)[LS_PANEL]);
+    /* What `multiply` gives for the expansion of these gridded rows, for up to LS_GRID_TOKENS. May be NULL. */
+    void (*grid_rows)(int type, const uint8_t *grid, const uint8_t *first_row, size_t stride, int rows, int64_t k, const ls_run *x,
+                      int tokens, float (*out)[LS_PANEL]);
     void (*attend)(const ls_attention *a);
-    /* What `multiply` gives for one token and the expansion of one gridded row. May be NULL. */
-    float (*grid_dot)(int type, const uint8_t *grid, const uint8_t *row, int64_t k, const ls_run *runs);
+    void (*activate)(const ls_activation *how, const float *x, const float *up, float *out, int64_t n); /* `up` NULL: ones */
+    void (*to_halves)(const float *x, uint16_t *halves, int64_t n);
 } ls_isa;
 
-extern const ls_isa ls_scalar, ls_avx2, ls_avx_vnni, ls_avx512, ls_avx512_vnni, ls_neon;
+enum { LS_GRID_TOKENS = 4 };
+
+#define LS_ISA(name) {name, HELD_TOKENS, quantise, multiply, grid_rows, attend, activate, to_halves}
+
+extern const ls_isa ls_scalar, ls_avx2, ls_avx_vnni, ls_avx512, ls_avx512_vnni, ls_neon, ls_neon_i8mm;
 
 /* The instruction sets of this CPU, fastest first, then NULL. The last is always `ls_scalar`. (cpu.c) */
 const ls_isa *ls_isa_at(int index);
@@ -61,17 +85,15 @@ const ls_isa *ls_isa_at(int index);
 /* A block whose largest activation is below this counts as zero, so that 127 / largest is finite. */
 #define LS_TINY 1e-30f
 
-/* exp(x) for x <= 0 is 2^n * p(r), where x = n ln 2 + r and p is the Taylor series; below LS_EXP_FLOOR, 0. */
-#define LS_EXP_FLOOR -60.0f
-#define LS_LOG2_E 0x1.715476p+0f
-#define LS_LN2_HIGH 0x1.62e4p-1f
-#define LS_LN2_LOW 0x1.7f7d1cp-20f
-#define LS_ROUNDER 0x1.8p23f /* adding it leaves the nearest integer in the low bits */
-static const float ls_exp_series[7] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-
 LS_INLINE const uint8_t *ls_cache_row(const ls_cache *c, int32_t cell, int query_head) {
     return c->data + (size_t)cell * c->cell_stride + (size_t)(query_head / c->sharing) * c->head_stride;
 }
 
 /* A cached row as floats, padded to 8 with zeros. (scalar.c) */
 void ls_read_row(const ls_cache *c, const uint8_t *row, float *to);
+
+LS_INLINE float ls_float_at(int type, const void *data, int64_t i) {
+    if (type == T_F32) return ls_from_bits(ls_u32((const uint8_t *)data + 4 * i));
+    const uint16_t half = ls_u16((const uint8_t *)data + 2 * i);
+    return type == T_F16 ? ls_from_half(half) : ls_from_bits((uint32_t)half << 16);
+}

@@ -1,5 +1,5 @@
-/* Reads GGUF blocks and writes them as panels (formats.h). No value changes on the way. */
-#include "formats.h"
+/* Reads GGUF blocks, into panels (formats.h) or into floats, and writes the blocks of a cache. */
+#include "isa.h"
 
 typedef struct {
     uint16_t scale, floor;
@@ -114,6 +114,15 @@ LS_INLINE void write_plane(uint8_t *row, const uint8_t *codes, int from_bit, int
     }
 }
 
+/* Each pair of the fourth quad's bits is set right by the two free bits of one slice. */
+LS_INLINE void write_six_bits(uint8_t *row, const uint8_t *codes) {
+    const uint32_t wrong = ls_u32(codes) >> 2 ^ ls_u32(codes + 4) >> 4 ^ ls_u32(codes + 8) >> 6 ^ ls_u32(codes + 12);
+    LS_UNROLL for (int i = 0; i < 3; i++) {
+        const uint32_t word = ls_u32(codes + 4 * i) | (wrong << (2 * i + 2) & 0xc0c0c0c0u);
+        memcpy(row + i * LS_SLICE, &word, 4);
+    }
+}
+
 LS_INLINE void write_block(ls_format f, const block_fields *b, int row, uint8_t *to) {
     memcpy(to + row * ls_scale_bytes(f), &b->scale, (size_t)ls_scale_bytes(f));
     if (f.floor) memcpy(to + ls_floor_at(f) + row * 2, &b->floor, 2);
@@ -123,8 +132,10 @@ LS_INLINE void write_block(ls_format f, const block_fields *b, int row, uint8_t 
     }
     for (int run = 0; run < f.block / LS_RUN; run++) {
         uint8_t *planes = to + ls_codes_at(f) + run * ls_run_bytes(f) + row * 4;
-        write_plane(planes, b->codes + run * LS_RUN, 0, f.low);
-        if (f.high) write_plane(planes + f.low * LS_SLICE, b->codes + run * LS_RUN, f.low, f.high);
+        const uint8_t *codes = b->codes + run * LS_RUN;
+        if (f.low == 6) write_six_bits(planes, codes), write_six_bits(planes + 3 * LS_SLICE, codes + 16);
+        else write_plane(planes, codes, 0, f.low);
+        if (f.high) write_plane(planes + f.low * LS_SLICE, codes, f.low, f.high);
     }
 }
 
@@ -151,6 +162,58 @@ void ls_pack_panel(int type, const uint8_t *first_row, size_t stride, int rows, 
         LS_QUANTISED(X) LS_FLOATS(X)
 #undef X
     }
+}
+
+LS_INLINE void unpack(ls_format f, const uint8_t *from, float *to, int64_t n) {
+    if (f.type == T_F32) memmove(to, from, (size_t)n * sizeof *to);
+    for (int64_t i = 0; i < n && ls_is_float(f) && f.type != T_F32; i++) to[i] = ls_float_at(f.type, from, i);
+    for (int64_t first = 0; first < n && !ls_is_float(f); first += f.block, from += f.bytes) {
+        block_fields b;
+        read_block(f, from, &b);
+        const float scale = f.table == TABLE_FP4 ? ls_from_bits((uint32_t)b.scale << 23) : ls_from_half(b.scale), floor = f.floor ? ls_from_half(b.floor) : 0;
+        for (int g = 0; g < f.block / f.group; g++) {
+            const int byte = ls_is_grouped(f) ? b.group_scales[g] : 1;
+            const float step = scale * (float)(f.floor == FLOOR_NIBBLES ? byte & 15 : (int8_t)byte);
+            const float low = floor * (float)(f.floor == FLOOR_NIBBLES ? byte >> 4 : f.floor == FLOOR_BYTES ? b.group_floors[g] : 1);
+            for (int i = g * f.group; i < (g + 1) * f.group; i++) {
+                const float value = step * (float)(f.low == 8 ? (int8_t)b.codes[i] : (f.table ? ls_tables[f.table][b.codes[i]] : b.codes[i]) - f.zero);
+                to[first + i] = f.floor ? value + low : value;
+            }
+        }
+    }
+}
+
+void ls_unpack_row(int type, const uint8_t *row, float *to, int64_t n) {
+    switch (type) {
+#define X(name, ...) case T_##name: unpack(LS_FORMAT(name, __VA_ARGS__), row, to, n); break;
+        LS_QUANTISED(X) LS_FLOATS(X)
+#undef X
+    }
+}
+
+bool ls_can_round_to(int type) { return type == T_F32 || type == T_BF16 || type == T_Q8_0 || type == T_Q4_0; }
+
+/* The value of the largest size sets the scale: it becomes 127 in size, or in four bits exactly -8. */
+static void round_block(int type, const float *x, uint8_t *to) {
+    float largest = 0;
+    for (int i = 0; i < LS_RUN; i++) largest = fabsf(x[i]) > fabsf(largest) ? x[i] : largest;
+    const float scale = type == T_Q8_0 ? fabsf(largest) / 127 : largest / -8, inverse = fabsf(largest) < LS_TINY ? 0 : 1 / scale;
+    memcpy(to, &(uint16_t){ls_to_half(scale)}, 2);
+    for (int i = 0; i < LS_RUN; i++) {
+        const float shifted = x[i] * inverse + LS_ROUNDER;
+        const int8_t value = (int8_t)(uint8_t)ls_u32(&shifted);
+        if (type == T_Q8_0) to[2 + i] = (uint8_t)value;
+        else to[2 + i % 16] = (uint8_t)((i < 16 ? 0 : to[2 + i % 16]) | ((LS_MIN(value, 7) + 8) & 15) << i / 16 * 4);
+    }
+}
+
+void ls_round_row(int type, const float *from, uint8_t *to, int64_t n) {
+    if (type == T_F32) memmove(to, from, (size_t)n * sizeof *from);
+    for (int64_t i = 0; i < n && type == T_BF16; i++) {
+        const uint32_t bits = ls_u32(from + i), rounded = from[i] != from[i] ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+        memcpy(to + 2 * i, &(uint16_t){(uint16_t)(rounded >> 16)}, 2);
+    }
+    for (int64_t i = 0; i < n && (type == T_Q8_0 || type == T_Q4_0); i += LS_RUN, to += type == T_Q8_0 ? 34 : 18) round_block(type, from + i, to);
 }
 
 const ls_format *ls_format_of(int type) {

@@ -22,7 +22,7 @@ LS_INLINE __m512 pair_sum_each(const __m512 v[8]) {
 }
 
 /* `score_block` for `index` and the one after it. */
-LS_INLINE void score_pair(const ls_attention *a, row_block keys, size_t index, float slope, const float *mask, float *scores) {
+LS_INLINE void score_pair(const ls_attention *a, row_block keys, size_t index, float slope, const uint16_t *mask, float *scores) {
     const float *query = a->queries + index * keys.size;
     __m512 sums[LS_CELLS];
     LS_UNROLL for (size_t c = 0; c < LS_CELLS; c++) sums[c] = vf_splat(0);
@@ -54,8 +54,8 @@ LS_INLINE void mix_pair(const ls_attention *a, row_block values, size_t index, c
             LS_UNROLL for (size_t v = 0; v < 4; v++) vf_store(out + t * values.size + 16 * v, sums[t][v]);
     }
     LS_UNROLL for (size_t t = 0; t < 2; t++) {
-        float total = a->totals[8 * (index + t)];
+        float total = a->totals[index + t];
         LS_UNROLL for (size_t j = 0; j < LS_CELLS; j++) total += weights[t * LS_CELLS + j];
-        a->totals[8 * (index + t)] = total;
+        a->totals[index + t] = total;
     }
 }

@@ -30,9 +30,14 @@
 #define LS_PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
 #define LS_PREFETCH_TO_WRITE(address) _m_prefetchw((const char *)(address))
 
+#define LS_FORGET(pointer) ((void)0)
+#define LS_KEEP_VECTOR(vector) ((void)0)
+
+LS_INLINE void ls_relax(void) { _mm_pause(); }
 LS_INLINE uint64_t ls_load(const uint64_t *at) { return *(const volatile uint64_t *)at; }
 LS_INLINE void ls_store(uint64_t *at, uint64_t value) { _InterlockedExchange64((volatile __int64 *)at, value); }
-LS_INLINE uint64_t ls_increment(uint64_t *at) { return _InterlockedIncrement64((volatile __int64 *)at); }
+LS_INLINE void ls_publish(uint64_t *at, uint64_t value) { *(volatile uint64_t *)at = value; }
+LS_INLINE uint64_t ls_add(uint64_t *at, uint64_t value) { return _InterlockedExchangeAdd64((volatile __int64 *)at, value) + value; }
 LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
     return (uint64_t)_InterlockedCompareExchange64((volatile __int64 *)at, value, old) == old;
 }
@@ -57,11 +62,25 @@ LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
 #define LS_TARGET_END LS_PRAGMA(GCC pop_options)
 #endif
 
-LS_INLINE uint64_t ls_load(const uint64_t *at) { return __atomic_load_n(at, __ATOMIC_ACQUIRE); }
-LS_INLINE void ls_store(uint64_t *at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
-LS_INLINE uint64_t ls_increment(uint64_t *at) { return __atomic_add_fetch(at, 1, __ATOMIC_ACQ_REL); }
+/* The compiler then knows nothing of the value, so it can neither reuse loads nor regroup a chain of sums. */
+#define LS_FORGET(pointer) __asm__ volatile("" : "+r"(pointer))
+#define LS_KEEP_VECTOR(vector) __asm__ volatile("" : "+v"(vector))
+
+LS_INLINE void ls_relax(void) {
+#if defined(LS_X86)
+    __asm__ volatile("pause");
+#elif defined(LS_ARM)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Sequentially consistent, but for `ls_publish`, which only releases. */
+LS_INLINE uint64_t ls_load(const uint64_t *at) { return __atomic_load_n(at, __ATOMIC_SEQ_CST); }
+LS_INLINE void ls_store(uint64_t *at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_SEQ_CST); }
+LS_INLINE void ls_publish(uint64_t *at, uint64_t value) { __atomic_store_n(at, value, __ATOMIC_RELEASE); }
+LS_INLINE uint64_t ls_add(uint64_t *at, uint64_t value) { return __atomic_add_fetch(at, value, __ATOMIC_SEQ_CST); }
 LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
-    return __atomic_compare_exchange_n(at, &old, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+    return __atomic_compare_exchange_n(at, &old, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
 }
 #endif
 
@@ -69,6 +88,8 @@ LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
 #undef LS_INLINE
 #undef LS_UNROLL
 #undef LS_UNROLL_BY
+#undef LS_KEEP_VECTOR
+#define LS_KEEP_VECTOR(vector) ((void)0)
 #define LS_INLINE static __attribute__((noinline, unused))
 #define LS_UNROLL
 #define LS_UNROLL_BY(n)
@@ -96,4 +117,12 @@ void ls_pages_free(void *pages, size_t bytes);
 bool ls_pages_lock(void *start, size_t bytes);
 void ls_pages_evict(const void *start, size_t bytes); /* of a file mapping: a later read brings them back */
 void ls_pages_renew(void *start, size_t bytes); /* of zeros: have them come back as huge pages, where possible */
-void ls_yield(void);
+
+/* threads.c */
+double ls_seconds(void);
+bool ls_thread_start(void (*serve)(int), int argument); /* it never ends, and takes no signals */
+void *ls_bell_new(void);                                /* a semaphore: ringing it never waits */
+void ls_bell_ring(void *bell);
+void ls_bell_wait(void *bell);
+void ls_turn_begin(void (*after_fork)(void)); /* one lock for the process. A forked child starts with it free. */
+void ls_turn_end(void);

@@ -1,9 +1,25 @@
-/* What is remembered between graphs: each weight's panels, and the order in which cache cells were written. */
+/* What a hook keeps between graphs: scratch memory, reports, and a record of each weight and cache. */
 #include <stdlib.h>
 
 #include "hook.h"
 
 #define SLAB_BYTES ((size_t)64 << 20)
+
+void *ls_reserve(ls_hook *hook, ls_scratch *scratch, size_t bytes) {
+    if (!scratch->allocation || bytes > scratch->bytes) {
+        free(scratch->allocation);
+        scratch->bytes = bytes + bytes / 4;
+        scratch->allocation = malloc(scratch->bytes + 64);
+        if (!scratch->allocation) return ls_report(hook, LS_FAILED_MEMORY), NULL;
+    }
+    return (uint8_t *)scratch->allocation + (-(uintptr_t)scratch->allocation & 63);
+}
+
+void ls_report(ls_hook *hook, uint64_t what) {
+    uint64_t seen;
+    do seen = ls_load(&hook->reports);
+    while (!ls_swap(&hook->reports, seen, seen | what));
+}
 
 static ls_record **slot_of(ls_record **table, size_t slots, const ls_tensor *tensor) {
     size_t at = (size_t)((uint64_t)(uintptr_t)tensor * 0x9e3779b97f4a7c15ull >> 40) % slots;
@@ -24,16 +40,15 @@ static bool grow(ls_hook *hook) {
 }
 
 ls_record *ls_record_of(ls_hook *hook, const ls_tensor *tensor, bool create) {
-    if (2 * hook->record_count >= hook->record_slots && !grow(hook)) return ls_fail(hook, LS_FAILED_MEMORY), NULL;
+    if (2 * hook->record_count >= hook->record_slots && !grow(hook)) return ls_report(hook, LS_FAILED_MEMORY), NULL;
     ls_record **slot = slot_of(hook->records, hook->record_slots, tensor);
     if (*slot || !create) return *slot;
-    if (!(*slot = calloc(1, sizeof **slot))) return ls_fail(hook, LS_FAILED_MEMORY), NULL;
+    if (!(*slot = calloc(1, sizeof **slot))) return ls_report(hook, LS_FAILED_MEMORY), NULL;
     (*slot)->tensor = tensor;
     hook->record_count++;
     return *slot;
 }
 
-/* Matrices follow each other in the order of use, so prefetching runs on from one into the next. */
 static uint8_t *allocate(ls_hook *hook, size_t bytes) {
     ls_slab *slab = hook->slabs;
     bytes = LS_ROUND_UP(bytes, 64);
@@ -48,65 +63,51 @@ static uint8_t *allocate(ls_hook *hook, size_t bytes) {
     return slab->pages + slab->used - bytes;
 }
 
-static size_t panel_count(const ls_tensor *w) { return (size_t)(LS_CEIL(w->ne[1], LS_PANEL) * w->ne[2]); }
+typedef struct {
+    ls_job job;
+    const ls_tensor *weights;
+    uint8_t *panels;
+    int64_t per_matrix, left;
+    size_t panel_bytes;
+} packing;
 
-ls_record *ls_panels_for(ls_hook *hook, const ls_tensor *weights) {
-    const ls_format *f = ls_format_of(weights->type);
-    if (!(hook->options & LS_REPACK) || !f || weights->op || weights->view_src || weights->ne[3] != 1 ||
-        !weights->buffer || hook->engine->buffer_usage(weights->buffer) != LS_USAGE_WEIGHTS)
+static int64_t begin_packing(ls_job *job, int thread) {
+    packing *all = (packing *)job;
+    const int64_t items = all->left;
+    (void)thread;
+    all->left = 0;
+    return items;
+}
+
+static void pack_one(ls_job *job, int64_t panel, int thread) {
+    const packing *all = (packing *)job;
+    const ls_tensor *w = all->weights;
+    const int64_t row = panel % all->per_matrix * LS_PANEL;
+    (void)thread;
+    ls_pack_panel(w->type, (const uint8_t *)w->data + (size_t)(panel / all->per_matrix) * w->nb[2] + (size_t)row * w->nb[1], w->nb[1],
+                  (int)LS_MIN(w->ne[1] - row, LS_PANEL), w->ne[0], all->panels + (size_t)panel * all->panel_bytes);
+}
+
+/* The file's copy is given back to the system at once, so memory never holds more than one matrix twice. */
+const uint8_t *ls_panels_of(ls_hook *hook, const ls_tensor *w) {
+    const ls_format *f = ls_format_of(w->type);
+    if (!(hook->options & LS_REPACK) || !f || w->op || w->view_src || w->ne[3] != 1 || !w->buffer ||
+        hook->engine->buffer_usage(w->buffer) != LS_USAGE_WEIGHTS)
         return NULL;
-    ls_record *record = ls_record_of(hook, weights, true);
-    if (record && !record->panels) record->panels = allocate(hook, panel_count(weights) * ls_panel_bytes(*f, weights->ne[0]));
-    if (record && !record->panels) return ls_fail(hook, LS_FAILED_MEMORY), NULL;
-    return record;
-}
-
-/* The first product with a matrix repacks it, on all threads. The one that finishes last gives the file's
- * copy back to the system, so memory never holds more than one matrix twice. */
-void ls_finish_packing(ls_hook *hook, ls_record *record) {
-    const ls_tensor *w = record->tensor;
-    const size_t count = panel_count(w);
-    if (ls_load(&record->packed) == count) return;
-    const size_t per_matrix = count / (size_t)w->ne[2], bytes = ls_panel_bytes(*ls_format_of(w->type), w->ne[0]);
-    /* Threads start far apart, or they would queue for the same page faults. */
-    const size_t lanes = 8, stretch = LS_CEIL(count, lanes);
-    for (size_t claim; (claim = ls_increment(&record->claimed) - 1) < stretch * lanes;) {
-        const size_t panel = claim % lanes * stretch + claim / lanes, row = panel % per_matrix * LS_PANEL;
-        if (panel >= count) continue;
-        ls_pack_panel(w->type, (const uint8_t *)w->data + panel / per_matrix * w->nb[2] + row * w->nb[1], w->nb[1],
-                      (int)LS_MIN((size_t)w->ne[1] - row, LS_PANEL), w->ne[0], record->panels + panel * bytes);
-        if (ls_increment(&record->packed) < count) continue;
-        if (!strcmp(hook->engine->buffer_name(w->buffer), "CPU_Mapped")) ls_pages_evict(w->data, w->nb[3]);
-        if (hook->options & LS_LOCK && !ls_pages_lock(record->panels, count * bytes)) ls_fail(hook, LS_FAILED_LOCK);
-    }
-    while (ls_load(&record->packed) < count) ls_yield();
-}
-
-/* A token is always cached after the tokens that it attends to. So the order of writing is the order of
- * positions, whichever cells llama.cpp chose, and attention can sum in that order. */
-void ls_note_cache_write(ls_hook *hook, const ls_tensor *set_rows) {
-    const ls_tensor *cache = set_rows->view_src, *cells = set_rows->src[1];
-    if (!cache || cache->op || cells->op || cells->type != T_I64 || set_rows->ne[1] != cache->ne[1] || cache->ne[2] != 1) return;
-    if (!cache->buffer || cache->buffer == cells->buffer) return; /* a graph's own tensor, not a cache */
-    ls_record *record = ls_record_of(hook, cache, true);
-    if (!record) return;
-    if (!record->written) {
-        if (!(record->written = calloc((size_t)cache->ne[1], sizeof *record->written))) {
-            ls_fail(hook, LS_FAILED_MEMORY);
-            return;
-        }
-        /* Nothing is cached yet. A cell can fill a small page, so with those every cell would miss the TLB. */
-        ls_pages_renew(cache->data, cache->nb[3]);
-    }
-    for (int64_t i = 0; i < cells->ne[0]; i++) {
-        const int64_t cell = ((const int64_t *)cells->data)[i];
-        if (cell >= 0 && cell < cache->ne[1]) record->written[cell] = ++hook->clock;
-    }
+    ls_record *record = ls_record_of(hook, w, true);
+    if (!record || record->panels) return record ? record->panels : NULL;
+    packing all = {{begin_packing, pack_one}, w, NULL, LS_CEIL(w->ne[1], LS_PANEL), LS_CEIL(w->ne[1], LS_PANEL) * w->ne[2], ls_panel_bytes(*f, w->ne[0])};
+    const size_t bytes = (size_t)all.left * all.panel_bytes;
+    if (!(all.panels = allocate(hook, bytes))) return ls_report(hook, LS_FAILED_MEMORY), NULL;
+    ls_pool_run(&all.job, hook->threads);
+    if (!strcmp(hook->engine->buffer_name(w->buffer), "CPU_Mapped")) ls_pages_evict(w->data, w->nb[3]);
+    if (hook->options & LS_LOCK && !ls_pages_lock(all.panels, bytes)) ls_report(hook, LS_FAILED_LOCK);
+    return record->panels = all.panels;
 }
 
 void ls_free_records(ls_hook *hook) {
     for (size_t i = 0; i < hook->record_slots; i++) {
-        if (hook->records[i]) free(hook->records[i]->written);
+        if (hook->records[i]) free(hook->records[i]->positions);
         free(hook->records[i]);
     }
     free(hook->records);

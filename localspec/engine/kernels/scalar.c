@@ -4,8 +4,6 @@
  * are exact in any order. Float operations happen in the order written, and fused only where fmaf says so:
  * the library is built with contraction off.
  */
-#include <math.h>
-
 #include "isa.h"
 
 static void quantise(const ls_format *f, const float *x, int64_t k, ls_run *runs, int stride) {
@@ -23,6 +21,11 @@ static void quantise(const ls_format *f, const float *x, int64_t k, ls_run *runs
 
 static int plane_field(const uint8_t *plane, int bits, int row, int i) {
     const int quad = i / 4;
+    if (bits == 6) {
+        const uint8_t *at = plane + quad / 4 * 3 * LS_SLICE + row * 4;
+        if (quad % 4 < 3) return at[quad % 4 * LS_SLICE + i % 4] & 63;
+        return (ls_u32(at) >> 2 ^ ls_u32(at + LS_SLICE) >> 4 ^ ls_u32(at + 2 * LS_SLICE) >> 6) >> i % 4 * 8 & 63;
+    }
     return plane[quad % bits * LS_SLICE + row * 4 + i % 4] >> (quad / bits * bits) & ((1 << bits) - 1);
 }
 
@@ -58,55 +61,44 @@ static float quantised_dot(ls_format f, const uint8_t *block, int row, int64_t k
     return total;
 }
 
-static float float_at(int type, const uint8_t *data, int64_t i) {
-    if (type == T_F32) return ls_from_bits(ls_u32(data + 4 * i));
-    return type == T_F16 ? ls_from_half(ls_u16(data + 2 * i)) : ls_from_bits((uint32_t)ls_u16(data + 2 * i) << 16);
-}
-
 static float float_dot(int type, const uint8_t *panel, int row, int64_t k, const float *x) {
     float total = 0;
-    for (int64_t i = 0; i < k; i++) total = fmaf(float_at(type, panel, i * LS_PANEL + row), x[i], total);
+    for (int64_t i = 0; i < k; i++) total = fmaf(ls_float_at(type, panel, i * LS_PANEL + row), x[i], total);
     return total;
 }
 
-static void multiply(int type, const uint8_t *panel, int64_t k, const ls_run *runs, const float *const *x,
-                     int tokens, float (*out)[LS_PANEL]) {
+static void multiply(int type, const uint8_t *panel, int64_t k, const void *x, int tokens, ls_ahead *ahead, float (*out)[LS_PANEL]) {
     const ls_format f = *ls_format_of(type);
+    (void)ahead;
     for (int t = 0; t < tokens; t++)
         for (int row = 0; row < LS_PANEL; row++)
-            out[t][row] = ls_is_float(f) ? float_dot(type, panel, row, k, x[t])
-                                         : quantised_dot(f, panel, row, k, runs + t, tokens);
+            out[t][row] = ls_is_float(f) ? float_dot(type, panel, row, k, (const float *)x + t * k)
+                                         : quantised_dot(f, panel, row, k, (const ls_run *)x + t, tokens);
 }
 
 void ls_read_row(const ls_cache *c, const uint8_t *row, float *to) {
-    if (c->type == T_F32 || c->type == T_F16 || c->type == T_BF16) {
-        for (int i = 0; i < c->size; i++) to[i] = float_at(c->type, row, i);
-    } else if (c->type == T_Q8_0) {
-        for (int i = 0; i < c->size; i++)
-            to[i] = ls_from_half(ls_u16(row + i / 32 * 34)) * (float)(int8_t)row[i / 32 * 34 + 2 + i % 32];
-    } else if (c->type == T_Q4_0) {
-        for (int i = 0; i < c->size; i++) {
-            const uint8_t *block = row + i / 32 * 18;
-            to[i] = ls_from_half(ls_u16(block)) * (float)((block[2 + i % 16] >> i % 32 / 16 * 4 & 15) - 8);
-        }
-    } else {
-        c->to_float(row, to, c->size);
-    }
+    if (ls_format_of(c->type)) ls_unpack_row(c->type, row, to, c->size);
+    else c->to_float(row, to, c->size);
     for (int i = c->size; i % 8; i++) to[i] = 0;
 }
 
-static float exp_of(float x) {
-    if (x <= LS_EXP_FLOOR) return 0;
-    const float shifted = fmaf(x, LS_LOG2_E, LS_ROUNDER), n = shifted - LS_ROUNDER;
-    const float r = fmaf(n, -LS_LN2_LOW, fmaf(n, -LS_LN2_HIGH, x));
-    float series = ls_exp_series[0];
-    for (int i = 1; i < 7; i++) series = fmaf(series, r, ls_exp_series[i]);
-    return series * ls_from_bits((ls_u32(&shifted) + 127) << 23);
+static float activated(ls_activation how, float x, float up) {
+    if (how.kind == LS_EXP) return ls_exp((x - how.limit) * how.slope);
+    if (how.kind == LS_TANH) return ls_tanh(x);
+    if (how.kind == LS_SIGMOID) return ls_sigmoid(x);
+    if (how.kind == LS_CLAMPED_SWISH) {
+        x = how.limit <= x ? how.limit : x;
+        up = (how.limit <= up ? how.limit : up <= -how.limit ? -how.limit : up) + 1;
+    }
+    return x * ls_sigmoid(x * fmaf(how.cubic * x, x, how.slope)) * up;
 }
 
-static float tanh_of(float x) {
-    const float e = exp_of(-2 * fabsf(x)), size = (1 - e) / (1 + e);
-    return x <= 0 ? 0 - size : size;
+static void activate(const ls_activation *how, const float *x, const float *up, float *out, int64_t n) {
+    for (int64_t i = 0; i < n; i++) out[i] = activated(*how, x[i], up ? up[i] : 1);
+}
+
+static void to_halves(const float *x, uint16_t *halves, int64_t n) {
+    for (int64_t i = 0; i < n; i++) halves[i] = ls_to_half(x[i]);
 }
 
 /* Eight interleaved partial sums, then a fixed tree. */
@@ -116,29 +108,27 @@ static float query_dot(const float *query, const float *key, int size) {
     return ((p[0] + p[2]) + (p[1] + p[3])) + ((p[4] + p[6]) + (p[5] + p[7]));
 }
 
-/* A softmax over all scores at once, then the values summed from the oldest cell to the newest. */
+/* A softmax over the span's scores, then the values summed in order of position. */
 static void attend_one(const ls_attention *a, int head, int token) {
-    const int key_size = LS_ROUND_UP(a->keys.size, 8), value_size = LS_ROUND_UP(a->values.size, 8);
-    const float *query = a->queries + (head * a->tokens + token) * key_size, *mask = a->mask + token * a->cells;
-    float *out = a->out + (head * a->tokens + token) * value_size;
-    float top = a->sinks ? a->sinks[head] : -INFINITY, total = 0;
+    const int key_size = LS_ROUND_UP(a->keys.size, 8), value_size = LS_ROUND_UP(a->values.size, 8), index = head * a->tokens + token;
+    const uint16_t *mask = a->mask + token * a->cells;
+    float *out = a->out + index * value_size, top = -INFINITY;
     for (int j = 0; j < a->cells; j++) {
-        if (mask[j] == -INFINITY) continue;
+        if (mask[j] == LS_MASKED) continue;
         ls_read_row(&a->keys, ls_cache_row(&a->keys, a->cell[j], a->first_head + head), a->rows);
-        float score = query_dot(query, a->rows, key_size) * a->scale;
-        if (a->softcap != 0) score = tanh_of(score) * a->softcap;
-        a->scores[j] = fmaf(mask[j], a->slopes[head], score);
+        float score = query_dot(a->queries + index * key_size, a->rows, key_size) * a->scale;
+        if (a->softcap != 0) score = ls_tanh(score) * a->softcap;
+        a->scores[j] = fmaf(ls_from_half(mask[j]), a->slopes[head], score);
         top = fmaxf(top, a->scores[j]);
     }
+    top = ls_score_of_octave(a->octaves[index] = ls_octave_above(top), top);
     for (int j = 0; j < a->cells; j++) {
-        if (mask[j] == -INFINITY) continue;
-        const float weight = exp_of(a->scores[j] - top);
+        if (mask[j] == LS_MASKED) continue;
+        const float weight = ls_exp(a->scores[j] - top);
         ls_read_row(&a->values, ls_cache_row(&a->values, a->cell[j], a->first_head + head), a->rows);
         for (int i = 0; i < value_size; i++) out[i] = fmaf(weight, a->rows[i], out[i]);
-        total += weight;
+        a->totals[index] += weight;
     }
-    if (a->sinks) total += exp_of(a->sinks[head] - top);
-    for (int i = 0; i < value_size; i++) out[i] *= total == 0 ? 0 : 1 / total;
 }
 
 static void attend(const ls_attention *a) {
@@ -146,4 +136,4 @@ static void attend(const ls_attention *a) {
         for (int token = 0; token < a->tokens; token++) attend_one(a, head, token);
 }
 
-const ls_isa ls_scalar = {"scalar", quantise, multiply, attend, NULL};
+const ls_isa ls_scalar = {"scalar", 8, quantise, multiply, NULL, attend, activate, to_halves};

@@ -1,4 +1,4 @@
-/* Pages and scheduling, for POSIX and Windows. */
+/* Pages, for POSIX and Windows. */
 #define _DEFAULT_SOURCE
 #define _DARWIN_C_SOURCE
 #include "portable.h"
@@ -27,10 +27,7 @@ void ls_pages_evict(const void *start, size_t bytes) {
 
 void ls_pages_renew(void *start, size_t bytes) { (void)start, (void)bytes; }
 
-void ls_yield(void) { SwitchToThread(); }
-
 #else
-#include <sched.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -69,6 +66,4 @@ void ls_pages_renew(void *start, size_t bytes) {
     (void)pages;
 #endif
 }
-
-void ls_yield(void) { sched_yield(); }
 #endif

@@ -1,12 +1,15 @@
 /* The matrix tile loop, written once for every weight type and instruction set.
  *
- * The including file defines LANES, SUMS_IN_PAIRS, the vector types vi and vf, and the operations on them.
- * `f` is a constant wherever these functions are inlined, so each type gets its own straight code.
- * A run of weights is unpacked once, into registers, and every token then goes past it.
+ * The including file defines LANES, SUMS_IN_PAIRS, the vector types vi and vf and the operations on them, and
+ * the tile that its registers hold: HELD_TOKENS tokens by HELD_VECTORS vectors of rows. `f` and `tokens` are
+ * constants wherever these functions are inlined, so each pair gets its own straight code. A quad of weights
+ * is unpacked and at once meets every token, which keeps the multipliers busy during the unpacking.
  */
 #pragma once
 
-enum { VECTORS = LS_PANEL / LANES, RUNS = 256 / LS_RUN, PREFETCH_BYTES = 256 * LANES };
+enum { VECTORS = LS_PANEL / LANES, RUNS = 256 / LS_RUN };
+
+#define EACH_HELD(v, t) LS_UNROLL for (int t = 0; t < tokens; t++) LS_UNROLL for (int v = 0; v < HELD_VECTORS; v++)
 
 /* Quads whose products may share a sum: a group has one scale, and a 16-bit sum must not overflow. */
 LS_INLINE int quads_per_sum(ls_format f) { return f.group == 16 || (SUMS_IN_PAIRS && f.high && !f.zero) ? 4 : 8; }
@@ -21,6 +24,13 @@ LS_INLINE vi byte_field(vi bytes, int from, int bits, int to) {
 }
 
 LS_INLINE vi unpack_quad(ls_format f, const uint8_t *planes, int j) {
+    if (f.low == 6) {
+        const uint8_t *slices = planes + j / 4 * 3 * LS_SLICE;
+        if (j % 4 < 3) return byte_field(vi_load(slices + j % 4 * LS_SLICE), 0, 6, 0);
+        vi codes = vi_splat(0);
+        LS_UNROLL for (int i = 0; i < 3; i++) codes = vi_xor(codes, vi_shift_right(vi_load(slices + i * LS_SLICE), 2 * i + 2));
+        return byte_field(codes, 0, 6, 0);
+    }
     vi codes = vi_load(planes + j % f.low * LS_SLICE);
     if (f.low == 8) return codes;
     codes = byte_field(codes, j / f.low * f.low, f.low, 0);
@@ -32,27 +42,8 @@ LS_INLINE vi unpack_quad(ls_format f, const uint8_t *planes, int j) {
     return vi_lookup(vi_xor(vi_table(ls_tables[f.table]), vi_splat(is_wide(f) ? 0x80808080u : 0)), codes);
 }
 
-/* The sum of one run's products with each lane's weights, times the group scales if there are any. */
-LS_INLINE vi run_dot(ls_format f, const vi *quads, const vi *scales, const ls_run *x) {
-    const int n = quads_per_sum(f);
-    vi total = vi_splat(0);
-    LS_UNROLL for (int half = 0; half < 8 / n; half++) {
-        const vi *scale = ls_is_grouped(f) ? &scales[f.group == 16 ? half : 0] : NULL;
-        const int32_t *start = f.zero ? &x->start[half] : NULL;
-        const int8_t *values = x->values + half * 16;
-        const vi *some = quads + half * n;
-        const vi part = is_wide(f) ? dot_wide(some, n, values, start, scale) : dot_narrow(some, n, values, start, scale);
-        total = half ? vi_add(total, part) : part;
-    }
-    return total;
-}
-
 LS_INLINE vf plus_scaled(vf total, vi sum, vf scale, float x_scale) {
     return vf_fma(vf_from_ints(sum), vf_mul(scale, vf_splat(x_scale)), total);
-}
-
-LS_INLINE void add_scaled(float *total, vi sum, vf scale, float x_scale) {
-    vf_store(total, plus_scaled(vf_load(total), sum, scale, x_scale));
 }
 
 LS_INLINE vf block_scale(ls_format f, const uint8_t *block, int lane) {
@@ -74,90 +65,94 @@ LS_INLINE vi floor_pair(ls_format f, const uint8_t *block, int pair, int lane) {
     return f.floor == FLOOR_BYTES ? both : byte_field(both, 4, 4, 0);
 }
 
-LS_INLINE void prefetch_run(ls_format f, const uint8_t *block, int run) {
-    const int bytes = ls_block_bytes(f) / (f.block / LS_RUN);
-    LS_UNROLL for (int at = 0; at < bytes; at += 64) LS_PREFETCH((uintptr_t)block + PREFETCH_BYTES + run * bytes + at);
+LS_INLINE void read_ahead(ls_format f, ls_ahead *ahead) {
+    LS_UNROLL for (int i = 0; i < ls_lines_per_run(f); i++) LS_PREFETCH(ahead->next + (size_t)i * ahead->apart);
+    ahead->next += ahead->pace;
 }
 
-LS_INLINE void plain_block(ls_format f, const uint8_t *block, const ls_run *x, int tokens, float (*out)[LS_PANEL]) {
-    prefetch_run(f, block, 0);
-    LS_UNROLL for (int lane = 0; lane < LS_PANEL; lane += LANES) {
-        vi quads[8];
-        LS_UNROLL for (int j = 0; j < 8; j++) quads[j] = unpack_quad(f, block + ls_codes_at(f) + 4 * lane, j);
-        const vf scale = block_scale(f, block, lane);
-        const vf floor = f.floor ? vf_from_halves(block + ls_floor_at(f) + 2 * lane) : scale;
-        for (int t = 0; t < tokens; t++) {
-            add_scaled(out[t] + lane, run_dot(f, quads, NULL, x + t), scale, x[t].scale);
-            if (f.floor) add_scaled(out[t] + lane, vi_splat((uint32_t)x[t].sums), floor, x[t].scale);
+typedef vi held_sums[HELD_TOKENS][HELD_VECTORS];
+
+#ifdef DOT_TOKEN_PAIRS
+#include "i8mm.h"
+#endif
+
+/* The multipliers of the group that starts at quad `first`, or ones. */
+LS_INLINE void held_scales(ls_format f, const uint8_t *block, int lane, int run, int first, vi *scales) {
+    LS_UNROLL for (int v = 0; v < HELD_VECTORS; v++)
+        scales[v] = ls_is_grouped(f) ? group_scale(f, block, run * (LS_RUN / f.group) + 4 * first / f.group, lane + LANES * v) : vi_splat(UNIT_MULTIPLIER);
+}
+
+/* Add each token's products with one run, times the group scales if there are any. */
+LS_INLINE void add_run(ls_format f, const uint8_t *block, int lane, int run, const ls_run *x, int tokens, held_sums sums) {
+    const uint8_t *planes = block + ls_codes_at(f) + run * ls_run_bytes(f) + 4 * lane;
+    const bool wide = is_wide(f), early = wide && SUMS_IN_PAIRS; /* then every quad is scaled on its own */
+    LS_UNROLL for (int first = 0; first < 8; first += quads_per_sum(f)) {
+        vi scales[HELD_VECTORS];
+        held_sums dots;
+        int paired = 0;
+        LS_UNROLL for (int v = 0; v < HELD_VECTORS; v++) scales[v] = vi_splat(0);
+        if (early) held_scales(f, block, lane, run, first, scales);
+        EACH_HELD(v, t) dots[t][v] = vi_splat(0);
+#ifdef DOT_TOKEN_PAIRS
+        if (tokens > 1) paired = paired_dots(f, planes, first, x, tokens, dots);
+#endif
+        LS_UNROLL for (int j = first; j < first + quads_per_sum(f); j++) {
+            vi quads[HELD_VECTORS];
+            if (tokens > 2) LS_FORGET(planes); /* loading a slice again is cheaper than spilling it */
+            LS_UNROLL for (int v = 0; v < HELD_VECTORS; v++) quads[v] = unpack_quad(f, planes + 4 * LANES * v, j);
+            EACH_HELD(v, t) if (t >= paired) dots[t][v] = dot_step(dots[t][v], quads[v], x[t].values, j, wide, scales[v]);
+        }
+        if (!early) held_scales(f, block, lane, run, first, scales);
+        EACH_HELD(v, t) {
+            const vi dot = dot_end(dots[t][v], f.zero ? x[t].start[first / 4] : 0, wide, scales[v], ls_is_grouped(f));
+            sums[t][v] = vi_add(sums[t][v], dot);
         }
     }
 }
 
-/* Add a grouped block's sums and floors to the totals. A token's runs are `stride` apart. */
-LS_INLINE void end_block(ls_format f, const uint8_t *block, int lane, const vi *sums, const ls_run *x, int stride, int tokens,
-                         float (*out)[LS_PANEL]) {
+/* Add a block's sums, and its floors, to the totals of one vector of rows. */
+LS_INLINE void end_block(ls_format f, const uint8_t *block, int lane, held_sums sums, int v, const ls_run *x, int tokens,
+                         float (*restrict out)[LS_PANEL]) {
     const int pairs = f.floor ? ls_groups(f) / 2 : 0;
     const vf scale = block_scale(f, block, lane);
     const vf floor = f.floor ? vf_from_halves(block + ls_floor_at(f) + 2 * lane) : scale;
     vi floors[8];
     LS_UNROLL for (int pair = 0; pair < pairs; pair++) floors[pair] = floor_pair(f, block, pair, lane);
-    for (int t = 0; t < tokens; t++) {
-        add_scaled(out[t] + lane, sums[t], scale, x[t].scale);
-        if (!f.floor) continue;
-        vi sum = vi_splat(0);
+    LS_UNROLL for (int t = 0; t < tokens; t++) {
+        vf total = plus_scaled(vf_load(out[t] + lane), sums[t][v], scale, x[t].scale);
+        vi sum = vi_splat(pairs ? 0 : (uint32_t)x[t].sums);
         LS_UNROLL for (int pair = 0; pair < pairs; pair++) {
-            const ls_run *last = x + ((pair + 1) * RUNS / pairs - 1) * stride + t; /* of the pair's runs */
+            const ls_run *last = x + ((pair + 1) * RUNS / pairs - 1) * tokens + t; /* of the pair's runs */
             sum = vi_add(sum, vi_dot_pairs(floors[pair], vi_splat((uint32_t)last->sums)));
         }
-        add_scaled(out[t] + lane, sum, floor, x[t].scale);
+        vf_store(out[t] + lane, f.floor ? plus_scaled(total, sum, floor, x[t].scale) : total);
     }
 }
 
-LS_INLINE void grouped_block(ls_format f, const uint8_t *block, const ls_run *x, int tokens, float (*out)[LS_PANEL]) {
-    const int groups_per_run = LS_RUN / f.group;
-    vi sums[VECTORS][LS_TILE];
-    for (int t = 0; t < tokens; t++)
-        LS_UNROLL for (int v = 0; v < VECTORS; v++) sums[v][t] = vi_splat(0);
-    for (int run = 0; run < RUNS; run++) {
-        prefetch_run(f, block, run);
-        LS_UNROLL for (int v = 0; v < VECTORS; v++) {
-            const uint8_t *planes = block + ls_codes_at(f) + run * ls_run_bytes(f) + 4 * v * LANES;
-            vi quads[8], scales[2];
-            LS_UNROLL for (int j = 0; j < 8; j++) quads[j] = unpack_quad(f, planes, j);
-            LS_UNROLL for (int g = 0; g < groups_per_run; g++)
-                scales[g] = group_scale(f, block, run * groups_per_run + g, v * LANES);
-            for (int t = 0; t < tokens; t++) sums[v][t] = vi_add(sums[v][t], run_dot(f, quads, scales, x + run * tokens + t));
-        }
-    }
-    LS_UNROLL for (int v = 0; v < VECTORS; v++) end_block(f, block, v * LANES, sums[v], x, tokens, tokens, out);
-}
-
-LS_INLINE void quantised_panel(ls_format f, const uint8_t *block, int64_t k, const ls_run *x, int tokens,
+LS_INLINE void quantised_panel(ls_format f, const uint8_t *block, int64_t k, const ls_run *x, int tokens, ls_ahead ahead,
                                float (*restrict out)[LS_PANEL]) {
-    for (int t = 0; t < tokens; t++)
+    LS_UNROLL for (int t = 0; t < tokens; t++)
         LS_UNROLL for (int lane = 0; lane < LS_PANEL; lane += LANES) vf_store(out[t] + lane, vf_splat(0));
-    for (int64_t i = 0; i < k; i += f.block, block += ls_block_bytes(f), x += f.block / LS_RUN * tokens) {
-        if (ls_is_grouped(f)) grouped_block(f, block, x, tokens, out);
-        else plain_block(f, block, x, tokens, out);
-    }
+    for (int64_t i = 0; i < k; i += f.block, block += ls_block_bytes(f), x += f.block / LS_RUN * tokens)
+        LS_UNROLL_BY(1) for (int lane = 0; lane < LS_PANEL; lane += LANES * HELD_VECTORS) {
+            held_sums sums;
+            EACH_HELD(v, t) sums[t][v] = vi_splat(0);
+            LS_UNROLL_BY(1) for (int run = 0; run < ls_runs(f); run++) {
+                if (!lane) read_ahead(f, &ahead);
+                add_run(f, block, lane, run, x + run * tokens, tokens, sums);
+            }
+            LS_UNROLL for (int v = 0; v < HELD_VECTORS; v++) end_block(f, block, lane + LANES * v, sums, v, x, tokens, out);
+        }
 }
 
-#if LANES == 16 && defined(DOT_BYTES)
-#include "held.h"
-#define panel_for_many held_panel
-#else
-#define panel_for_many quantised_panel
-#endif
-
-enum { FLOAT_TOKENS = 6 }; /* as many as keep their sums in registers */
-
-LS_INLINE void float_tokens(ls_format f, const uint8_t *column, int64_t k, const float *const *x, int tokens,
-                            float (*out)[LS_PANEL]) {
-    vf sums[FLOAT_TOKENS][VECTORS];
+/* `x` is [tokens][k]. */
+LS_INLINE void float_panel(ls_format f, const uint8_t *column, int64_t k, const float *x, int tokens, ls_ahead ahead,
+                           float (*restrict out)[LS_PANEL]) {
+    vf sums[HELD_TOKENS][VECTORS];
     LS_UNROLL for (int t = 0; t < tokens; t++)
         LS_UNROLL for (int v = 0; v < VECTORS; v++) sums[t][v] = vf_splat(0);
     for (int64_t i = 0; i < k; i++, column += ls_block_bytes(f)) {
-        LS_PREFETCH((uintptr_t)column + PREFETCH_BYTES);
+        read_ahead(f, &ahead);
         vf weights[VECTORS];
         LS_UNROLL for (int v = 0; v < VECTORS; v++) {
             const uint8_t *at = column + v * LANES * f.bytes;
@@ -166,73 +161,68 @@ LS_INLINE void float_tokens(ls_format f, const uint8_t *column, int64_t k, const
                                            : vf_from_bits(vi_shift_left(vi_from_u16(at), 16));
         }
         LS_UNROLL for (int t = 0; t < tokens; t++)
-            LS_UNROLL for (int v = 0; v < VECTORS; v++) sums[t][v] = vf_fma(weights[v], vf_splat(x[t][i]), sums[t][v]);
+            LS_UNROLL for (int v = 0; v < VECTORS; v++) sums[t][v] = vf_fma(weights[v], vf_splat(x[t * k + i]), sums[t][v]);
     }
     LS_UNROLL for (int t = 0; t < tokens; t++)
         LS_UNROLL for (int v = 0; v < VECTORS; v++) vf_store(out[t] + v * LANES, sums[t][v]);
 }
 
-LS_INLINE void float_panel(ls_format f, const uint8_t *panel, int64_t k, const float *const *x, int tokens,
-                           float (*out)[LS_PANEL]) {
-    for (int done = 0, passes = LS_CEIL(tokens, FLOAT_TOKENS); passes; passes--) {
-        const int now = (tokens - done) / passes;
-        switch (now) {
-#define X(n) case n: float_tokens(f, panel, k, x + done, n, out + done); break;
-            X(1) X(2) X(3) X(4) X(5) X(6)
-#undef X
-        }
-        done += now;
-    }
+LS_INLINE void any_panel(ls_format f, const uint8_t *panel, int64_t k, const void *x, int tokens, ls_ahead *ahead, float (*out)[LS_PANEL]) {
+    if (ls_is_float(f)) float_panel(f, panel, k, x, tokens, *ahead, out);
+    else quantised_panel(f, panel, k, x, tokens, *ahead, out);
+    ahead->next += ahead->pace * (size_t)(k / f.block * ls_runs(f));
 }
 
 /* One function for each type keeps the compiler's register allocation simple. */
-#define X(name, ...)                                                                                             \
-    static void one_##name(const uint8_t *panel, int64_t k, const ls_run *x, float (*restrict out)[LS_PANEL]) {  \
-        quantised_panel(LS_FORMAT(name, __VA_ARGS__), panel, k, x, 1, out);                                      \
-    }                                                                                                            \
-    static void many_##name(const uint8_t *panel, int64_t k, const ls_run *x, int tokens,                        \
-                            float (*restrict out)[LS_PANEL]) {                                                   \
-        panel_for_many(LS_FORMAT(name, __VA_ARGS__), panel, k, x, tokens, out);                                  \
+#define TOKENS(n) case n: if (n <= HELD_TOKENS) any_panel(f, panel, k, x, LS_MIN(n, HELD_TOKENS), ahead, out); break;
+#define X(name, ...)                                                                                                            \
+    static void panel_##name(const uint8_t *panel, int64_t k, const void *x, int tokens, ls_ahead *ahead, float (*out)[LS_PANEL]) { \
+        const ls_format f = LS_FORMAT(name, __VA_ARGS__);                                                                       \
+        switch (tokens) { TOKENS(1) TOKENS(2) TOKENS(3) TOKENS(4) TOKENS(5) TOKENS(6) TOKENS(7) TOKENS(8) }                     \
     }
-LS_QUANTISED(X) LS_EXPANDED(X)
+LS_QUANTISED(X) LS_EXPANDED(X) LS_FLOATS(X)
 #undef X
+#undef TOKENS
 
-static void multiply(int type, const uint8_t *panel, int64_t k, const ls_run *runs, const float *const *x,
-                     int tokens, float (*out)[LS_PANEL]) {
-    static const struct {
-        void (*one)(const uint8_t *, int64_t, const ls_run *, float (*)[LS_PANEL]);
-        void (*many)(const uint8_t *, int64_t, const ls_run *, int, float (*)[LS_PANEL]);
-    } quantised[LS_TYPE_LIMIT] = {
-#define X(name, ...) [T_##name] = {one_##name, many_##name},
-        LS_QUANTISED(X) LS_EXPANDED(X)
+static void multiply(int type, const uint8_t *panel, int64_t k, const void *x, int tokens, ls_ahead *ahead, float (*out)[LS_PANEL]) {
+    static void (*const of_type[LS_TYPE_LIMIT])(const uint8_t *, int64_t, const void *, int, ls_ahead *, float (*)[LS_PANEL]) = {
+#define X(name, ...) [T_##name] = panel_##name,
+        LS_QUANTISED(X) LS_EXPANDED(X) LS_FLOATS(X)
 #undef X
     };
-    switch (type) {
-#define X(name, ...) case T_##name: float_panel(LS_FORMAT(name, __VA_ARGS__), panel, k, x, tokens, out); break;
-        LS_FLOATS(X)
-#undef X
-    default:
-        if (tokens == 1) quantised[type].one(panel, k, runs, out);
-        else quantised[type].many(panel, k, runs, tokens, out);
-    }
+    of_type[type](panel, k, x, tokens, ahead, out);
 }
 
-LS_INLINE float grid_row(int type, int bytes, const uint8_t *grid, const uint8_t *block, int64_t k, const ls_run *x) {
-    float total = 0;
-    for (int64_t i = 0; i < k; i += 256, block += bytes, x += 8) {
-        row_sum sum = row_sum_zero();
-        LS_PREFETCH((uintptr_t)block + PREFETCH_BYTES);
-        LS_UNROLL_BY(2) for (int run = 0; run < 8; run++)
-            sum = row_sum_add(sum, ls_read_grid_run(type, grid, block, run), ls_has_signs(type), x[run].values);
-        total = fmaf((float)row_sum_total(sum), ls_from_half(ls_grid_scale(type, block)) * x->scale, total);
-    }
-    return total;
+/* Eight rows go along together, so that one sum across lanes serves them all. */
+LS_INLINE void grid_tokens(int type, int bytes, const uint8_t *grid, const uint8_t *from, size_t stride, int rows, int64_t k, const ls_run *runs,
+                           int tokens, float (*restrict out)[LS_PANEL]) {
+    for (int first = 0; first < rows; first += 8)
+        for (int64_t i = 0; i < k / 256; i++) {
+            const ls_run *x = runs + i * RUNS * tokens;
+            row_sum sums[LS_GRID_TOKENS][8], of_row[LS_GRID_TOKENS];
+            uint16_t scales[8];
+            LS_UNROLL_BY(1) for (int row = 0; row < 8; row++) {
+                const uint8_t *block = from + (size_t)LS_MIN(first + row, rows - 1) * stride + i * bytes;
+                LS_UNROLL for (int at = 0; at < bytes; at += 64) LS_PREFETCH((uintptr_t)block + 8 * stride + (size_t)at);
+                LS_FORGET(x);
+                grid_sums(type, grid, block, x, tokens, of_row);
+                LS_UNROLL for (int t = 0; t < tokens; t++) sums[t][row] = of_row[t];
+                scales[row] = ls_grid_scale(type, block);
+            }
+            LS_UNROLL for (int t = 0; t < tokens; t++) {
+                const f8 scale = f8_mul(f8_from_halves((const uint8_t *)scales), f8_splat(x[t].scale));
+                f8_store(out[t] + first, f8_fma(row_totals(sums[t]), scale, i ? f8_load(out[t] + first) : f8_splat(0)));
+            }
+        }
 }
 
-static float grid_dot(int type, const uint8_t *grid, const uint8_t *row, int64_t k, const ls_run *runs) {
-#define X(name, bytes, unit) type == T_##name ? grid_row(T_##name, bytes, grid, row, k, runs):
-    return LS_GRIDDED(X) 0;
+static void grid_rows(int type, const uint8_t *grid, const uint8_t *from, size_t stride, int rows, int64_t k, const ls_run *x, int tokens,
+                      float (*out)[LS_PANEL]) {
+#define TOKENS(name, bytes, n) case T_##name * 8 + n: grid_tokens(T_##name, bytes, grid, from, stride, rows, k, x, n, out); break;
+#define X(name, bytes, unit) TOKENS(name, bytes, 1) TOKENS(name, bytes, 2) TOKENS(name, bytes, 3) TOKENS(name, bytes, 4)
+    switch (type * 8 + tokens) { LS_GRIDDED(X) }
 #undef X
+#undef TOKENS
 }
 
 /* ---- Activations ---- */

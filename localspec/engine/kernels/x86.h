@@ -51,27 +51,35 @@ LS_INLINE vi vi_shift_right(vi v, int bits) { return OP(srli_epi32)(v, bits); }
 #define vf_from_ints OP(cvtepi32_ps)
 #define vf_from_halves(at) OP(cvtph_ps)(LOAD_LANES_16(at))
 
+/* Sixteen registers hold a whole panel for four tokens, and each broadcast of an activation serves both halves. */
+enum { HELD_TOKENS = LANES == 16 ? 8 : 4, HELD_VECTORS = LS_PANEL / LANES };
+
+/* Regrouped, a chain of sums would spill its products to memory. */
+LS_INLINE vi in_order(vi sum) {
+    LS_KEEP_VECTOR(sum);
+    return sum;
+}
+
 #ifdef DOT_BYTES
 #define SUMS_IN_PAIRS 0
+#define UNIT_MULTIPLIER 1
 
 LS_INLINE vi load_multipliers(const uint8_t *at, bool is_signed) { return is_signed ? vi_from_i8(at) : vi_from_u8(at); }
 
-/* Two chains, because the instruction's latency is several times its cost. */
-LS_INLINE vi dot_narrow(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
-    vi sums[2] = {vi_splat(start ? *start : 0), vi_splat(0)};
-    LS_UNROLL for (int j = 0; j < n; j++) sums[j % 2] = DOT_BYTES(sums[j % 2], quads[j], vi_splat(ls_u32(x + 4 * j)));
-    const vi sum = vi_add(sums[0], sums[1]);
-    return scale ? OP(mullo_epi32)(sum, *scale) : sum;
+LS_INLINE vi dot_step(vi sum, vi quad, const int8_t *x, int j, bool wide, vi scale) {
+    (void)scale;
+    return in_order(DOT_BYTES(sum, wide ? vi_xor(quad, vi_splat(0x80808080u)) : quad, vi_splat(ls_u32(x + 4 * j))));
 }
 
-LS_INLINE vi dot_wide(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
-    vi raised[8];
-    LS_UNROLL for (int j = 0; j < n; j++) raised[j] = vi_xor(quads[j], vi_splat(0x80808080u));
-    return dot_narrow(raised, n, x, start, scale);
+LS_INLINE vi dot_end(vi sum, int32_t start, bool wide, vi scale, bool scaled) {
+    (void)wide;
+    sum = vi_add(sum, vi_splat(start));
+    return scaled ? OP(mullo_epi32)(sum, scale) : sum;
 }
 #else
 /* Each lane holds two 16-bit sums. They may wrap on the way, since the final ones are known to fit. */
 #define SUMS_IN_PAIRS 1
+#define UNIT_MULTIPLIER 0x00010001
 
 /* A byte for each lane, in both of the lane's halves. */
 LS_INLINE vi load_multipliers(const uint8_t *at, bool is_signed) {
@@ -83,43 +91,18 @@ LS_INLINE vi load_multipliers(const uint8_t *at, bool is_signed) {
     return is_signed ? OP(srai_epi16)(vi_lookup(bytes, vi_load(spread)), 8) : vi_lookup(bytes, vi_load(spread + 1));
 }
 
-LS_INLINE vi dot_narrow(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
-    vi sum = vi_splat(start ? *start : 0);
-    LS_UNROLL for (int j = 0; j < n; j++) sum = OP(add_epi16)(sum, OP(maddubs_epi16)(quads[j], vi_splat(ls_u32(x + 4 * j))));
-    return vi_dot_pairs(sum, scale ? *scale : vi_splat(0x00010001));
+/* Full bytes would saturate as value + 128, so the weight's sign moves to the activation. */
+LS_INLINE vi dot_step(vi sum, vi quad, const int8_t *x, int j, bool wide, vi scale) {
+    const vi values = vi_splat(ls_u32(x + 4 * j));
+    if (!wide) return in_order(OP(add_epi16)(sum, OP(maddubs_epi16)(quad, values)));
+    return in_order(vi_add(sum, vi_dot_pairs(OP(maddubs_epi16)(OP(abs_epi8)(quad), SIGNED_AS(values, quad)), scale)));
 }
 
-/* Full bytes would saturate as value + 128, so the weight's sign moves to the activation. */
-LS_INLINE vi dot_wide(const vi *quads, int n, const int8_t *x, const int32_t *start, const vi *scale) {
-    (void)start;
-    vi sum = vi_splat(0);
-    LS_UNROLL for (int j = 0; j < n; j++) {
-        const vi values = vi_splat(ls_u32(x + 4 * j));
-        const vi pairs = OP(maddubs_epi16)(OP(abs_epi8)(quads[j]), SIGNED_AS(values, quads[j]));
-        sum = vi_add(sum, vi_dot_pairs(pairs, scale ? *scale : vi_splat(0x00010001)));
-    }
-    return sum;
+LS_INLINE vi dot_end(vi sum, int32_t start, bool wide, vi scale, bool scaled) {
+    (void)scaled;
+    return wide ? sum : vi_dot_pairs(OP(add_epi16)(sum, vi_splat(start)), scale);
 }
 #endif
-
-typedef __m256i row_sum;
-#define row_sum_zero _mm256_setzero_si256
-
-LS_INLINE __m256i from_octets(const uint64_t *o) { return _mm256_set_epi64x((int64_t)o[3], (int64_t)o[2], (int64_t)o[1], (int64_t)o[0]); }
-
-LS_INLINE row_sum row_sum_add(row_sum sum, ls_grid_run r, bool has_signs, const int8_t *x) {
-    const __m256i sizes = from_octets(r.sizes), values = _mm256_loadu_si256((const __m256i *)x);
-    const __m256i pairs = has_signs ? _mm256_maddubs_epi16(sizes, _mm256_sign_epi8(values, from_octets(r.signs)))
-                                    : _mm256_maddubs_epi16(_mm256_abs_epi8(sizes), _mm256_sign_epi8(values, sizes));
-    const __m256i scales = _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_set1_epi16((short)r.scales[0])), _mm_set1_epi16((short)r.scales[1]), 1);
-    return _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, scales));
-}
-
-LS_INLINE int32_t row_sum_total(row_sum sum) {
-    __m128i half = _mm_add_epi32(_mm256_castsi256_si128(sum), _mm256_extracti128_si256(sum, 1));
-    half = _mm_add_epi32(half, _mm_unpackhi_epi64(half, half));
-    return _mm_cvtsi128_si32(_mm_add_epi32(half, _mm_shuffle_epi32(half, 1)));
-}
 
 LS_INLINE float largest_size(const float *x, int n) {
     const __m256 sign = _mm256_set1_ps(-0.0f);
@@ -158,6 +141,7 @@ typedef __m256 f8;
 #define f8_max _mm256_max_ps
 #define f8_fma _mm256_fmadd_ps
 #define f8_from_halves(at) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(at)))
+#define f8_store_halves(at, v) _mm_storeu_si128((__m128i *)(at), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))
 #define f8_splat_half(at) _mm256_cvtph_ps(_mm_set1_epi16((short)ls_u16(at)))
 #define f8_from_i8(at) _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(at))))
 
@@ -190,3 +174,5 @@ LS_INLINE f8 f8_sum_each(const f8 v[8]) {
     }
     return _mm256_insertf128_ps(_mm256_castps128_ps256(fours[0]), fours[1], 1);
 }
+
+#include "x86_grids.h"

@@ -68,7 +68,7 @@ class EaglePass:
 
     def __init__(self, eagle: Eagle, caches: list[list[Bytes]], rows: int, predicts: bool) -> None:
         self._eagle, self._network, width = eagle, eagle.network, eagle.network.width
-        self.graph = graph = Graph(eagle.network.executor)
+        self.graph = graph = Graph(eagle.network.passes)
         self.feature: Floats = np.empty(0, np.float32)
         with graph.building():
             tokens, self.tokens = graph.input("I32", rows)

@@ -1,6 +1,4 @@
-/* The best few tokens of each row of logits, in one read, for drafters that learn from every row. */
-#include <math.h>
-
+/* Work on rows of logits: the sampler's arithmetic, and the best few tokens for drafters. */
 #include "hook.h"
 
 enum { STRETCH = 64 }; /* logits that one vectorised test can rule out */
@@ -32,7 +30,28 @@ void ls_likeliest(const float *logits, int rows, int32_t size, int count, float 
         rank_row(logits, size, count, chances, ids);
         const float top = chances[0];
         float total = 0;
-        for (int i = 0; i < count; i++) total += chances[i] = chances[i] - top > -reach ? expf(chances[i] - top) : 0;
+        for (int i = 0; i < count; i++) total += chances[i] = chances[i] - top > -reach ? ls_exp(chances[i] - top) : 0;
         for (int i = 0; i < count && total > 0; i++) chances[i] /= total;
     }
+}
+
+/* exp((scores - top) * factor). `top` is the highest score. */
+void ls_weigh(const float *scores, int64_t count, float top, float factor, float *weights) {
+    static uint64_t fastest; /* finding it is slow under a hypervisor */
+    if (!ls_load(&fastest)) ls_store(&fastest, (uintptr_t)ls_isa_at(0));
+    ((const ls_isa *)(uintptr_t)ls_load(&fastest))->activate(&(ls_activation){.kind = LS_EXP, .slope = factor, .limit = top}, scores, NULL, weights, count);
+}
+
+/* The sum of each `width` values, and of what is left. */
+void ls_sums(const float *values, int64_t count, int64_t width, double *sums) {
+    enum { AT_ONCE = 256 }; /* in single precision */
+    for (int64_t first = 0; first < count; first += width, sums++) {
+        const int64_t end = LS_MIN(first + width, count);
+        *sums = 0;
+        for (int64_t at = first; at < end; at += AT_ONCE) *sums += ls_sum(values + at, LS_MIN(AT_ONCE, end - at));
+    }
+}
+
+void ls_logs(double *values, int64_t count) {
+    for (int64_t i = 0; i < count; i++) values[i] = ls_log(values[i]);
 }

@@ -1,0 +1,397 @@
+/* Matrix products, plain and mixture-of-experts. Those that share their activations make two steps together.
+ *
+ * The first rounds each token's activations, after the norm that comes before if there is one. The second cuts the
+ * matrices into items of a few panels, and adds a bias or residual, or joins gate and up, as the sums come out.
+ * Repacked and gridded weights go to the instruction set. Anything else goes to ggml's own dot product, one row
+ * and one token at a time, which is as independent of the batch but shares no work.
+ */
+#include "program.h"
+
+enum { MEMBERS = 4 };
+enum { BATCH = 64 };             /* tokens that pass a panel while it is in the cache */
+enum { ITEM_BYTES = 20 << 10 };  /* of weights: a page for each stream of prefetches */
+enum { DIRECT_TOKENS = 16 };     /* with more, expanding gridded rows once beats looking them up for each part */
+enum { ROUNDED_PER_ITEM = 8192 };
+
+typedef enum { REPACKED, GRIDDED, IN_PLACE } path;
+typedef float panel_sums[LS_PANEL]; /* of one token */
+
+typedef struct {
+    const ls_tensor *weights, *out, *addend;
+    path path;
+    const ls_format *format; /* NULL in place */
+    const uint8_t *panels;
+    size_t stride; /* from panel to panel */
+    int form;      /* the first member that wants its activations rounded in the same way */
+    /* In a pass */
+    size_t token_bytes;
+    uint8_t *activations;
+    const int32_t *ids; /* of a trimmed head: where each row belongs */
+    int64_t height, panels_per_item, items;
+} member;
+
+typedef struct {
+    int64_t at[4];   /* its row of the result */
+    int64_t part;    /* the first entry of those that the instruction set holds at once */
+    int part_tokens;
+} entry;
+
+typedef struct {
+    int64_t matrix; /* an expert, or ne[2] * i3 + i2 of a batched product */
+    int64_t first;
+    int tokens;
+} batch;
+
+typedef struct ls_products {
+    member members[MEMBERS];
+    int count;
+    bool experts, gated; /* gated: the two members are gate and up, and only their activation is stored */
+    ls_activation activation;
+    ls_step norm;
+    struct ls_products *next;
+    /* In a pass */
+    entry *entries; /* grouped by the matrix that they meet */
+    batch *batches;
+    int64_t entry_count, batch_count, items_per_batch;
+} products;
+
+/* ---- Rounding ---- */
+
+static int64_t matrix_of(const ls_tensor *node, bool experts, const int64_t at[4]) {
+    const ls_tensor *w = node->src[0], *x = node->src[1], *ids = node->src[2];
+    if (!experts) return at[3] / (x->ne[3] / w->ne[3]) * w->ne[2] + at[2] / (x->ne[2] / w->ne[2]);
+    const int32_t id = *(const int32_t *)((const uint8_t *)ls_row_at(ids, at[2], 0, 0) + (size_t)at[1] * ids->nb[0]);
+    return id >= 0 && id < w->ne[2] ? id : w->ne[2]; /* one past the last, for none */
+}
+
+/* Cut a matrix's entries into batches, and those into parts, of nearly equal sizes. */
+static void add_batches(products *all, int held, int64_t matrix, int64_t first, int64_t end) {
+    for (int64_t parts = LS_CEIL(end - first, held), batches = LS_CEIL(parts, BATCH / held); batches; batches--) {
+        batch *made = all->batches + all->batch_count++;
+        *made = (batch){matrix, first, 0};
+        for (int64_t now = parts / batches; now; now--, parts--) {
+            const int tokens = (int)LS_CEIL(end - first, parts);
+            for (int t = 0; t < tokens; t++) all->entries[first + t].part = first, all->entries[first + t].part_tokens = tokens;
+            first += tokens, made->tokens += tokens;
+        }
+    }
+}
+
+static bool list_entries(ls_program *p, const ls_tensor *node, products *all) {
+    const int64_t rows = ls_rows(node), matrices = node->src[0]->ne[2] * node->src[0]->ne[3];
+    all->entries = ls_reserve(p->hook, &p->lists, (size_t)rows * (sizeof(entry) + sizeof(batch)) + (size_t)(matrices + 2) * sizeof(int64_t));
+    if (!all->entries) return false;
+    all->batches = (batch *)(all->entries + rows);
+    int64_t *ends = memset(all->batches + rows, 0, (size_t)(matrices + 2) * sizeof *ends), at[4] = {0};
+    for (int placing = 0; placing < 2; placing++) { /* a counting sort */
+        for (at[3] = 0; at[3] < node->ne[3]; at[3]++)
+            for (at[2] = 0; at[2] < node->ne[2]; at[2]++)
+                for (at[1] = 0; at[1] < node->ne[1]; at[1]++) {
+                    const int64_t matrix = matrices == 1 && !all->experts ? 0 : matrix_of(node, all->experts, at);
+                    if (placing) memcpy(all->entries[ends[matrix]++].at, at, sizeof at);
+                    else ends[matrix + 1]++;
+                }
+        for (int64_t i = 0; i < matrices && !placing; i++) ends[i + 1] += ends[i];
+    }
+    all->batch_count = 0, all->entry_count = ends[matrices - 1];
+    for (int64_t i = 0; i < matrices; i++) add_batches(all, p->hook->isa->held_tokens, i, i ? ends[i - 1] : 0, ends[i]);
+    return true;
+}
+
+static int64_t entries_per_item(const ls_step *step) { return LS_CEIL(ROUNDED_PER_ITEM, step->node->t.src[1]->ne[0]); }
+
+static int64_t begin_rounding(ls_program *p, ls_step *step) {
+    products *all = step->detail;
+    if (!list_entries(p, &step->node->t, all)) return 0;
+    size_t starts[MEMBERS], bytes = 0;
+    for (int i = 0; i < all->count; i++) {
+        const member *m = all->members + i;
+        starts[i] = m->form == i ? bytes : starts[m->form];
+        if (m->form == i) bytes += LS_ROUND_UP((size_t)all->entry_count * m->token_bytes, 64);
+    }
+    uint8_t *activations = ls_reserve(p->hook, &p->activations, bytes);
+    if (!activations) return 0;
+    for (int i = 0; i < all->count; i++) all->members[i].activations = activations + starts[i];
+    return LS_CEIL(all->entry_count, entries_per_item(step));
+}
+
+static void round_entries(ls_program *p, const ls_step *step, int64_t item, int thread) {
+    const products *all = step->detail;
+    const ls_tensor *x = step->node->t.src[1];
+    const ls_type *types = p->hook->engine->types;
+    for (int64_t i = item * entries_per_item(step); i < LS_MIN((item + 1) * entries_per_item(step), all->entry_count); i++) {
+        const entry *e = all->entries + i;
+        const float *row = ls_repeated_row(x, e->at);
+        if (all->norm.row) all->norm.row(p, &all->norm, e->at, thread);
+        for (const member *m = all->members; m < all->members + all->count; m++) {
+            uint8_t *own = m->activations + (size_t)i * m->token_bytes;
+            if (m->form != m - all->members) continue;
+            if (!m->format) types[types[m->weights->type].dot_type].from_float(row, own, x->ne[0]);
+            else if (ls_is_float(*m->format)) memcpy(own, row, m->token_bytes);
+            else p->hook->isa->quantise(m->format, row, x->ne[0], (ls_run *)(m->activations + (size_t)e->part * m->token_bytes) + (i - e->part), e->part_tokens);
+        }
+    }
+}
+
+/* ---- Multiplying ---- */
+
+static const uint8_t *first_panel(const member *m, int64_t matrix) {
+    if (m->panels) return m->panels + (size_t)(matrix * LS_CEIL(m->height, LS_PANEL)) * m->stride;
+    return ls_row_at(m->weights, 0, matrix % m->weights->ne[2], matrix / m->weights->ne[2]);
+}
+
+/* Size the items, for the whole output head or for the rows of it that are kept (head.c). */
+static void measure(const ls_hook *hook, products *all) {
+    all->items_per_batch = 0;
+    for (member *m = all->members; m < all->members + all->count; m++) {
+        if (m->weights == hook->head.weights) {
+            m->ids = hook->head.trimmed ? hook->head.ids : NULL;
+            m->panels = m->ids ? hook->head.rows : hook->head.panels;
+            m->height = m->ids ? hook->head.count : m->weights->ne[1];
+        }
+        m->panels_per_item = all->gated && m > all->members ? m[-1].panels_per_item : (int64_t)LS_CEIL(ITEM_BYTES, m->stride);
+        m->items = LS_CEIL(LS_CEIL(m->height, LS_PANEL), m->panels_per_item);
+        if (!all->gated || m == all->members) all->items_per_batch += m->items;
+    }
+}
+
+static int64_t begin_multiplying(ls_program *p, ls_step *step) {
+    products *all = step->detail;
+    measure(p->hook, all);
+    for (const member *m = all->members; m < all->members + all->count; m++) /* rows that no sum will reach */
+        for (int64_t i = m->ids ? 0 : all->entry_count; i < ls_rows(&step->node->t); i++) {
+            float *out = ls_repeated_row(m->out, all->entries[i].at);
+            const float fill = m->ids ? -INFINITY : 0;
+            for (int64_t j = 0, n = m->out->ne[0]; j < n; j++) out[j] = fill;
+        }
+    return all->batch_count * all->items_per_batch;
+}
+
+/* Which member an item of a batch belongs to. `*item` becomes its number within that member. */
+static const member *member_of(const products *all, int64_t *item) {
+    const member *m = all->members;
+    for (; *item >= m->items; m++) *item -= m->items;
+    return m;
+}
+
+typedef struct {
+    uintptr_t start;
+    size_t bytes;
+} stretch;
+
+/* The weights of the item that this thread will probably take next: at the end of its share, in the next product.
+ * `side` is 1 for the up of a gated pair. */
+static stretch coming(const ls_program *p, const ls_step *step, int64_t item, int thread, int side) {
+    const products *all = step->detail;
+    const int threads = p->hook->threads;
+    int64_t matrix = 0;
+    if (++item != ls_share_start(step->items, thread + 1, threads) && item < step->items) {
+        if (all->batch_count > 1) matrix = all->batches[item / all->items_per_batch].matrix, item %= all->items_per_batch;
+        else matrix = all->batches->matrix;
+    } else if (all->next && !all->next->experts && all->next->items_per_batch) {
+        all = all->next, item = ls_share_start(all->items_per_batch, thread, threads);
+    } else {
+        return (stretch){(uintptr_t)all, 0};
+    }
+    const member *m = member_of(all, &item) + (all->gated ? side : 0);
+    const size_t bytes = (size_t)m->panels_per_item * m->stride;
+    return (stretch){(uintptr_t)first_panel(m, matrix) + (size_t)(item + (all->gated ? 0 : side)) * bytes, bytes};
+}
+
+/* Each call of the tile loop prefetches an equal share of the coming weights, in several streams at once:
+ * a core reads much faster from several pages than from one. */
+static ls_ahead plan_prefetches(const member *m, stretch next, int64_t calls) {
+    const size_t streams = (size_t)ls_lines_per_run(*m->format), apart = next.bytes / streams;
+    const size_t runs = (size_t)(m->weights->ne[0] / m->format->block * ls_runs(*m->format) * calls);
+    return (ls_ahead){next.start, LS_CEIL(apart, runs), apart};
+}
+
+static void multiply_in_place(const ls_type *type, const member *m, const batch *b, const uint8_t *from, int rows, panel_sums *sums) {
+    for (int t = 0; t < b->tokens; t++)
+        for (int i = 0; i < rows; i++)
+            type->dot((int)m->weights->ne[0], sums[t] + i, 0, from + (size_t)i * m->weights->nb[1], 0,
+                      m->activations + (size_t)(b->first + t) * m->token_bytes, 0, 1);
+}
+
+static void multiply_panel(ls_program *p, const products *all, const member *m, const batch *b, int64_t panel, ls_ahead *ahead, int thread,
+                           panel_sums *sums) {
+    const ls_isa *isa = p->hook->isa;
+    const ls_tensor *w = m->weights;
+    const ls_type *type = p->hook->engine->types + w->type;
+    const uint8_t *from = first_panel(m, b->matrix) + (size_t)panel * m->stride;
+    const int rows = (int)LS_MIN(LS_PANEL, m->height - panel * LS_PANEL);
+    if (m->path != REPACKED) memset(sums, 0, (size_t)b->tokens * sizeof *sums);
+    if (m->path == IN_PLACE) {
+        multiply_in_place(type, m, b, from, rows, sums);
+        return;
+    }
+    const bool direct = m->path == GRIDDED && isa->grid_rows && b->tokens <= DIRECT_TOKENS && all->entries[b->first].part_tokens <= LS_GRID_TOKENS;
+    if (m->path == GRIDDED && !direct) {
+        uint8_t *expanded = ls_reserve(p->hook, p->hook->own + thread, ls_panel_bytes(*m->format, w->ne[0]));
+        if (!expanded) return;
+        ls_expand_panel(w->type, type->grid, from, w->nb[1], rows, w->ne[0], expanded);
+        from = expanded;
+    }
+    for (int done = 0, tokens; done < b->tokens; done += tokens) {
+        const void *x = m->activations + (size_t)(b->first + done) * m->token_bytes;
+        tokens = all->entries[b->first + done].part_tokens;
+        if (direct) isa->grid_rows(w->type, type->grid, from, w->nb[1], rows, w->ne[0], x, tokens, sums + done);
+        else isa->multiply(m->format->type, from, w->ne[0], x, tokens, ahead, sums + done);
+    }
+    const float unit = m->path == GRIDDED ? ls_grid_unit(w->type) : 1;
+    for (int t = 0; t < b->tokens && unit != 1; t++)
+        for (int i = 0; i < LS_PANEL; i++) sums[t][i] *= unit;
+}
+
+LS_INLINE void store_row(const float *sums, const float *addend, float *out, int rows) {
+    float result[LS_PANEL];
+    for (int i = 0; i < rows; i++) result[i] = addend ? sums[i] + addend[i] : sums[i];
+    memcpy(out, result, (size_t)rows * sizeof(float));
+}
+
+static void store(const products *all, const member *m, const batch *b, int64_t row, panel_sums *sums) {
+    const int rows = (int)LS_MIN(LS_PANEL, m->height - row);
+    for (int t = 0; t < b->tokens; t++) {
+        const int64_t *at = all->entries[b->first + t].at;
+        const float *addend = m->addend ? (const float *)ls_repeated_row(m->addend, at) + row : NULL;
+        float *out = ls_row_at(m->out, at[1], at[2], at[3]);
+        if (m->ids) for (int i = 0; i < rows; i++) out[m->ids[row + i]] = sums[t][i];
+        else if (rows == LS_PANEL) store_row(sums[t], addend, out + row, LS_PANEL);
+        else store_row(sums[t], addend, out + row, rows);
+    }
+}
+
+/* Another core often read these lines last. Fetched now, they do not stall the taking of the next item. */
+static void claim_output(const products *all, const member *m, const batch *b, int64_t row) {
+    for (int t = 0; t < b->tokens && !m->ids; t++) {
+        const int64_t *at = all->entries[b->first + t].at;
+        LS_PREFETCH_TO_WRITE((uintptr_t)ls_row_at(m->out, at[1], at[2], at[3]) + (size_t)(row + LS_PANEL) * sizeof(float) - 1);
+    }
+}
+
+static void multiply_item(ls_program *p, const ls_step *step, int64_t item, int thread) {
+    const products *all = step->detail;
+    const batch *b = all->batches + (all->batch_count > 1 ? item / all->items_per_batch : 0);
+    int64_t own = item - (b - all->batches) * all->items_per_batch;
+    const member *m = member_of(all, &own);
+    const int64_t first = own * m->panels_per_item, end = LS_MIN(first + m->panels_per_item, LS_CEIL(m->height, LS_PANEL));
+    _Alignas(64) panel_sums sums[2][BATCH];
+    ls_ahead ahead[2];
+    for (int side = 0; side <= all->gated; side++)
+        if (m[side].format)
+            ahead[side] = plan_prefetches(m + side, coming(p, step, item, thread, side), (end - first) * LS_CEIL(b->tokens, p->hook->isa->held_tokens));
+    for (int64_t panel = first; panel < end; panel++) {
+        claim_output(all, m, b, panel * LS_PANEL);
+        for (int side = 0; side <= all->gated; side++) multiply_panel(p, all, m + side, b, panel, ahead + side, thread, sums[side]);
+        if (all->gated) p->hook->isa->activate(&all->activation, (float *)sums[0], (float *)sums[1], (float *)sums[0], b->tokens * LS_PANEL);
+        store(all, m, b, panel * LS_PANEL, sums[0]);
+    }
+}
+
+/* ---- Compiling ---- */
+
+static bool can_multiply(const ls_hook *hook, const ls_node *node) {
+    const ls_tensor *t = &node->t, *w = t->src[0];
+    if (w->type >= LS_TYPE_LIMIT || !ls_has_float_rows(t->src[1]) || !ls_has_float_rows(t) || !w->ne[0]) return false;
+    if (node->op == OP_MUL_MAT && t->op_params[1]) return false; /* a hint that the matrix is a transform */
+    const ls_type *type = &hook->engine->types[w->type];
+    return type->dot && hook->engine->types[type->dot_type].from_float && w->nb[0] == type->block_bytes;
+}
+
+static member *add_member(ls_hook *hook, products *all, ls_node *node) {
+    const ls_tensor *w = node->t.src[0];
+    const ls_type *type = hook->engine->types + w->type;
+    member *m = all->members + all->count;
+    *m = (member){.weights = w, .out = &node->t, .panels = ls_panels_of(hook, w), .height = w->ne[1], .form = all->count++};
+    m->path = m->panels ? REPACKED : hook->options & LS_GRIDS && type->grid ? GRIDDED : IN_PLACE;
+    m->format = m->path == IN_PLACE ? NULL : ls_format_of(m->path == GRIDDED ? T_EXPANDED : w->type);
+    m->stride = m->panels ? ls_panel_bytes(*m->format, w->ne[0]) : LS_PANEL * w->nb[1];
+    m->token_bytes = !m->format                ? ls_row_bytes(hook->engine->types + type->dot_type, w->ne[0])
+                     : ls_is_float(*m->format) ? (size_t)w->ne[0] * sizeof(float)
+                                               : (size_t)w->ne[0] / LS_RUN * sizeof(ls_run);
+    for (const member *other = m; other-- > all->members;)
+        if (other->format == m->format && (m->format || other->weights->type == w->type)) m->form = other->form;
+    if (m->path == IN_PLACE) ls_report(hook, LS_NOT_PORTABLE);
+    if (!hook->head.rows && ls_is_head(w)) hook->head.weights = w, hook->head.panels = m->panels;
+    node->done = true;
+    return m;
+}
+
+/* The addition that follows a product, if the product can do it. An early one can add only a weight. */
+static ls_node *addition_after(const ls_program *p, const ls_node *node, bool early) {
+    ls_node *sum = ls_sole_reader(p, node);
+    if (!sum || sum->op != OP_ADD || node->op != OP_MUL_MAT || ls_is_head(node->t.src[0]) || sum->t.view_src) return NULL;
+    const ls_tensor *other = sum->t.src[sum->t.src[0] == &node->t];
+    if (sum->t.src[0] != &node->t && sum->t.src[1] != &node->t) return NULL;
+    const bool fits = ls_same_shape(&sum->t, &node->t) && ls_has_float_rows(&sum->t) && ls_has_float_rows(other) && other->ne[0] == node->t.ne[0];
+    return fits && (early ? !ls_root(other)->op : ls_may_overwrite(&sum->t, other)) ? sum : NULL;
+}
+
+static void take_addition(member *m, const ls_node *node, ls_node *sum) {
+    if (sum) m->out = &sum->t, m->addend = sum->t.src[sum->t.src[0] == &node->t], sum->done = true;
+}
+
+static bool shares_input(const ls_program *p, const ls_node *first, const ls_node *other) {
+    const ls_tensor *a = first->t.src[0], *b = other->t.src[0];
+    return !other->done && other->op == first->op && other->t.src[1] == first->t.src[1] && other->t.src[2] == first->t.src[2] &&
+           !b->op && a->ne[2] == b->ne[2] && a->ne[3] == b->ne[3] && !ls_is_head(a) && !ls_is_head(b) && can_multiply(p->hook, other);
+}
+
+static bool take_gated_pair(ls_program *p, products *all, ls_node *first) {
+    ls_node *second = ls_next_node(p, first), *glu = second ? ls_sole_reader(p, second) : NULL;
+    if (!glu || !shares_input(p, first, second) || first->readers != 1 || !glu->t.src[1] || !ls_activation_of(glu, &all->activation)) return false;
+    const bool swapped = glu->t.src[0] == &second->t;
+    if (glu->t.src[swapped] != &first->t || glu->t.src[!swapped] != &second->t || !ls_has_float_rows(&glu->t)) return false;
+    add_member(p->hook, all, swapped ? second : first)->out = &glu->t;
+    add_member(p->hook, all, swapped ? first : second)->out = &glu->t;
+    return all->gated = glu->done = true;
+}
+
+/* Give a node, and its views, other memory. */
+static void move_result(ls_program *p, ls_node *node, uint8_t *data) {
+    node->t.data = data;
+    for (ls_node *view = node + 1; view <= p->nodes + node->last_read; view++)
+        if (view->t.view_src == &node->t) view->t.data = data + view->t.view_offs;
+    p->spare.busy_until = LS_MAX(p->spare.busy_until, node->last_read);
+}
+
+/* Later products of the same activations, such as the keys and values after the queries, run with the first. */
+static void take_later_products(ls_program *p, products *all, const ls_node *first) {
+    const ls_node *x = ls_node_of(p, first->t.src[1]);
+    ls_node *moved[MEMBERS];
+    size_t bytes = 0;
+    if (!x || x->t.view_src || p->spare.busy_until > first - p->nodes) return;
+    for (ls_node *node = ls_next_node(p, first); node && node - p->nodes <= x->last_read && all->count < MEMBERS; node = ls_next_node(p, node)) {
+        if (node->t.view_src == &x->t) break; /* it changes them in place */
+        if (!shares_input(p, first, node)) continue;
+        ls_node *sum = addition_after(p, node, true), *result = sum ? sum : node;
+        if (result->t.view_src || result->last_read >= p->node_count) continue;
+        moved[all->count] = result;
+        bytes += LS_ROUND_UP((size_t)result->t.ne[3] * result->t.nb[3], 64);
+        take_addition(add_member(p->hook, all, node), node, sum);
+    }
+    if (bytes > p->spare.bytes) p->spare.data = ls_allocate(p, bytes), p->spare.bytes = bytes;
+    bytes = 0;
+    for (int i = 1; i < all->count && p->spare.data; i++) {
+        move_result(p, moved[i], p->spare.data + bytes);
+        bytes += LS_ROUND_UP((size_t)moved[i]->t.ne[3] * moved[i]->t.nb[3], 64);
+    }
+}
+
+bool ls_compile_product(ls_program *p, ls_node *node) {
+    products *all = can_multiply(p->hook, node) ? ls_allocate(p, sizeof *all) : NULL;
+    if (!all) return false;
+    all->experts = node->op == OP_MUL_MAT_ID;
+    if (!take_gated_pair(p, all, node)) {
+        take_addition(add_member(p->hook, all, node), node, addition_after(p, node, false));
+        take_later_products(p, all, node);
+    }
+    measure(p->hook, all);
+    const ls_step *before = p->step_count ? p->steps + p->step_count - 1 : NULL;
+    if (before && before->row == ls_normalise && before->out == node->t.src[1] && !all->experts) all->norm = p->steps[--p->step_count];
+    ls_add_step(p, node, (ls_step){.begin = begin_rounding, .run = round_entries, .detail = all});
+    ls_add_step(p, node, (ls_step){.begin = begin_multiplying, .run = multiply_item, .detail = all});
+    if (p->last_products) p->last_products->next = all;
+    p->last_products = all;
+    return true;
+}
