@@ -61,9 +61,12 @@ def test_random_trees_slots_and_shared_prefixes_give_the_bits_of_a_lone_text(tin
                     model.share(rng.randrange(SLOTS), slot, rng.randrange(78))
 
 
-def test_cells_that_were_reused_behind_a_window_are_not_taken_for_cached(tiny):
+@pytest.mark.parametrize("twins", [True, False])
+def test_cells_behind_a_window_are_kept_or_known_to_be_lost(tiny, monkeypatch, twins):
     """Slot 1 leaves a hole at the start of the cache, so slot 0's next tokens land on its own early ones."""
     text = [7 * i % N_VOCAB for i in range(90)]
+    if not twins:
+        monkeypatch.setattr("localspec.engine.slots._SEQUENCES", SLOTS + 12)
     with opened(tiny("gemma3")) as model:
         expected = model.score(text[:40], 1).tobytes()
         model.rollback(0)
@@ -72,8 +75,8 @@ def test_cells_that_were_reused_behind_a_window_are_not_taken_for_cached(tiny):
         model.rollback(0, 1)
         model.score(text[80:], 0)
         model.rollback(39)
-        assert model.tokens == []
-        assert model.score(text[:40], 1).tobytes() == expected
+        assert model.tokens == text[: 39 * twins]
+        assert model.score(text[len(model.tokens) : 40], 1).tobytes() == expected
 
 
 def test_a_pass_that_fails_leaves_every_slot_and_branch_as_it_was(tiny):
