@@ -1,9 +1,12 @@
 """A model's vocabulary in the form that llguidance reads."""
 
+from contextlib import suppress
 from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
+
+from localspec.errors import PromptError
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is no text. UTF-8 never has this byte.
 _SHORT = 512  # bytes of a text whose tokens are worth remembering
@@ -55,9 +58,10 @@ class _Tokens:
 
     def _spell(self, text: bytes) -> list[int]:
         """The tokenizer's tokens for `text` in the middle of a reply. They add up to just those bytes."""
-        tokens = self._vocabulary.continuation(text.decode(errors="replace"))
-        if b"".join(self.tokens[token] for token in tokens) == text:
-            return tokens
-        # The tokenizer rewrites this text, as SentencePiece does with a literal U+2581.
+        with suppress(PromptError):
+            tokens = self._vocabulary.continuation(text.decode(errors="replace"))
+            if b"".join(self.tokens[token] for token in tokens) == text:
+                return tokens
+        # The tokenizer refuses or rewrites this text, as SentencePiece does with a literal U+2581.
         spelt = [self.of_byte.get(byte, -1) for byte in text]
         return [] if -1 in spelt else spelt

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from localspec.engine.header import validate
 from localspec.engine.native import captured_errors, encode_path, lib, reason
+from localspec.engine.splitter import Splitter
 from localspec.errors import ModelFileError
 
 
@@ -20,17 +21,13 @@ class Tokenizer:
             self._model = lib.llama_model_load_from_file(encode_path(validate(path)), params)
         if not self._model:
             raise ModelFileError(f"Cannot load the tokenizer of {path}: {reason(errors)}.")
-        self._vocab = lib.llama_model_get_vocab(self._model)
+        self._splitter = Splitter(self._model)
 
     def split(self, text: str) -> NDArray[np.int32]:
         """The tokens of plain text, with none added."""
-        data = text.encode(errors="replace")
-        count = -len(data) - 8
-        while count < 0:
-            tokens = np.empty(-count, np.int32)
-            pointer = tokens.ctypes.data_as(lib.llama_token_p)
-            count = lib.llama_tokenize(self._vocab, data, len(data), pointer, len(tokens), False, False)
-        return tokens[:count]
+        return np.array(
+            self._splitter.tokens(text.encode(errors="replace").decode(), control=False), np.int32
+        )
 
     def close(self) -> None:
         if self._model:

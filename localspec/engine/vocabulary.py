@@ -4,12 +4,13 @@ import ctypes
 import re
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, islice, pairwise
 from typing import Any
 
 from localspec.engine.native import lib
+from localspec.engine.splitter import CONTROL, Splitter
 
-_CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+_SAMPLE = 32_768  # characters of a text that are worth tokenizing to see whether it can fit
 _MARKER = re.compile(r"<\|.+>|<.+\|>|</?(think|tool_call|tool_response)>")
 _TAG = re.compile(r"<.+>|\[.+\]")
 
@@ -19,6 +20,7 @@ class Vocabulary:
 
     def __init__(self, model: Any) -> None:
         self.handle = lib.llama_model_get_vocab(model)
+        self._splitter = Splitter(model)
         self._pieces: dict[int, bytes] = {}
         self.size: int = lib.llama_vocab_n_tokens(self.handle)
         self._bos: int = lib.llama_vocab_bos(self.handle)
@@ -40,13 +42,12 @@ class Vocabulary:
         Other user-defined tokens, such as runs of spaces and HTML tags, are how a model spells plain text.
         """
         control, markers = {}, {}
-        for token in range(self.size):
-            kind = lib.llama_vocab_get_attr(self.handle, token)
-            if kind & (_CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED) and (text := self._text(token)):
-                if kind & _CONTROL:
-                    control[text] = token
-                elif _MARKER.fullmatch(text) or (_TAG.fullmatch(text) and text in (self.chat_template or "")):
-                    markers[text] = token
+        for raw, token, attributes in self._splitter.specials:
+            text = raw.encode(errors="surrogateescape").decode(errors="replace")
+            if attributes & CONTROL:
+                control[text] = token
+            elif _MARKER.fullmatch(text) or (_TAG.fullmatch(text) and text in (self.chat_template or "")):
+                markers[text] = token
         return control, markers
 
     @property
@@ -56,8 +57,7 @@ class Vocabulary:
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
         """Matches the text of any control token or marker."""
-        longest_first = sorted(self._special[0] | self._special[1], key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        return re.compile(_longest_of(sorted(self._special[0] | self._special[1])) or "(?!)")
 
     def encode(self, segments: Iterable[tuple[str, bool]]) -> list[int]:
         """A prompt from (text, trusted) parts, with one BOS if the model wants it.
@@ -68,6 +68,7 @@ class Vocabulary:
         if all(trusted for _, trusted in parts):
             tokens = self._tokenize("".join(text for text, _ in parts), control=True)
         else:
+            self._splitter.check("".join(text for text, _ in parts))
             tokens, plain, ids = [], "", self._special[0] | self._special[1]
             for text, trusted in parts:
                 done = 0
@@ -80,6 +81,17 @@ class Vocabulary:
         if self._bos >= 0 and lib.llama_vocab_get_add_bos(self.handle) and tokens[:1] != [self._bos]:
             tokens.insert(0, self._bos)
         return tokens
+
+    def overflows(self, text: str, limit: int) -> bool:
+        """Whether a quick look shows that a long text has far more than `limit` tokens. False says nothing."""
+        if len(text) > _SAMPLE and next(islice(self.special_pattern.finditer(text), 2 * limit, None), None):
+            return True
+        size = max(_SAMPLE, 8 * limit)
+        while 2 * size < len(text):
+            if len(self._tokenize(text[:size], control=True)) > 1.25 * limit + 64:
+                return True
+            size *= 2
+        return False
 
     def continuation(self, text: str) -> list[int]:
         """The tokens of `text` in the middle of a reply: no BOS, no control token and no added space."""
@@ -98,14 +110,7 @@ class Vocabulary:
         return self._tokenize(first, control=False) + [t for part in rest for t in self.continuation(part)]
 
     def _tokenize(self, text: str, control: bool) -> list[int]:
-        data, room = text.encode(), len(text) + 8
-        while data:
-            tokens = (lib.llama_token * room)()
-            count = lib.llama_tokenize(self.handle, data, len(data), tokens, room, False, control)
-            if count >= 0:
-                return list(tokens[:count])
-            room = -count
-        return []
+        return self._splitter.tokens(text, control)
 
     def piece(self, token: int) -> bytes:
         """The bytes that a token adds to the text. A control token adds none."""
@@ -120,3 +125,13 @@ class Vocabulary:
 
     def is_end(self, token: int) -> bool:
         return bool(lib.llama_vocab_is_eog(self.handle, token))
+
+
+def _longest_of(texts: list[str], levels: int = 16) -> str:
+    """A pattern for sorted texts that tries a shared start once: thousands can begin with "<"."""
+    if len(texts) < 2 or not levels:
+        return "|".join(map(re.escape, reversed(texts)))
+    groups = [(first, [text[1:] for text in group]) for first, group in groupby(texts, lambda text: text[:1])]
+    return "|".join(
+        f"{re.escape(first)}(?:{_longest_of(rest, levels - 1)})" for first, rest in reversed(groups)
+    )
