@@ -16,6 +16,8 @@ from localspec.text.reply import Calling, ReplyParser
 if TYPE_CHECKING:
     from localspec.engine.vocabulary import Vocabulary
 
+_PREDICTED = 16  # characters of a prediction that are used, for each token of the context
+
 
 class RequestMaker:
     """One model's factory of requests. It keeps the chat template and the compiled grammars."""
@@ -44,7 +46,7 @@ class RequestMaker:
         )
         request.conversation = Conversation(prompt, options)
         if options.prediction:
-            request.sampler.prediction = vocabulary.continuation(options.prediction)
+            request.sampler.prediction = vocabulary.continuation(options.prediction[: _PREDICTED * length])
         return request
 
     def count(self, prompt: str | Messages, options: RequestOptions) -> int:

@@ -82,8 +82,8 @@ class PromptEncoder:
         return Prompt(self._tokens(segments), thinking, opened)
 
     def _tokens(self, segments: list[Segment]) -> list[int]:
-        characters = sum(len(segment.text) for segment in segments)
-        if characters > _LONGEST_TOKEN * self._context_length:
+        text, limit = "".join(segment.text for segment in segments), self._context_length
+        if (characters := len(text)) > _LONGEST_TOKEN * limit or self._vocabulary.overflows(text, limit):
             raise ContextFullError(
                 f"The prompt has {characters} characters, too many for a context of {self._context_length} "
                 "tokens. Shorten it, or raise context_length.",
