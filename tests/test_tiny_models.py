@@ -4,7 +4,7 @@ import gguf
 import llama_cpp
 import numpy as np
 import pytest
-from tiny import BOS, EOS, FIRST_BYTE, N_VOCAB, TRANSFORMERS, WINDOWED, write_model
+from tiny import BOS, EOS, FIRST_BYTE, HYBRIDS, N_VOCAB, TRANSFORMERS, WINDOWED, write_model
 
 from localspec.engine.native import lib
 
@@ -51,7 +51,7 @@ def greedy(path, count):
     return model.input_ids[8 : model.n_tokens].tolist()
 
 
-@pytest.mark.parametrize("arch", [*TRANSFORMERS, "mamba", "lfm2"])
+@pytest.mark.parametrize("arch", [*TRANSFORMERS, *HYBRIDS, "mamba"])
 def test_logits_are_finite_and_depend_on_earlier_tokens(tiny, arch):
     logits = score(tiny(arch))
     other = score(tiny(arch), TOKENS[32:] + TOKENS[32:])
@@ -63,7 +63,7 @@ def test_logits_are_finite_and_depend_on_earlier_tokens(tiny, arch):
     assert confidence.max() > 0.8
 
 
-@pytest.mark.parametrize("arch", [*TRANSFORMERS, "mamba", "lfm2"])
+@pytest.mark.parametrize("arch", [*TRANSFORMERS, *HYBRIDS, "mamba"])
 def test_greedy_output_is_varied_and_does_not_end(tiny, arch):
     reply = greedy(tiny(arch), 100)
     assert len(set(reply)) > 40

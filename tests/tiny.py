@@ -4,11 +4,21 @@ import math
 from pathlib import Path
 
 import gguf
-from tiny_archs import BUILDERS, TRANSFORMERS, WINDOWED, Net
+from tiny_archs import BUILDERS, HYBRIDS, TRANSFORMERS, WINDOWED, Net
 from tiny_quant import encode, file_type, tensor_type
 from tiny_vocab import BOS, CHATML, EOS, FIRST_BYTE, N_VOCAB, add_vocabulary
 
-__all__ = ["BOS", "CHATML", "EOS", "FIRST_BYTE", "N_VOCAB", "TRANSFORMERS", "WINDOWED", "write_model"]
+__all__ = [
+    "BOS",
+    "CHATML",
+    "EOS",
+    "FIRST_BYTE",
+    "HYBRIDS",
+    "N_VOCAB",
+    "TRANSFORMERS",
+    "WINDOWED",
+    "write_model",
+]
 
 _KINDS = {"hybrid": "lfm2", "diffusion": "dream"}
 
@@ -36,7 +46,7 @@ def write_model(
 ) -> Path:
     """Write a model and return its path, or that of its first shard.
 
-    arch: one of TRANSFORMERS, "mamba", "lfm2" (or "hybrid"), "bert", or "dream" (or "diffusion").
+    arch: one of TRANSFORMERS or HYBRIDS ("hybrid" is lfm2), "mamba", "bert", or "dream" (or "diffusion").
     quant: a ggml type for every matrix, or the mix "q3_k_m", "q4_k_m" or "q5_k_m".
     noise: a relative change to the weights. Greedy picks agree about 90% at 0.02 and 50% at 0.1.
     pad_vocab: extra unused tokens. They have weights like the rest, so the model does pick them.

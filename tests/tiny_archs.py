@@ -221,6 +221,75 @@ def _mamba(net):
         net.matrix(f"{block}.ssm_out", net.n_embd, inner, gain=2.0)
 
 
+def _qwen35(net):
+    """A hybrid: even layers are gated delta nets, odd layers attend through a gate."""
+    state, key_heads, value_heads, kernel = 32, 2, 4, 4
+    values = state * value_heads
+    mixed, rotated = 2 * state * key_heads + values, net.head_size // 2
+    net.keys |= {
+        "full_attention_interval": 2,
+        "rope.dimension_count": rotated,
+        "rope.dimension_sections": [rotated // 4, rotated // 8, rotated // 8, 0],
+        "ssm.conv_kernel": kernel,
+        "ssm.group_count": key_heads,
+        "ssm.inner_size": values,
+        "ssm.state_size": state,
+        "ssm.time_step_rank": value_heads,
+    }
+    _ends(net)
+    for i, block in enumerate(net.blocks()):
+        if i % 2:
+            _attention(net, block, qk_norm=_QK_GAIN)
+            net.matrix(f"{block}.attn_q", 2 * net.n_head * net.head_size, net.n_embd, gain=_QK_GAIN)
+        else:
+            net.norm(f"{block}.attn_norm")
+            net.matrix(f"{block}.attn_qkv", mixed, net.n_embd)
+            net.matrix(f"{block}.attn_gate", values, net.n_embd)
+            net.floats(f"{block}.ssm_conv1d.weight", mixed, kernel, spread=0.5)
+            net.floats(f"{block}.ssm_dt.bias", value_heads)
+            net.floats(f"{block}.ssm_a", value_heads, mean=-0.1, spread=0.01)
+            net.matrix(f"{block}.ssm_beta", value_heads, net.n_embd)
+            net.matrix(f"{block}.ssm_alpha", value_heads, net.n_embd)
+            net.norm(f"{block}.ssm_norm", state)
+            net.matrix(f"{block}.ssm_out", net.n_embd, values, gain=2.0)
+        _feed_forward(net, block)
+        net.tensors[f"{block}.post_attention_norm.weight"] = net.tensors.pop(f"{block}.ffn_norm.weight")
+
+
+def _nemotron_h(net):
+    """A hybrid whose layers have one job each: twice `n_layer`, of Mamba-2 or attention, then an MLP."""
+    inner, state, heads, groups, kernel = 2 * net.n_embd, 32, 8, 2, 4
+    mixed = inner + 2 * groups * state
+    net.n_layer *= 2
+    net.keys |= {
+        "attention.head_count_kv": [net.n_head_kv * (i % 4 == 2) for i in range(net.n_layer)],
+        "attention.layer_norm_epsilon": 1e-5,
+        "feed_forward_length": [net.n_ff * (i % 2) for i in range(net.n_layer)],
+        "ssm.conv_kernel": kernel,
+        "ssm.group_count": groups,
+        "ssm.inner_size": inner,
+        "ssm.state_size": state,
+        "ssm.time_step_rank": heads,
+    }
+    _ends(net)
+    for i, block in enumerate(net.blocks()):
+        net.norm(f"{block}.attn_norm")
+        if i % 2:
+            net.matrix(f"{block}.ffn_up", net.n_ff, net.n_embd)
+            net.matrix(f"{block}.ffn_down", net.n_embd, net.n_ff)
+        elif i % 4:
+            _attention(net, block)
+        else:
+            net.matrix(f"{block}.ssm_in", inner + mixed + heads, net.n_embd)
+            net.floats(f"{block}.ssm_conv1d.weight", mixed, kernel, spread=0.5)
+            net.floats(f"{block}.ssm_conv1d.bias", mixed)
+            net.floats(f"{block}.ssm_dt.bias", heads)
+            net.floats(f"{block}.ssm_a", heads, 1, mean=-0.1, spread=0.01)
+            net.floats(f"{block}.ssm_d", heads, 1, mean=1.0)
+            net.floats(f"{block}.ssm_norm.weight", groups, inner // groups, mean=1.0)
+            net.matrix(f"{block}.ssm_out", net.n_embd, inner, gain=1.5)
+
+
 def _lfm2(net):
     """A hybrid: even layers are short convolutions with a recurrent state, odd layers attend."""
     net.keys["shortconv.l_cache"] = 3
@@ -266,4 +335,5 @@ TRANSFORMERS = {
     "gpt-oss": _gpt_oss,
 }
 WINDOWED = ("gemma2", "gemma3", "gemma4", "gpt-oss")
-BUILDERS = TRANSFORMERS | {"mamba": _mamba, "lfm2": _lfm2, "bert": _bert, "dream": _dense}
+HYBRIDS = {"qwen35": _qwen35, "lfm2": _lfm2, "nemotron_h": _nemotron_h}
+BUILDERS = TRANSFORMERS | HYBRIDS | {"mamba": _mamba, "bert": _bert, "dream": _dense}
