@@ -74,6 +74,21 @@ models:
     safetensors:
       repo: HuggingFaceTB/SmolLM3-3B
 
+  all_minilm_l6_v2:
+    description: all-MiniLM-L6-v2, which embeds text as 384 numbers
+    architecture: bert
+    licence: Apache-2.0
+    family: all_minilm
+    size: 22m
+    quant: f16
+    size_gb: 0.05
+    tokenizer: bert-uncased
+    vocab_size: 30522
+    gguf: # its publisher offers none so far, so it is converted
+      repo: sentence-transformers/all-MiniLM-L6-v2
+    safetensors:
+      repo: sentence-transformers/all-MiniLM-L6-v2
+
   qwen2_5_7b:
     description: Qwen2.5 7B Instruct
     architecture: qwen2

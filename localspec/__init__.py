@@ -19,7 +19,7 @@ from localspec.errors import (
 
 if TYPE_CHECKING:
     from localspec.aio import AsyncRunner, AsyncStream
-    from localspec.decode.result import Chunk, Logprob, Result, Stats, ToolCall, ToolCallDelta
+    from localspec.decode.result import Chunk, Embeddings, Logprob, Result, Stats, ToolCall, ToolCallDelta
     from localspec.runner import Runner, Stream
 
 __all__ = [
@@ -29,6 +29,7 @@ __all__ = [
     "Chunk",
     "ConfigError",
     "DownloadError",
+    "Embeddings",
     "EngineError",
     "IncompatibleError",
     "InputError",

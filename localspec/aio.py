@@ -15,10 +15,11 @@ from typing_extensions import Self, Unpack
 from localspec.config import build
 from localspec.config.request import KnobKwargs, RequestKwargs
 from localspec.config.settings import RunnerSettings
-from localspec.decode.result import Chunk, Result
+from localspec.decode.result import Chunk, Embeddings, Result
 from localspec.errors import CancelledError, LocalSpecError, PromptError
 from localspec.models.progress import Progress
 from localspec.runner import Runner, Stream, StrPath
+from localspec.session.embedding import Texts, embed
 from localspec.session.plan import Plan
 from localspec.session.session import Session
 from localspec.text.prompt import Messages
@@ -227,6 +228,14 @@ class AsyncRunner:
     def stream(self, prompt: str | Messages, **options: Unpack[RequestKwargs]) -> AsyncStream:
         """A reply, a token at a time. A bad request raises at `async with`, or else at the first read."""
         return AsyncStream(self, prompt, options)
+
+    async def embed(self, texts: Texts, *, truncate: bool = False) -> Embeddings:
+        """One vector for each text or list of token ids. `truncate` cuts those that are too long."""
+        shared, stop, loop = self._open_runner()._shared, threading.Event(), asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._checking, embed, shared, texts, truncate, stop)
+        finally:
+            stop.set()
 
     def describe(self) -> dict[str, Any]:
         """The models, the settings in force and the kernels in use."""

@@ -13,10 +13,11 @@ from localspec.config.request import KnobKwargs, RequestKwargs
 from localspec.config.settings import RunnerSettings
 from localspec.decode.queue import Ticket
 from localspec.decode.request import Request
-from localspec.decode.result import Chunk, Result
+from localspec.decode.result import Chunk, Embeddings, Result
 from localspec.engine.worker import later
 from localspec.errors import PromptError
 from localspec.models.progress import Progress
+from localspec.session.embedding import Texts, embed
 from localspec.session.plan import Plan
 from localspec.session.session import Session, load
 from localspec.session.shared import SharedSession
@@ -117,6 +118,10 @@ class Runner:
         """Like `generate` for a string and `chat` for messages, a token at a time."""
         merged = self._loaded.settings.request.merged(**options)
         return self._with_session(lambda session: Stream(self, session.request(prompt, merged)))
+
+    def embed(self, texts: Texts, *, truncate: bool = False) -> Embeddings:
+        """One vector for each text or list of token ids. `truncate` cuts those that are too long."""
+        return embed(self._shared, texts, truncate)
 
     def _with_session(self, work: Callable[[Session], T]) -> T:
         """Run `work`, which may tokenise but not decode. The models stay loaded until it returns."""

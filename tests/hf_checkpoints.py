@@ -1,6 +1,8 @@
 """Writes tiny checkpoints, with random weights, in the Hugging Face layout."""
 
 import json
+import re
+import string
 import struct
 from collections import Counter
 from functools import cache
@@ -45,14 +47,7 @@ def write_checkpoint(
         }
     (folder / "config.json").write_text(json.dumps(config))
 
-    random = np.random.default_rng(0)
-    weights = {}
-    for name, shape in (_gpt2_shapes if kind == "gpt2" else _llama_shapes)(config).items():
-        values = random.standard_normal(shape, np.float32)
-        is_gain = len(shape) == 1 and name.endswith("weight")
-        weights[name] = (
-            1 + 0.2 * values if is_gain else values * (0.3 if len(shape) == 1 else shape[1] ** -0.5)
-        )
+    weights = _random_weights((_gpt2_shapes if kind == "gpt2" else _llama_shapes)(config))
     if edit:
         edit(weights)
     files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)]
@@ -70,6 +65,43 @@ def write_checkpoint(
     return folder
 
 
+def write_embedder(folder, pooling="mean_tokens", *, lowercase=True, **changes):
+    """A BERT as sentence-transformers saves it: 64 wide, for texts of up to 128 tokens."""
+    folder.mkdir(parents=True, exist_ok=True)
+    letters = [*string.ascii_letters, *string.digits, "é"]
+    specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
+    pieces = [*specials, *letters, *(f"##{letter}" for letter in letters), *string.punctuation, "歪", "##ing"]
+    vocab = {text: index for index, text in enumerate(dict.fromkeys([*pieces, *re.findall(r"\w+", _CORPUS)]))}
+    config = {"model_type": "bert", "vocab_size": len(vocab), "hidden_size": 64, "intermediate_size": 96}
+    config |= {"num_attention_heads": 2, "num_hidden_layers": 2, "max_position_embeddings": 128}
+    config |= {"hidden_act": "gelu", "layer_norm_eps": 1e-12, "type_vocab_size": 2, **changes}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None}
+    model = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": vocab[text], "content": text, "special": True, **flags} for text in specials],
+        "normalizer": {"type": "BertNormalizer", "lowercase": lowercase, **cleaning},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": ["[CLS]", 2], "sep": ["[SEP]", 3]},
+        "model": {"type": "WordPiece", **model, "vocab": vocab},
+    }
+    for name, value in (("config", config), ("tokenizer", tokenizer), ("tokenizer_config", {})):
+        (folder / f"{name}.json").write_text(json.dumps(value))
+    _write_safetensors(folder / "model.safetensors", _random_weights(_bert_shapes(config)), "F32")
+    return add_pooling(folder, pooling)
+
+
+def add_pooling(folder, pooling, modules=("Transformer", "Pooling", "Normalize")):
+    """Make a checkpoint one of sentence-transformers."""
+    listed = [{"type": f"sentence_transformers.models.{module}"} for module in modules]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    modes = {"pooling_mode_max_tokens": False, f"pooling_mode_{pooling}": True, "include_prompt": True}
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps(modes))
+    return folder
+
+
 def replace_with_sentencepiece_model(folder: Path) -> None:
     """Swap the "sentencepiece" tokenizer.json for the equivalent tokenizer.model."""
 
@@ -82,6 +114,32 @@ def replace_with_sentencepiece_model(folder: Path) -> None:
         data += field(1, field(1, text.encode()) + b"\x15" + struct.pack("<f", -index) + bytes([0x18, kind]))
     (folder / "tokenizer.model").write_bytes(data + field(2, b"\x18\x02") + field(3, b"\x18\x01"))
     (folder / "tokenizer.json").unlink()
+
+
+def _random_weights(shapes):
+    random, weights = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        values = random.standard_normal(shape, np.float32)
+        is_gain = len(shape) == 1 and name.endswith("weight")
+        weights[name] = (
+            1 + 0.2 * values if is_gain else values * (0.3 if len(shape) == 1 else shape[1] ** -0.5)
+        )
+    return weights
+
+
+def _bert_shapes(config):
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    tables = {"word": config["vocab_size"], "position": config["max_position_embeddings"], "token_type": 2}
+    shapes = {f"embeddings.{name}_embeddings.weight": (rows, width) for name, rows in tables.items()}
+    square = ("self.query", "self.key", "self.value", "output.dense")
+    parts = {f"attention.{name}": (width, width) for name in square}
+    parts |= {"intermediate.dense": (inner, width), "output.dense": (width, inner)}
+    parts |= {"attention.output.LayerNorm": (width,), "output.LayerNorm": (width,)}
+    numbers = range(config["num_hidden_layers"])
+    layers = {f"encoder.layer.{n}.{name}": shape for n in numbers for name, shape in parts.items()}
+    for name, shape in {**layers, "embeddings.LayerNorm": (width,), "pooler.dense": (width, width)}.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
 
 
 def _llama_shapes(config):

@@ -27,7 +27,7 @@ class MockHub(ThreadingHTTPServer):
 
     def add(self, repo: str, files: dict[str, Path] | Path) -> None:
         if isinstance(files, Path):
-            files = {path.name: path for path in files.iterdir()}
+            files = {path.relative_to(files).as_posix(): path for path in files.rglob("*") if path.is_file()}
         self.repos.setdefault(repo, {}).update({name: path.read_bytes() for name, path in files.items()})
 
     def transfers(self, name: str) -> list[str | None]:

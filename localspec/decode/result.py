@@ -1,7 +1,11 @@
 """What a request gives back."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -106,3 +110,11 @@ class Chunk:
     drafter: str | None = None  # the method that guessed the token, if one did
     reasoning: str = ""
     tool_calls: list[ToolCallDelta] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """The vectors of some texts, in their order."""
+
+    vectors: "NDArray[np.float32]"  # (texts, dimensions); each row has length 1
+    prompt_tokens: int  # of all the texts

@@ -61,14 +61,7 @@ class LlamaModel:
         try:
             isa = None if stock_kernels or self.knobs.gpu_layers else binding.chosen_instruction_set()
             self._load(isa, load_mtp)
-            if lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle):
-                slots, self.max_branches = 1, 0  # its state cannot be shared or split
-            self._open_context(slots)
-            self.score([0], 1)  # repacks the weights
-            self.rollback(0)
-            self._passes.set_threads(self.knobs.n_threads)  # which forgets that pass's cost
-            if self.hook:
-                self.hook.token_bytes = binding.library().ls_token_bytes(self.hook.pointer)
+            self._start(slots)
         except BaseException:
             self.close()
             raise
@@ -90,9 +83,18 @@ class LlamaModel:
         self.vocabulary = Vocabulary(self.handle)
         self.n_vocab = self.vocabulary.size
 
-    def _open_context(self, slots: int) -> None:
-        twins = count_twins(self.handle, slots, self.max_branches)
-        settings = params.context_params(self.knobs, self.max_rows, slots, self.max_branches + twins)
+    def _start(self, slots: int) -> None:
+        """Open the context and run its first pass."""
+        if lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle):
+            slots, self.max_branches = 1, 0  # its state cannot be shared or split
+        self._open_context(slots)
+        self.score([0], 1)  # repacks the weights
+        self.rollback(0)
+        self._passes.set_threads(self.knobs.n_threads)  # which forgets that pass's cost
+        if self.hook:
+            self.hook.token_bytes = binding.library().ls_token_bytes(self.hook.pointer)
+
+    def _new_context(self, settings: Any) -> None:
         self._passes = Passes(self.path.name, self.hook, self.knobs.n_threads)
         with captured_errors() as errors:
             self.context = self._passes.new_context(self.handle, settings)
@@ -101,6 +103,10 @@ class LlamaModel:
                 f"Cannot run {self.path.name} with these settings: {reason(errors)}. "
                 "Check cache_type_k, cache_type_v and context_length."
             )
+
+    def _open_context(self, slots: int) -> None:
+        twins = count_twins(self.handle, slots, self.max_branches)
+        self._new_context(params.context_params(self.knobs, self.max_rows, slots, self.max_branches + twins))
         self._memory = lib.llama_get_memory(self.context)
         if not self._memory:
             raise ModelFileError(f"{self.path.name} is an embedding model and cannot generate text.")

@@ -61,11 +61,12 @@ def judge(target: ModelRef, draft: ModelRef | None, method: str | None = None) -
     return gate.judge_head(facts, draft, found.method, present=bool(found.header or found.checkpoint))
 
 
-def require_runnable(path: Path) -> None:
-    """Raise `ModelFileError` unless the file can generate text, with or without speculation."""
+def require_runnable(path: Path, *, or_embed: bool = False) -> None:
+    """Raise `ModelFileError` unless the file can generate text, or with `or_embed` make vectors."""
     header = read_header(path)
     head = header.architecture if header.architecture in _ARCHITECTURES else None
-    if problem := gate.cannot_run(header.architecture, header, head, detect.of_header(header) != ORDINARY):
+    layers_only = detect.of_header(header) != ORDINARY
+    if problem := gate.cannot_run(header.architecture, header, head, layers_only, or_embed=or_embed):
         raise ModelFileError(f"{path} {problem}.")
 
 

@@ -73,7 +73,8 @@ def _fingerprint(folder: Path) -> str:
     """Changes when the checkpoint does, so that a retrained model is converted again."""
     kinds = (*WEIGHT_SUFFIXES, ".json", ".model", ".jinja")
     try:
-        files = [(p.name, p.stat()) for p in sorted(folder.iterdir()) if p.suffix in kinds and p.is_file()]
+        paths = [*sorted(folder.iterdir()), folder / "1_Pooling" / "config.json"]
+        files = [(path.name, path.stat()) for path in paths if path.suffix in kinds and path.is_file()]
     except OSError as error:
         raise ModelFileError(f"Cannot read {folder}: {error.strerror or error}.") from error
     return digest(repr([(name, status.st_size, status.st_mtime_ns) for name, status in files]))

@@ -23,9 +23,10 @@ from localspec.models.registry import Source
 
 _INDEX = "model.safetensors.index.json"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model")
+_POOLING = ("modules.json", "1_Pooling/config.json")
 _SMALL_FILES = (
     *_TOKENIZERS, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-    "generation_config.json", "chat_template.jinja", _INDEX,
+    "generation_config.json", "chat_template.jinja", _INDEX, *_POOLING,
 )  # fmt: skip
 
 
@@ -181,12 +182,14 @@ def _weights(files: list[str]) -> list[str]:
 def _cached_checkpoint(source: Source) -> Path | None:
     for snapshot in cache.snapshots(source):
         files = cache.files_in(snapshot)
-        weights = {"model.safetensors"}
-        if _INDEX in files and not weights <= files:
-            try:
-                weights = set(json.loads((snapshot / _INDEX).read_bytes())["weight_map"].values())
-            except (OSError, ValueError, KeyError, TypeError, AttributeError):
-                continue
-        if files >= {"config.json", "tokenizer_config.json", *weights} and files.intersection(_TOKENIZERS):
+        needed = {"model.safetensors"}
+        try:
+            if _INDEX in files and not needed <= files:
+                needed = set(json.loads((snapshot / _INDEX).read_bytes())["weight_map"].values())
+            if json.loads((snapshot / "config.json").read_bytes()).get("model_type") == "bert":
+                needed.update(_POOLING)  # which Transformers alone does not download
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            continue
+        if files >= {"tokenizer_config.json", *needed} and files.intersection(_TOKENIZERS):
             return snapshot
     return None

@@ -15,6 +15,7 @@ _NOT_GENERATORS = {
     "eurobert", "gemma-embedding", "gemma-embedding2", "llama-embed", "wavtokenizer-dec", "clef", "kokoro",
     "tiny-voca",
 }  # fmt: skip
+_POOLINGS = _BY_MEAN, _BY_FIRST, _BY_LAST = 1, 2, 3  # llama_pooling_type
 _IS_HEAD = "is a draft head ({}), which cannot run as a model of its own"
 _MAX_LAYERS = 512  # llama.cpp aborts beyond this
 
@@ -104,7 +105,28 @@ def judge_own_layers(target: Facts, method: str) -> Verdict:
     return Verdict(True, f"{target} can speculate with its own {method.upper()} layers.")
 
 
-def cannot_run(architecture: str, header: Header | None, head: str | None, layers_only: bool) -> str | None:
+def embeds(facts: Facts) -> bool:
+    """Whether a model makes vectors, by its file or else by what the registry records."""
+    return _pooling(facts.header) in _POOLINGS if facts.header else facts.architecture in _NOT_GENERATORS
+
+
+def embeds_in_pieces(header: Header) -> bool:
+    """Whether an embedding model may read a text in several passes: a decoder pooled by its last token."""
+    return _pooling(header) == _BY_LAST and not _is_encoder(header.architecture, header)
+
+
+def _pooling(header: Header) -> object:
+    return header.metadata.get(f"{header.architecture}.pooling_type")
+
+
+def _is_encoder(architecture: str, header: Header | None) -> bool:
+    causal = header.metadata.get(f"{architecture}.attention.causal") if header else None
+    return architecture in _NOT_GENERATORS or causal is False
+
+
+def cannot_run(
+    architecture: str, header: Header | None, head: str | None, layers_only: bool, *, or_embed: bool = False
+) -> str | None:
     """Why a model cannot generate text, as the rest of a sentence. The arguments are those of `Facts`."""
     from localspec.engine import probe
 
@@ -124,8 +146,10 @@ def cannot_run(architecture: str, header: Header | None, head: str | None, layer
         return f"is a diffusion model ({architecture}), which does not generate token by token"
     if traits.has_encoder:
         return f"has an encoder ({architecture}), and only decoder-only models can run"
-    if architecture in _NOT_GENERATORS or metadata.get(f"{architecture}.attention.causal") is False:
-        return f"is an encoder or embedding model ({architecture}), which cannot generate text"
+    pools = header is not None and _pooling(header) in _POOLINGS
+    if (pools or _is_encoder(architecture, header)) and not (pools and or_embed):
+        other = ", and has no pooling to embed with" if or_embed else ""
+        return f"is an encoder or embedding model ({architecture}), which cannot generate text{other}"
     if header is None:
         return None
     if not header.tensors:

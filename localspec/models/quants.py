@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from localspec.engine.header import shard_names
 from localspec.engine.quantize import FILE_TYPES
-from localspec.errors import ConfigError, did_you_mean
+from localspec.errors import ConfigError, brief, did_you_mean
 
 CONVERTIBLE = tuple(FILE_TYPES)
 CONVERSION_DEFAULT = "q8_0"
@@ -35,7 +35,7 @@ def parse_quant(text: str) -> str:
     if not is_quant(text):
         hint = did_you_mean(_plain(text), _KNOWN, verbatim=True)
         hint = hint or " Usual ones are q4_0, q4_k_m, q5_k_m, q8_0 and f16."
-        raise ConfigError(f"Unknown quantisation {text!r}.{hint}")
+        raise ConfigError(f"Unknown quantisation {brief(text)}.{hint}")
     return _plain(text)
 
 

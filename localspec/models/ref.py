@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from localspec.engine.header import shard_names
-from localspec.errors import ConfigError, ModelFileError, did_you_mean
+from localspec.errors import ConfigError, ModelFileError, brief, did_you_mean
 from localspec.models import external, registry, spelling
 from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, is_quant, model_files, parse_quant
 from localspec.models.registry import Entry, Source
@@ -19,6 +19,7 @@ DEFAULT_MODEL = "smollm2_1_7b"
 
 Origin = Literal["registry", "hub", "file", "folder", "lmstudio", "ollama"]
 
+_MAX_NAME = 4096  # characters; the longest path on Linux
 MAX_SHARE = 0.2  # of the target's size
 
 
@@ -51,8 +52,8 @@ def resolve(
     Relative paths start at `base_dir`. A key wins over a file or folder of the same name.
     """
     text = os.fspath(spec)
-    if not text.strip() or "\0" in text:
-        raise ConfigError(f"{text!r} is not a model name. See `localspec list`.")
+    if not text.strip() or len(text) > _MAX_NAME or re.search("[\0\ud800-\udc7f]", text):  # no path has these
+        raise ConfigError(f"{brief(text)} is not a model name. See `localspec list`.")
     if revision is not None and not registry.REVISION.fullmatch(revision):
         raise ConfigError(f"{revision!r} is not a branch, tag or commit.")
     quant = None if quant is None else parse_quant(quant)

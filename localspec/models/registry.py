@@ -19,7 +19,7 @@ from localspec.yaml_file import load_yaml
 FORMAT_VERSION = 1
 REPO = re.compile(r"\w[\w.-]{0,99}/\w[\w.-]{0,99}", re.ASCII)
 REVISION = re.compile(r"\w[\w.-]{0,199}(/\w[\w.-]{0,199})*", re.ASCII)
-_KEY = re.compile(r"[a-z0-9][a-z0-9_.-]*")
+_KEY = re.compile(r"[a-z0-9][a-z0-9_.-]{0,199}")
 _TEXT_FIELDS = ("description", "architecture", "licence", "family", "size", "quant", "tokenizer", "draft")
 _ENTRY_FIELDS: dict[str, type] = {
     **dict.fromkeys((*_TEXT_FIELDS, "path"), str),
@@ -102,11 +102,8 @@ def _entries(document: object, path: Path) -> dict[str, Entry]:
 
 
 def _entry(key: str, raw: object, folder: Path) -> Entry:
-    fields = _checked(raw, _ENTRY_FIELDS, key)
-    fields["aliases"] = tuple(str(alias).lower() for alias in fields.get("aliases", ()))
-    for name in (key, *fields["aliases"]):
-        if not _KEY.fullmatch(name):
-            raise ConfigError(f"the key {name!r} may only hold letters, digits, '_', '.' and '-'.")
+    fields = _checked(raw, _ENTRY_FIELDS, _key(key))
+    fields["aliases"] = tuple(_key(str(alias).lower()) for alias in fields.get("aliases", ()))
     if ("path" in fields) == ("gguf" in fields or "safetensors" in fields):
         raise ConfigError(f"{key} needs either `path`, or one or both of `gguf` and `safetensors`.")
     if "path" in fields:
@@ -126,6 +123,12 @@ def _entry(key: str, raw: object, folder: Path) -> Entry:
     elif "gguf" in fields and fields["gguf"].file:
         fields["quant"] = quant_of(fields["gguf"].file)
     return Entry(key, **fields)
+
+
+def _key(name: str) -> str:
+    if not _KEY.fullmatch(name):
+        raise ConfigError(f"the key {brief(name)} may only hold up to 200 letters, digits, '_', '.' and '-'.")
+    return name
 
 
 def _source(raw: object, where: str, *, has_file: bool) -> Source:

@@ -92,9 +92,14 @@ def with_stored(catalog: Catalog, settings_of: Callable[[str | None], RunnerSett
     """`catalog`, and then every model on this machine that can run, by the name that `list` shows."""
     stored: Catalog = {}
     for model in list_models():
-        if model.path and model.name not in catalog and not Path(model.name).is_absolute():
+        if (
+            model.path
+            and not model.problem
+            and model.name not in catalog
+            and not Path(model.name).is_absolute()
+        ):
             with suppress(InputError):  # a head, or a damaged file
-                require_runnable(model.path)
+                require_runnable(model.path, or_embed=True)
                 stored[model.name] = settings_of(model.name)
     return catalog | stored
 

@@ -15,7 +15,7 @@ from localspec.engine.knobs import Knobs
 from localspec.errors import ConfigError, IncompatibleError, LocalSpecError
 from localspec.heads import ORDINARY, identify, judge, may_be_in_target, require_runnable, resolve_head
 from localspec.models.fetch import fetch, local_path
-from localspec.models.gate import Verdict
+from localspec.models.gate import Facts, Verdict, embeds
 from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef
 from localspec.models.universal import first_hint, is_universal, suitable_draft
@@ -67,13 +67,20 @@ class Plan:
         """Whether there is nothing to download."""
         return bool(local_path(self.settings.target.ref)) and (not self.draft or _is_present(self.draft.ref))
 
+    @property
+    def embeds(self) -> bool:
+        """Whether the target makes vectors in place of text, as far as is known."""
+        ref = self.settings.target.ref
+        return embeds(Facts(ref, read_header(path) if (path := local_path(ref)) else None))
+
     def fetch(self, progress: Progress | None = None) -> Self:
         """Refuse what the gate refuses, and make the rest present. A second call does nothing."""
         if self._fetched:
             return self
         self._admit()
         provisional = self.speculate and not self.present
-        self.path = fetch_runnable(self.settings.target.ref, progress)
+        self.path = fetch(self.settings.target.ref, progress)
+        require_runnable(self.path, or_embed=True)
         try:
             self.source = self._fetch_source(progress) if self.speculate else None
         except LocalSpecError as error:
@@ -133,6 +140,8 @@ class Plan:
         return total
 
     def _admit(self) -> None:
+        if self.speculate and not self._asked_for and self.embeds:
+            self.speculate, self.draft, self.source = False, None, None
         if not self.speculate or self.verdict.ok:
             return
         speculative, reason = self.settings.speculative, self.verdict.reason.rstrip(".")

@@ -27,18 +27,21 @@ log = logging.getLogger("localspec")
 
 def load(plan: Plan, progress: Progress | None = None) -> "Session":
     """Fetch and load a plan. On failure nothing stays loaded."""
+    from localspec.session.embedding import EmbeddingSession  # which extends `Session`
+
     report, size = progress or silent, plan.fetch(progress).path.stat().st_size
     report("load", 0, size)
+    kind = EmbeddingSession if plan.embeds else Session
     made: list[Session] = []  # a wait that Ctrl-C ends would lose a return value
     try:
         try:
-            on_engine_thread(lambda: made.append(Session(plan)))
+            on_engine_thread(lambda: made.append(kind(plan)))
         except IncompatibleError as error:  # some faults of a head show only with the target's weights
             has_head = plan.source and plan.source.method not in DRAFT_MODELS
             if not has_head or plan.settings.speculative.on_incompatible == "error":
                 raise
             plan.run_plainly(str(error))
-            on_engine_thread(lambda: made.append(Session(plan)))
+            on_engine_thread(lambda: made.append(kind(plan)))
         report("load", size, size)
         return made[0]
     except BaseException:
@@ -170,19 +173,19 @@ class Session:
             "adaptive": speculative.adaptive,
             "trees": self.target.max_branches > 0,
             "tuned": self.plan.tuned_file and str(self.plan.tuned_file),
-            "target": _describe(self.target, self.settings.target.ref.name),
+            "target": describe_model(self.target, self.settings.target.ref.name),
             "draft": None,
             "head": None,
         }
         if speculator and source and speculator.model:
             trimmed = speculator.vocabulary and speculator.vocabulary.describe()
-            facts["draft"] = _describe(speculator.model, source.name) | {"vocabulary": trimmed}
+            facts["draft"] = describe_model(speculator.model, source.name) | {"vocabulary": trimmed}
         elif speculator and source and speculator.head:
             facts["head"] = {"name": source.name, "path": str(source.path), **speculator.head.describe()}
         return facts
 
 
-def _describe(model: LlamaModel, name: str) -> dict[str, Any]:
+def describe_model(model: LlamaModel, name: str) -> dict[str, Any]:
     return {
         "name": name,
         "path": str(model.path),

@@ -1,17 +1,33 @@
 """A numpy forward pass over the Hugging Face layout. It shares no code with the converter."""
 
 import json
+import math
 
 import numpy as np
 import safetensors
 
 
 def reference_logits(folder, tokens):
-    config = json.loads((folder / "config.json").read_text())
+    config, weights = _checkpoint(folder)
+    return (_gpt2 if config["model_type"] == "gpt2" else _llama)(config, weights, np.array(tokens))
+
+
+def reference_vector(folder, tokens, pooling):
+    """The unit vector that sentence-transformers defines."""
+    config, weights = _checkpoint(folder)
+    if config["model_type"] == "bert":
+        states = _bert(config, weights, np.array(tokens))
+    else:
+        states = _llama(config, weights, np.array(tokens), states=True)
+    vector = {"mean_tokens": states.mean(0), "cls_token": states[0], "lasttoken": states[-1]}[pooling]
+    return vector / np.linalg.norm(vector)
+
+
+def _checkpoint(folder):
     weights = _Weights()
     for file in folder.glob("*.safetensors"):
         weights.update(safetensors.deserialize(file.read_bytes()))
-    return (_gpt2 if config["model_type"] == "gpt2" else _llama)(config, weights, np.array(tokens))
+    return json.loads((folder / "config.json").read_text()), weights
 
 
 def engine_logits(path, tokens):
@@ -52,11 +68,11 @@ class _Weights(dict):
         return values.reshape(stored["shape"]).astype(np.float32)
 
 
-def _attend(q, k, v):
+def _attend(q, k, v, causal=True):
     """All are (position, head, size). Consecutive query heads share a key head."""
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = np.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[2])
-    scores = np.where(np.tri(len(q), dtype=bool), scores, -np.inf)
+    scores = np.where(np.tri(len(q), dtype=bool) | (not causal), scores, -np.inf)
     shares = np.exp(scores - scores.max(-1, keepdims=True))
     mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), v)
     return mixed.reshape(len(q), -1).astype(np.float32)
@@ -91,7 +107,7 @@ def _frequencies(config, size):
     return plain, 1
 
 
-def _llama(config, weights, tokens):
+def _llama(config, weights, tokens, states=False):
     def norm(x, name):
         return (
             x / np.sqrt((x * x).mean(-1, keepdims=True) + config["rms_norm_eps"]) * weights[f"{name}.weight"]
@@ -122,7 +138,8 @@ def _llama(config, weights, tokens):
         h = norm(x, f"{layer}.post_attention_layernorm")
         gate, up = linear(h, f"{layer}.mlp.gate_proj"), linear(h, f"{layer}.mlp.up_proj")
         x = x + linear(gate * (1 + np.tanh(gate / 2)) / 2 * up, f"{layer}.mlp.down_proj")
-    return linear(norm(x, "model.norm"), "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head")
+    x = norm(x, "model.norm")
+    return x if states else linear(x, "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head")
 
 
 def _gpt2(config, weights, tokens):
@@ -144,3 +161,28 @@ def _gpt2(config, weights, tokens):
             h / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))), f"{layer}.mlp.c_proj"
         )
     return norm(x, "ln_f") @ weights["wte.weight"].T
+
+
+def _bert(config, weights, tokens):
+    def norm(x, name):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + config["layer_norm_eps"])
+        return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
+
+    def linear(x, name):
+        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
+
+    words, places, types = (
+        weights[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type")
+    )
+    x = norm(words[tokens] + places[: len(tokens)] + types[0], "embeddings")
+    for layer in (f"encoder.layer.{n}" for n in range(config["num_hidden_layers"])):
+        q, k, v = (
+            linear(x, f"{layer}.attention.self.{name}").reshape(len(x), config["num_attention_heads"], -1)
+            for name in ("query", "key", "value")
+        )
+        mixed = linear(_attend(q, k, v, causal=False), f"{layer}.attention.output.dense")
+        x = norm(x + mixed, f"{layer}.attention.output")
+        h = linear(x, f"{layer}.intermediate.dense")
+        h = h * (1 + np.vectorize(math.erf)(h / math.sqrt(2))) / 2
+        x = norm(x + linear(h, f"{layer}.output.dense"), f"{layer}.output")
+    return x

@@ -5,15 +5,27 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from localspec.errors import ModelFileError
-from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, Stored
+from localspec.errors import ModelFileError, brief
+from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, Stored, positive
 from localspec.models.convert.rope import rope_settings
 
-_ARCHITECTURES = {"mistral": "llama"} | {
-    kind: kind for kind in ("llama", "qwen2", "qwen3", "smollm3", "gpt2")
-}
-_BUFFERS = re.compile(r".*\.(inv_freq|attn\.bias|attn\.masked_bias)")
+_TYPES = (
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+    "gpt2",
+    "bert",
+)  # but for mistral, also GGUF's names
+_BUFFERS = re.compile(r".*\.(inv_freq|attn\.bias|attn\.masked_bias|position_ids)")
 _CHUNK_VALUES = 4 << 20
+_SIZES = (
+    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim",
+    "num_key_value_heads", "max_position_embeddings", "type_vocab_size",
+    "n_embd", "n_inner", "n_layer", "n_head", "n_positions",
+)  # fmt: skip
+_MAX_SIZE, _MAX_TOKENS = 1 << 24, 1 << 21  # tables of these sizes are made before any tensor is checked
 
 
 @dataclass(frozen=True)
@@ -35,12 +47,12 @@ class Plan:
 def architecture_of(config: dict[str, Any], name: str) -> str:
     """The GGUF architecture of a checkpoint. Refuses one that would convert to a different model."""
     kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in _ARCHITECTURES:
-        problem = f"its model type is {kind!r}, not one of {', '.join(_ARCHITECTURES)}"
+    if not isinstance(kind, str) or kind not in _TYPES:
+        problem = f"its model type is {brief(kind)}, not one of {', '.join(_TYPES)}"
     elif config.get("quantization_config"):
         problem = "its weights are already quantised"
     elif (
-        config.get("hidden_act", "silu") != "silu"
+        config.get("hidden_act") not in (None, "gelu" if kind == "bert" else "silu")
         or config.get("activation_function", "gelu_new") != "gelu_new"
     ):
         problem = "it has an unusual activation function"
@@ -48,11 +60,22 @@ def architecture_of(config: dict[str, Any], name: str) -> str:
         problem = "it scales attention in an unusual way"
     elif config.get("sliding_window") and config.get("use_sliding_window", kind == "mistral"):
         problem = "it uses a sliding window"
+    elif kind == "bert" and (
+        config.get("position_embedding_type", "absolute") != "absolute" or config.get("is_decoder")
+    ):
+        problem = "it attends in an unusual way"
     elif kind == "smollm3" and not _skips_rope_in_every_fourth(config):
         problem = "its layers without rope are not every fourth one"
+    elif key := next((key for key in _SIZES if not _is_size(key, config.get(key))), None):
+        raise ModelFileError(f"Cannot convert {name}: {key} in config.json cannot be {brief(config[key])}.")
     else:
-        return _ARCHITECTURES[kind]
+        return "llama" if kind == "mistral" else kind
     raise ModelFileError(f"Cannot convert {name}: {problem}. Use a published GGUF file of it.")
+
+
+def _is_size(key: str, value: object) -> bool:
+    most = _MAX_TOKENS if key == "vocab_size" else _MAX_SIZE
+    return value is None or (type(value) is int and 0 < value <= most)
 
 
 def _skips_rope_in_every_fourth(config: dict[str, Any]) -> bool:
@@ -66,15 +89,20 @@ def _skips_rope_in_every_fourth(config: dict[str, Any]) -> bool:
 def plan(config: dict[str, Any], stored: dict[str, Stored], name: str) -> Plan:
     architecture = architecture_of(config, name)
     mapper = _Mapper(stored, name)
-    metadata = _gpt2(config, mapper) if architecture == "gpt2" else _llama(config, mapper, architecture)
+    special = {"gpt2": _gpt2, "bert": _bert}.get(architecture)
+    metadata = special(config, mapper) if special else _llama(config, mapper, architecture)
     if left := [key for key in mapper.unused if not _BUFFERS.fullmatch(key)]:
-        raise ModelFileError(f"Cannot convert {name}: {architecture} has no place for its tensor {left[0]}.")
+        raise ModelFileError(
+            f"Cannot convert {name}: {architecture} has no place for its tensor {left[0][:100]}."
+        )
     return Plan(metadata, mapper.planned)
 
 
 class _Mapper:
     def __init__(self, stored: dict[str, Stored], name: str) -> None:
-        self.unused = {re.sub(r"^(model|transformer)\.", "", key): value for key, value in stored.items()}
+        self.unused = {
+            re.sub(r"^(model|transformer|bert)\.", "", key): value for key, value in stored.items()
+        }
         self.name = name
         self.planned: list[Planned] = []
 
@@ -104,11 +132,13 @@ class _Mapper:
         if stored is None:
             raise ModelFileError(f"Cannot convert {self.name}: it lacks the tensor {source}.")
         if stored.dtype not in ITEM_BYTES:
-            raise ModelFileError(f"Cannot convert {self.name}: {source} is {stored.dtype}, not a float type.")
+            raise ModelFileError(
+                f"Cannot convert {self.name}: {source} is {stored.dtype[:20]}, not a float type."
+            )
         if stored.shape != (shape[::-1] if transposed else shape):
             raise ModelFileError(
-                f"Cannot convert {self.name}: {source} has the shape {stored.shape}, which config.json "
-                "does not imply."
+                f"Cannot convert {self.name}: {source} has the shape {brief(stored.shape)}, which "
+                "config.json does not imply."
             )
 
         def chunks() -> Iterator[Floats]:
@@ -161,7 +191,7 @@ def _llama(config: dict[str, Any], mapper: _Mapper, architecture: str) -> dict[s
         "attention.head_count_kv": kv_heads,
         "attention.key_length": head,
         "attention.value_length": head,
-        "attention.layer_norm_rms_epsilon": float(config.get("rms_norm_eps", 1e-6)),
+        "attention.layer_norm_rms_epsilon": positive(config, "rms_norm_eps", 1e-6),
         **rope,
     }
 
@@ -189,5 +219,39 @@ def _gpt2(config: dict[str, Any], mapper: _Mapper) -> dict[str, Any]:
         "embedding_length": width,
         "feed_forward_length": inner,
         "attention.head_count": config["n_head"],
-        "attention.layer_norm_epsilon": float(config.get("layer_norm_epsilon", 1e-5)),
+        "attention.layer_norm_epsilon": positive(config, "layer_norm_epsilon", 1e-5),
+    }
+
+
+def _bert(config: dict[str, Any], mapper: _Mapper) -> dict[str, Any]:
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    for old, new, rows in (
+        ("word", "token_embd", config["vocab_size"]),
+        ("position", "position_embd", config["max_position_embeddings"]),
+        ("token_type", "token_types", config.get("type_vocab_size", 2)),
+    ):
+        mapper.layer(f"embeddings.{old}_embeddings", new, (rows, width))
+    mapper.layer("embeddings.LayerNorm", "token_embd_norm", (width,), bias=True)
+    for number in range(config["num_hidden_layers"]):
+        for old, new, shape in (
+            ("attention.self.query", "attn_q", (width, width)),
+            ("attention.self.key", "attn_k", (width, width)),
+            ("attention.self.value", "attn_v", (width, width)),
+            ("attention.output.dense", "attn_output", (width, width)),
+            ("attention.output.LayerNorm", "attn_output_norm", (width,)),
+            ("intermediate.dense", "ffn_up", (inner, width)),
+            ("output.dense", "ffn_down", (width, inner)),
+            ("output.LayerNorm", "layer_output_norm", (width,)),
+        ):
+            mapper.layer(f"encoder.layer.{number}.{old}", f"blk.{number}.{new}", shape, bias=True)
+    for part in ("weight", "bias"):  # sentence-transformers pools the states themselves
+        mapper.unused.pop(f"pooler.dense.{part}", None)
+    return {
+        "block_count": config["num_hidden_layers"],
+        "context_length": config["max_position_embeddings"],
+        "embedding_length": width,
+        "feed_forward_length": inner,
+        "attention.head_count": config["num_attention_heads"],
+        "attention.layer_norm_epsilon": positive(config, "layer_norm_eps", 1e-12),
+        "attention.causal": False,
     }

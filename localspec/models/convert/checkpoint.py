@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.errors import ModelFileError
+from localspec.errors import ModelFileError, brief
 
 Floats = NDArray[np.float32]
 
@@ -41,17 +42,28 @@ class Stored:
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
+    value = {} if optional and not path.exists() else read_json_value(path)
+    if not isinstance(value, dict):
+        raise ModelFileError(f"{path} does not hold a JSON object.")
+    return value
+
+
+def read_json_value(path: Path) -> Any:
     try:
-        value = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except OSError as error:
         raise ModelFileError(f"Cannot read {path}: {error.strerror or error}.") from error
     except (ValueError, RecursionError) as error:
         raise ModelFileError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(value, dict):
-        raise ModelFileError(f"{path} does not hold a JSON object.")
-    return value
+
+
+def positive(fields: dict[str, Any], key: str, default: float | None = None) -> float:
+    """A field that must be a positive number in F32's range. Raises `KeyError` or `ValueError`."""
+    value = fields[key] if default is None else fields.get(key, default)
+    with suppress(TypeError, ValueError, OverflowError):
+        if 1e-30 < float(value) < 1e30:
+            return float(value)
+    raise ValueError(f"{key} cannot be {brief(value)}")
 
 
 def read_tensors(folder: Path) -> dict[str, Stored]:
@@ -60,7 +72,10 @@ def read_tensors(folder: Path) -> dict[str, Stored]:
     if (folder / "model.safetensors").exists():
         files = [folder / "model.safetensors"]
     elif index.exists():
-        files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        names = sorted(set(read_json(index)["weight_map"].values()))
+        if odd := [name for name in names if len(name) > 255 or "\0" in name or Path(name).name != name]:
+            raise ModelFileError(f"{index} lists {brief(odd[0])}, which is not a file of this checkpoint.")
+        files = [folder / name for name in names]
     else:
         files = sorted(folder.glob("*.safetensors"))
     return {name: stored for file in files for name, stored in read_file(file).items()}
@@ -80,7 +95,9 @@ def read_file(path: Path) -> dict[str, Stored]:
         tensors = {}
         for name, facts in table.items():
             (start, stop), dtype, shape = facts["data_offsets"], facts["dtype"], tuple(facts["shape"])
-            if not all(type(number) is int and number >= 0 for number in (start, stop, *shape)):
+            if not isinstance(dtype, str) or len(shape) > 8:
+                raise damaged
+            if not all(type(number) is int and 0 <= number < 2**48 for number in (start, stop, *shape)):
                 raise damaged
             if 8 + length + stop > size or (
                 dtype in ITEM_BYTES and stop - start != math.prod(shape) * ITEM_BYTES[dtype]

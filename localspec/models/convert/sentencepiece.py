@@ -1,5 +1,6 @@
 """Reads `tokenizer.model`. It is a protocol buffer, of which few fields matter here."""
 
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ def read_sentencepiece(path: Path) -> SentencePieceModel:
             fields = dict(_fields(message))
             if number == 1:
                 score = struct.unpack("<f", fields.get(2, bytes(4)))[0]
+                if fields.get(3, 1) not in range(1, 7) or math.isnan(score):
+                    raise ValueError
                 pieces.append((fields[1].decode(), score, fields.get(3, 1)))
             elif number == 2:  # the trainer's settings
                 algorithm = fields.get(3, _UNIGRAM)
@@ -58,5 +61,7 @@ def _fields(data: bytes) -> Iterator[tuple[int, Any]]:
 def _varint(data: bytes, at: int) -> tuple[int, int]:
     value = shift = 0
     while data[at] & 0x80:
+        if shift > 63:  # building a longer number would take quadratic time
+            raise ValueError
         value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1
     return value | data[at] << shift, at + 1

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from localspec.errors import ModelFileError
+from localspec.errors import ModelFileError, brief
 from localspec.models.convert.checkpoint import read_json
 from localspec.models.convert.sentencepiece import read_sentencepiece
 
@@ -12,6 +12,10 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _Tokens = dict[int, tuple[str, float, int]]  # id: text, score, type
 _Json = dict[str, Any]
 
+_UNKNOWN_SPLIT = (
+    "Cannot convert {}: its tokenizer splits text in a way that is not supported. "
+    "Use a published GGUF file of it."
+)
 _SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
@@ -38,15 +42,19 @@ def tokenizer_metadata(folder: Path, config: _Json, name: str) -> _Json:
         tokens, keys = dict(enumerate(model.pieces)), {"model": "llama", "add_space_prefix": model.adds_space}
     elif fast and fast["model"].get("byte_fallback") and "merges" in fast["model"]:
         tokens, keys = _sentencepiece_from_json(fast)
+    elif fast and fast["model"].get("type") == "WordPiece":
+        tokens, keys = _wordpiece(fast, config, name)
     else:
         raise ModelFileError(
-            f"Cannot convert {name}: it needs a BPE tokenizer in tokenizer.json or tokenizer.model."
+            f"Cannot convert {name}: it needs a BPE or WordPiece tokenizer.json, or a tokenizer.model."
         )
     if keys["model"] == "llama" and settings.get("add_prefix_space") is not None:
         keys["add_space_prefix"] = bool(settings["add_prefix_space"])
 
     _add_tokens(tokens, folder, fast, settings)
     size = config["vocab_size"]
+    if odd := [index for index in tokens if type(index) is not int or index < 0]:
+        raise ValueError(f"a token's id is {brief(odd[0])}")
     if max(tokens) >= size:
         raise ModelFileError(f"Cannot convert {name}: it has token {max(tokens)} but {size} embeddings.")
     rows = [tokens.get(index, (f"[PAD{index}]", -1e9, _UNUSED)) for index in range(size)]
@@ -55,8 +63,11 @@ def tokenizer_metadata(folder: Path, config: _Json, name: str) -> _Json:
         keys["scores"] = scores
     generation = read_json(folder / "generation_config.json", optional=True)
     keys |= _special_ids(keys["tokens"], settings, config, generation)
-    keys |= _added_ends(fast, settings, keys)
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | _templates(folder, settings)
+    keys |= _wordpiece_ends(fast) if keys["model"] == "bert" else _added_ends(fast, settings, keys)
+    templates = _templates(folder, settings)
+    if odd := [text for text in (*keys["tokens"], *templates.values()) if not isinstance(text, str)]:
+        raise ValueError(f"a token or chat template is {brief(odd[0])}, not text")
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates
 
 
 def _steps(node: _Json | None) -> list[_Json]:
@@ -85,10 +96,7 @@ def _byte_level(fast: _Json, name: str) -> tuple[_Tokens, _Json]:
     pre = _PRE_TOKENIZERS.get((tuple(splits), bool(fast["model"].get("ignore_merges"))))
     normalisers = {step["type"] for step in _steps(fast.get("normalizer"))}
     if pre is None or normalisers - {"NFC"}:  # llama.cpp skips NFC, which most text is in already
-        raise ModelFileError(
-            f"Cannot convert {name}: its tokenizer splits text in a way that is not supported. "
-            "Use a published GGUF file of it."
-        )
+        raise ModelFileError(_UNKNOWN_SPLIT.format(name))
     keys: _Json = {"model": "gpt2", "pre": pre, "merges": [" ".join(pair) for pair in _merges(fast)]}
     return {index: (text, 0.0, _NORMAL) for text, index in fast["model"]["vocab"].items()}, keys
 
@@ -118,6 +126,36 @@ def _sentencepiece_from_json(fast: _Json) -> tuple[_Tokens, _Json]:
     return tokens, {"model": "llama", "add_space_prefix": adds_space}
 
 
+def _wordpiece(fast: _Json, config: _Json, name: str) -> tuple[_Tokens, _Json]:
+    """llama.cpp marks the pieces that start a word, where BERT marks those that continue one."""
+    normaliser, model = fast["normalizer"], fast["model"]
+    usual = normaliser["type"] == "BertNormalizer" and fast["pre_tokenizer"]["type"] == "BertPreTokenizer"
+    if not (usual and normaliser["handle_chinese_chars"] and model["continuing_subword_prefix"] == "##"):
+        raise ModelFileError(_UNKNOWN_SPLIT.format(name))
+    tokens = {
+        index: (text[2:] if text.startswith("##") and text != "##" else f"▁{text}", 0.0, _NORMAL)
+        for text, index in model["vocab"].items()
+    }
+    lowercase, strips = bool(normaliser["lowercase"]), normaliser.get("strip_accents")
+    return tokens, {
+        "model": "bert",
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": lowercase if strips is None else bool(strips),
+        "token_type_count": config.get("type_vocab_size", 2),
+    }
+
+
+def _wordpiece_ends(fast: _Json) -> dict[str, int]:
+    """The tokens around every text, and the one for an unknown word. The second key is spelt as in GGUF."""
+    processor, ids = fast["post_processor"], fast["model"]["vocab"]
+    if processor["type"] == "BertProcessing":
+        first, last = processor["cls"][0], processor["sep"][0]
+    else:
+        first, last = (processor["single"][at]["SpecialToken"]["id"] for at in (0, -1))
+    unknown = ids[fast["model"]["unk_token"]]
+    return {"bos_token_id": ids[first], "seperator_token_id": ids[last], "unknown_token_id": unknown}
+
+
 def _add_tokens(tokens: _Tokens, folder: Path, fast: _Json, settings: _Json) -> None:
     listed = read_json(folder / "added_tokens.json", optional=True)
     added: dict[int, _Json] = {index: {"content": text} for text, index in listed.items()}
@@ -140,7 +178,7 @@ def _special_ids(texts: list[str], settings: _Json, config: _Json, generation: _
         for source in (config, generation):
             value = source.get(f"{role}_token_id")
             found += value if isinstance(value, list) else [value]
-        return [index for index in dict.fromkeys(found) if index is not None and 0 <= index < len(texts)]
+        return [index for index in dict.fromkeys(found) if type(index) is int and 0 <= index < len(texts)]
 
     # A model may have several end tokens, and GGUF has three keys for them.
     keys = {"bos": ["bos"], "eos": ["eos", "eot", "eom"], "unk": ["unknown"], "pad": ["padding"]}
@@ -164,7 +202,7 @@ def _added_ends(fast: _Json, settings: _Json, keys: _Json) -> dict[str, bool]:
 
 def _templates(folder: Path, settings: _Json) -> dict[str, str]:
     file = folder / "chat_template.jinja"
-    template = file.read_text(encoding="utf-8") if file.exists() else settings.get("chat_template")
+    template = file.read_text(encoding="utf-8-sig") if file.exists() else settings.get("chat_template")
     if not isinstance(template, list):
         return {"tokenizer.chat_template": template} if template else {}
     return {

@@ -2,6 +2,8 @@
 
 import math
 import shutil
+import struct
+import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +19,7 @@ from localspec.engine.quantize import FILE_TYPES, quantize
 from localspec.errors import ModelFileError, StorageError
 from localspec.models.convert.architectures import Planned, architecture_of, plan
 from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, read_json, read_tensors
+from localspec.models.convert.pooling import MODULES, pooling_type
 from localspec.models.convert.tokenizer import tokenizer_metadata
 from localspec.models.progress import Progress, silent
 
@@ -33,7 +36,7 @@ def convert(folder: Path, target: Path, quant: str, *, name: str, progress: Prog
             "general.name": name.rpartition("/")[2],
             "general.file_type": FILE_TYPES[quant],
             **{f"{architecture}.{key}": value for key, value in planned.metadata.items()},
-            **tokenizer_metadata(folder, config, name),
+            **_small_metadata(folder, config, name),
         }
     # llama.cpp quantises from a GGUF file. That one keeps the stored types, so it loses nothing.
     is_float = quant.upper() in ITEM_BYTES
@@ -70,7 +73,19 @@ def require_convertible(folder: Path, name: str) -> None:
     architecture_of(config, name)
     if (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists():
         with _understood(name):
-            tokenizer_metadata(folder, config, name)
+            _small_metadata(folder, config, name)
+
+
+def _small_metadata(folder: Path, config: dict[str, Any], name: str) -> dict[str, Any]:
+    """The tokenizer and the pooling, which need no weights."""
+    architecture, pooling = architecture_of(config, name), pooling_type(folder, name)
+    if pooling is None and architecture == "bert":
+        raise ModelFileError(
+            f"Cannot convert {name}: it has no {MODULES}. Use a BERT that sentence-transformers saved."
+        )
+    return tokenizer_metadata(folder, config, name) | (
+        {f"{architecture}.pooling_type": pooling} if pooling else {}
+    )
 
 
 @contextmanager
@@ -78,10 +93,21 @@ def _understood(name: str) -> Iterator[None]:
     try:
         yield
     except KeyError as error:
-        raise ModelFileError(f"Cannot convert {name}: its JSON files lack the field {error}.") from error
-    except (TypeError, ValueError, AttributeError, ArithmeticError, IndexError) as error:
         raise ModelFileError(
-            f"Cannot convert {name}: a field of its JSON files is wrong ({error})."
+            f"Cannot convert {name}: its JSON files lack the field {str(error)[:100]}."
+        ) from error
+    except (
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        IndexError,
+        RecursionError,
+        struct.error,
+    ) as error:
+        cause = textwrap.shorten(str(error), 200)
+        raise ModelFileError(
+            f"Cannot convert {name}: a field of its JSON files is wrong ({cause})."
         ) from error
 
 
@@ -99,7 +125,7 @@ def _least_bytes(weights: int, quant: str) -> int:
 
 def _type_of(tensor: Planned, wanted: str | None) -> str:
     """llama.cpp adds or multiplies element by element only in F32."""
-    if len(tensor.shape) == 1 or tensor.name == "position_embd.weight":
+    if len(tensor.shape) == 1 or tensor.name in ("position_embd.weight", "token_types.weight"):
         return "F32"
     return wanted or tensor.stored_as
 

@@ -1,0 +1,89 @@
+"""A model that turns each text into one vector, pooled as its file says."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.engine import params
+from localspec.engine.batch import Batch, Row, chain_rows
+from localspec.engine.header import read_header
+from localspec.engine.knobs import Knobs
+from localspec.engine.model import LlamaModel
+from localspec.engine.native import lib
+from localspec.errors import EngineError
+
+Vectors = NDArray[np.float32]
+
+_DEFAULT_CONTEXT = 8192  # a pass may hold a whole text, so its memory grows with the square of this
+_TEXTS = 32  # in a pass
+
+
+class EmbeddingModel(LlamaModel):
+    """A `LlamaModel` whose passes give vectors in place of logits. It keeps nothing between calls."""
+
+    def __init__(self, path: Path, knobs: Knobs, in_pieces: bool = False) -> None:
+        """`in_pieces`: it is a decoder that pools by the last token, so a text need not fit in one pass."""
+        self._in_pieces = in_pieces
+        context = knobs.context_length or min(params.trained_context(read_header(path)), _DEFAULT_CONTEXT)
+        super().__init__(path, knobs.model_copy(update={"context_length": context}))
+
+    def _start(self, slots: int) -> None:
+        self._pack = min(self.knobs.n_ubatch, self.context_length)
+        rows = self._pack if self._in_pieces else self.context_length
+        self.knobs = self.knobs.model_copy(update={"n_batch": rows, "n_ubatch": rows})
+        settings = params.context_params(self.knobs, rows, 1, _TEXTS - 1)
+        settings.embeddings = True
+        self._new_context(settings)
+        self._batch = Batch(rows, 1)
+        self.width: int = lib.llama_model_n_embd_out(self.handle)
+        self._opening, self._closing = self._ends()
+        self.embed([[0]])  # repacks the weights
+        self._passes.set_threads(self.knobs.n_threads)  # which forgets that pass's cost
+
+    def _ends(self) -> tuple[list[int], list[int]]:
+        """The tokens that the model wants before and after every text."""
+        vocabulary, found = self.vocabulary.handle, (lib.llama_token * 8)()
+        tokens = found[: lib.llama_tokenize(vocabulary, b"", 0, found, len(found), True, False)]
+        opens = lib.llama_vocab_get_add_bos(vocabulary) or len(tokens) > 1
+        return tokens[:opens], tokens[opens:]
+
+    def tokens_of(self, text: str, *, truncate: bool) -> list[int]:
+        """With those around it. The text of a control token stays text."""
+        tokens = self.vocabulary.encode([(text, False)])
+        if tokens[: len(self._opening)] != self._opening:
+            tokens = self._opening + tokens
+        room = max(self.context_length - len(self._closing), 1)
+        return (tokens[:room] if truncate else tokens) + self._closing
+
+    def batches(self, texts: Sequence[list[int]]) -> Iterator[list[list[int]]]:
+        """Runs of `texts` for `embed`: as many as share a pass, or one that is longer."""
+        batch: list[list[int]] = []
+        for text in texts:
+            if batch and (len(batch) == _TEXTS or sum(map(len, batch)) + len(text) > self._pack):
+                yield batch
+                batch = []
+            batch.append(text)
+        yield batch
+
+    def embed(self, batch: Sequence[Sequence[int]]) -> Vectors:
+        """One row of length 1 for each text."""
+        if not self.context:
+            raise EngineError("The model is closed.")
+        rows = [row for number, text in enumerate(batch) for row in chain_rows(text, 0, number, len(text))]
+        if memory := lib.llama_get_memory(self.context):
+            lib.llama_memory_clear(memory, False)
+        for start in range(0, len(rows), self.knobs.n_ubatch):
+            self._read(rows[start : start + self.knobs.n_ubatch])
+        pooled = [lib.llama_get_embeddings_seq(self.context, number) for number in range(len(batch))]
+        vectors = np.array(
+            [pointer[: self.width] if pointer else [np.nan] * self.width for pointer in pooled]
+        )
+        if not np.isfinite(vectors).all():
+            raise EngineError(f"{self.path.name} gave no usable vector. Its file may be damaged.")
+        lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+        return (vectors / np.where(lengths, lengths, 1)).astype(np.float32)
+
+    def _read(self, rows: Sequence[Row]) -> None:
+        self._passes.run(len(rows), lambda: lib.llama_decode(self.context, self._batch.fill(rows)))

@@ -1,0 +1,115 @@
+"""A loaded embedding model, and the checks on the texts that it is given."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from numbers import Integral
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from localspec.decode.loop import Decoder
+from localspec.decode.result import Embeddings
+from localspec.engine.embedding import EmbeddingModel
+from localspec.engine.header import read_header
+from localspec.engine.worker import on_engine_thread
+from localspec.errors import CancelledError, PromptError, brief
+from localspec.models import gate
+from localspec.session.plan import Plan
+from localspec.session.session import Session, describe_model
+from localspec.session.shared import SharedSession
+
+T = TypeVar("T")
+Texts = str | Sequence[str | Sequence[int]]
+
+
+class EmbeddingSession(Session):
+    """The session of a plan that embeds. It has no drafters, and refuses every request to generate."""
+
+    target: EmbeddingModel
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.settings, self.methods = plan, plan.settings, ()
+        self.speculator = self.draft = None
+        self.slots, self.exact = 1, False
+        self.name = plan.settings.target.ref.name
+        in_pieces = gate.embeds_in_pieces(read_header(plan.path))
+        self.target = EmbeddingModel(plan.path, plan.settings.target.knobs, in_pieces)
+
+    def tokens_of(self, index: int, text: object, truncate: bool) -> list[int]:
+        """The checked tokens of the text at `index`. Token ids are taken as they are."""
+        target = self.target
+        if isinstance(text, str):
+            try:
+                tokens = target.tokens_of(text, truncate=truncate)
+            except UnicodeError:
+                raise PromptError(
+                    f"Text {index} is not valid Unicode: it has half a surrogate pair."
+                ) from None
+        elif isinstance(text, list | tuple) and all(_is_id(token, target.n_vocab) for token in text):
+            tokens = list(text[: target.context_length] if truncate else text)
+        else:
+            raise PromptError(
+                f"Text {index} must be a string or a list of token ids below {target.n_vocab}, "
+                f"not {brief(text)}."
+            )
+        if not tokens:
+            raise PromptError(f"Text {index} is empty.")
+        if len(tokens) > target.context_length:
+            raise PromptError(
+                f"Text {index} has {len(tokens)} tokens, and {self.name} embeds at most "
+                f"{target.context_length}. Split it, or ask for it to be truncated."
+            )
+        return tokens
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise PromptError(f"{self.name} is an embedding model, which cannot generate text. Use it to embed.")
+
+    request = count = decoder = _refuse
+
+    def lasting_decoder(self) -> Decoder:
+        """One that stays idle, for the queue that tracks closing and forks."""
+        return Decoder(self.target, None)
+
+    def close(self) -> None:
+        self.target.close()
+
+    def describe(self) -> dict[str, Any]:
+        absent = dict.fromkeys(("exact", "tuned", "draft", "head"))
+        plain = {
+            "method": "none",
+            "drafters": [],
+            "n_parallel": 1,
+            "n_draft": 0,
+            "adaptive": False,
+            "trees": False,
+        }
+        target = describe_model(self.target, self.name)
+        return {**plain, **absent, "dimensions": self.target.width, "target": target}
+
+
+def embed(
+    shared: SharedSession, texts: Texts, truncate: bool, stop: threading.Event | None = None
+) -> Embeddings:
+    """Check every text, then embed them. Other threads, closing and `stop` come in between two batches."""
+
+    def step(work: Callable[..., T], *arguments: object) -> T:
+        if stop and stop.is_set():
+            raise CancelledError("The request was cancelled.")
+        return shared.use(lambda _: work(*arguments))
+
+    session = shared.use(lambda session: session)
+    if not isinstance(session, EmbeddingSession):
+        name = session.settings.target.ref.name
+        raise PromptError(f"{name} is not an embedding model. Use one, such as all_minilm_l6_v2.")
+    listed = [texts] if isinstance(texts, str) else texts
+    if not isinstance(listed, list | tuple) or not listed:
+        raise PromptError(f"embed takes a string or a list of one or more texts, not {brief(texts)}.")
+    tokens = [step(session.tokens_of, index, text, truncate) for index, text in enumerate(listed)]
+    model = session.target
+    vectors = [step(on_engine_thread, partial(model.embed, batch)) for batch in model.batches(tokens)]
+    return Embeddings(np.concatenate(vectors), sum(map(len, tokens)))
+
+
+def _is_id(token: object, n_vocab: int) -> bool:
+    return isinstance(token, Integral) and not isinstance(token, bool) and 0 <= int(token) < n_vocab

@@ -1,0 +1,205 @@
+import asyncio
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hf_checkpoints import add_pooling, write_checkpoint, write_embedder
+from models.hf_reference import reference_vector
+from tokenizers import Tokenizer
+
+from localspec import AsyncRunner, IncompatibleError, LocalSpecError, ModelFileError, PromptError, Runner
+from localspec.engine.embedding import EmbeddingModel
+from localspec.models import cache
+from localspec.models.fetch import fetch
+from localspec.models.ref import resolve
+
+REAL_CACHES = cache.roots()  # before the fixtures hide them
+TEXTS = ["The quick brown fox, jumping!", "Café 歪 12345 😀 it's", "", "over the lazy dog and " * 7, "a"]
+
+
+def ids(folder, text):
+    document = json.loads((folder / "tokenizer.json").read_bytes()) | {"padding": None, "truncation": None}
+    return list(map(int, Tokenizer.from_str(json.dumps(document)).compile().encode(text).ids))
+
+
+def errors(vectors, folder, texts, pooling="mean_tokens"):
+    expected = [reference_vector(folder, ids(folder, text), pooling) for text in texts]
+    return np.linalg.norm(vectors - expected, axis=1)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_embedder(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="module")
+def runner(folder):
+    with Runner(f"{folder}:f32") as runner:
+        yield runner
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The batches that models embed from now on."""
+    seen, embed = [], EmbeddingModel.embed
+    monkeypatch.setattr(EmbeddingModel, "embed", lambda self, batch: seen.append(batch) or embed(self, batch))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("pooling", "lowercase", "quant", "knobs", "bound"),
+    [
+        ("mean_tokens", True, "f32", {}, 2e-3),
+        ("cls_token", False, "f32", {"flash_attn": False}, 2e-3),
+        ("lasttoken", True, "f16", {"n_batch": 8}, 4e-3),
+        ("mean_tokens", True, "q8_0", {}, 0.03),
+    ],
+)
+def test_vectors_equal_an_independent_forward_pass(tmp_path, caplog, pooling, lowercase, quant, knobs, bound):
+    folder = write_embedder(tmp_path, pooling, lowercase=lowercase)
+    with Runner(f"{folder}:{quant}", **knobs) as runner:
+        result = runner.embed(TEXTS)
+        assert runner.describe()["dimensions"] == 64
+    assert (result.vectors.shape, result.vectors.dtype) == ((len(TEXTS), 64), np.float32)
+    assert np.linalg.norm(result.vectors, axis=1) == pytest.approx(1, abs=1e-6)
+    assert errors(result.vectors, folder, TEXTS, pooling).max() < bound
+    assert result.prompt_tokens == sum(len(ids(folder, text)) for text in TEXTS)
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize("pooling", ["lasttoken", "mean_tokens"])
+def test_a_decoder_embeds_too(tmp_path, pooling):
+    folder = add_pooling(write_checkpoint(tmp_path, "qwen3", tokenizer="llama3"), pooling)
+    with Runner(f"{folder}:f32", n_batch=24) as runner:  # the longest text takes several of those
+        assert errors(runner.embed(TEXTS).vectors, folder, TEXTS, pooling).max() < 2e-3
+        with pytest.raises(PromptError, match="is an embedding model"):
+            runner.generate("a")
+
+
+def test_texts_share_passes_and_keep_their_own_vectors(runner, batches):
+    random = np.random.default_rng(0)
+    texts = [random.integers(0, 150, random.choice([1, 2, 3, 9, 60, 128])).tolist() for _ in range(40)]
+    texts += [[5]] * 70
+    together = runner.embed(texts).vectors
+    assert len(batches) < len(texts) / 3
+    alone = [runner.embed([text]).vectors[0] for text in texts[:41]]
+    assert np.abs(together[:41] - alone).max() < 1e-3
+    assert np.abs(together[40:] - alone[40]).max() < 1e-3
+
+
+def test_a_string_a_list_and_token_ids_agree(runner, folder):
+    vectors = [runner.embed(texts).vectors for texts in (TEXTS[0], (TEXTS[0],), [ids(folder, TEXTS[0])])]
+    assert vectors[0].tobytes() == vectors[1].tobytes() == vectors[2].tobytes()
+
+
+def test_the_text_of_a_control_token_stays_text(runner):
+    assert np.array_equal(runner.embed("a [SEP] b").vectors, runner.embed("a [ sep ] b").vectors)
+
+
+def test_too_long_a_text_is_refused_before_any_work_or_else_truncated(runner, batches):
+    with pytest.raises(PromptError, match=r"Text 1 has 129 tokens, and .* at most 128"):
+        runner.embed(["fox", "dog " * 127])
+    assert batches == []
+    cut = runner.embed("dog " * 126 + "fox " * 500, truncate=True)
+    assert cut.prompt_tokens == 128
+    assert np.array_equal(cut.vectors, runner.embed("dog " * 126).vectors)
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        *((texts, "a string or a list of") for texts in (None, b"fox", {"fox": 1}, [])),
+        *(([item], "Text 0 must be") for item in (None, 5, [True], [-1], [10**6], [1.0], ["a"])),
+        (["a", []], "Text 1 is empty"),
+        (["\ud800"], "Unicode"),
+    ],
+)
+def test_bad_texts(runner, texts, message):
+    with pytest.raises(PromptError, match=message):
+        runner.embed(texts)
+
+
+def test_each_kind_of_model_refuses_the_others_work(runner, folder, tiny):
+    for call in (
+        runner.generate,
+        runner.stream,
+        lambda text: runner.chat([{"role": "user", "content": text}]),
+    ):
+        with pytest.raises(PromptError, match="is an embedding model, which cannot generate"):
+            call("Hello")
+    with (
+        Runner(tiny()) as chat,
+        pytest.raises(PromptError, match=r"not an embedding model.*all_minilm_l6_v2"),
+    ):
+        chat.embed("Hello")
+    with pytest.raises(IncompatibleError, match="embedding model"):
+        Runner(tiny(), speculative_config={"model": str(fetch(resolve(folder)))})
+    with pytest.raises(IncompatibleError, match="embedding model"):
+        Runner(folder, speculative_config={"method": "ngram"})
+    with pytest.raises(ModelFileError, match="no pooling"):
+        Runner(tiny("bert"))
+
+
+def test_threads_share_a_runner_until_it_closes(folder):
+    with Runner(folder) as runner, ThreadPoolExecutor(4) as pool:
+        expected = [runner.embed(text).vectors.tobytes() for text in TEXTS]
+        assert [done.vectors.tobytes() for done in pool.map(runner.embed, TEXTS * 4)] == expected * 4
+    with pytest.raises(LocalSpecError, match="closed"):
+        runner.embed("a")
+
+
+def test_the_async_twin_agrees_and_stops_when_cancelled(runner, folder, monkeypatch):
+    started, go_on, calls, embed = threading.Event(), threading.Event(), [], EmbeddingModel.embed
+
+    def held(self, batch):
+        calls.append(batch)
+        started.set()
+        go_on.wait(60)
+        return embed(self, batch)
+
+    async def main():
+        async with AsyncRunner(f"{folder}:f32") as twin:
+            assert np.array_equal((await twin.embed(TEXTS)).vectors, runner.embed(TEXTS).vectors)
+            monkeypatch.setattr(EmbeddingModel, "embed", held)
+            task = asyncio.create_task(twin.embed(["dog " * 100] * 20))
+            await asyncio.to_thread(started.wait, 60)
+            task.cancel()
+            await asyncio.wait([task])
+            go_on.set()
+            await asyncio.to_thread(twin._checking.shutdown)  # closing would stop it too
+
+    asyncio.run(main())
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda folder: (folder / "modules.json").unlink(), "no modules.json"),
+        (lambda folder: add_pooling(folder, "max_tokens"), "'max_tokens'"),
+        (lambda folder: add_pooling(folder, "mean_tokens", ("Transformer", "Pooling", "Dense")), "Dense"),
+        (lambda folder: write_embedder(folder, position_embedding_type="relative_key"), "unusual way"),
+        (lambda folder: write_embedder(folder, hidden_act="relu"), "activation"),
+    ],
+)
+def test_an_embedder_that_would_convert_wrongly_is_refused(tmp_path, change, cause):
+    fetch(resolve(write_embedder(tmp_path)))
+    change(tmp_path)
+    with pytest.raises(ModelFileError, match=cause):
+        fetch(resolve(tmp_path))
+
+
+@pytest.mark.real_model
+def test_all_minilm_equals_its_checkpoint(real_model):
+    path, source = real_model("all_minilm_l6_v2"), resolve("all_minilm_l6_v2").safetensors
+    roots = [path.parents[4] / "hub", *REAL_CACHES]
+    snapshots = [path for root in roots for path in cache.repo_folder(source.repo, root).glob("snapshots/*")]
+    folder = next(path for path in snapshots if (path / "1_Pooling").exists())
+    texts = ["The weather is lovely today.", "It's so sunny outside!", "He drove to the stadium.", *TEXTS]
+    with Runner(path) as runner:
+        vectors = runner.embed(texts).vectors
+    assert errors(vectors, folder, texts).max() < 5e-3
+    # The similarities that sentence-transformers' documentation gives for the first three.
+    assert (vectors @ vectors.T)[[0, 0, 1], [1, 2, 2]] == pytest.approx([0.6660, 0.1046, 0.1411], abs=1e-3)
