@@ -1,6 +1,7 @@
-"""Sends mixed requests, hang-ups and bad bodies to a server of its own, from several clients at once.
+"""Sends requests, hang-ups and bad bodies through every API of a server of its own, from several clients.
 
 Every completed answer is then compared with a plain server's, which runs it alone and without a prompt cache.
+/infill needs a model with its tokens, and /v1/embeddings needs --embedder.
 Other flags, such as --threads, go to both servers. Exits with 1 if anything is wrong.
 """
 
@@ -14,8 +15,9 @@ import tempfile
 import time
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ Json = dict[str, Any]
 
 KINDS = {
     **{"chat": 20, "stream": 20, "legacy": 8, "constrained": 12, "tools": 6, "choices": 4, "prediction": 4},
+    **{"responses": 14, "messages": 14, "infill": 4, "tokens": 4, "embeddings": 4},
     **{"hang-up, streaming": 6, "hang-up, waiting": 6, "hang-up, sending": 2, "bad body": 12},
 }
 TOPICS = (
@@ -58,6 +61,14 @@ BAD_BODIES = (
     ),
     json.dumps({"messages": [{"role": "user", "content": "word " * 20_000}]}).encode(),
 )
+PATHS = {
+    "chat": "/v1/chat/completions",
+    "legacy": "/v1/completions",
+    "responses": "/v1/responses",
+    "messages": "/v1/messages",
+    "infill": "/infill",
+    "embeddings": "/v1/embeddings",
+}
 FLAT = 1.05  # the most that the last quarter's memory may be, over the second's
 
 
@@ -70,7 +81,17 @@ def make_body(kind: str, draw: random.Random) -> Json:
     )
     if kind == "legacy":
         return body | {"prompt": text, "logprobs": draw.choice((None, 2))}
+    if kind == "infill":
+        return body | {"input_prefix": text, "input_suffix": draw.choice(TOPICS)}
+    if kind == "embeddings":
+        return {"model": "embedder", "input": [text[:40]] * draw.randint(1, 3)}
+    if kind == "responses":
+        tool = {"type": "function", "name": "forecast", "parameters": CITY}
+        return body | {"input": text} | draw.choice(({}, {"tools": [tool], "tool_choice": "required"}))
     body["messages"] = [{"role": "user", "content": text}]
+    if kind == "messages":
+        tool = {"name": "forecast", "input_schema": CITY}
+        return body | draw.choice(({}, {"tools": [tool], "tool_choice": {"type": "any"}}))
     if kind == "constrained":  # most are new to the server, so that a cache of grammars cannot grow unseen
         limit = draw.randint(1, 500)
         schema = {"type": "array", "items": {"type": "integer", "maximum": limit}}
@@ -80,14 +101,48 @@ def make_body(kind: str, draw: random.Random) -> Json:
         return body | {"tools": TOOLS, "tool_choice": draw.choice(("auto", "required")), "max_tokens": 60}
     if kind == "prediction":
         return body | {"prediction": {"type": "content", "content": text * 2}}
-    if kind.startswith("hang-up"):
-        return body | {"max_tokens": 4000, "stop": None, "regex": "[a-z ]{9000}"}
     return body | (
         {"n": draw.randint(2, 3)} if kind == "choices" else {"top_logprobs": draw.choice((None, 2))}
     )
 
 
-def ask(client: openai.OpenAI, body: Json, stream: bool) -> list[Json]:
+def post(server: Running, path: str, body: Json) -> list[Json]:
+    """The response, or the events of its stream."""
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=3600)) as connection:
+        connection.request("POST", path, json.dumps(body))
+        response = connection.getresponse()
+        text = response.read().decode()
+    if response.status != 200:
+        raise http.client.HTTPException(f"status {response.status}: {text}")
+    lines = [line[6:] for line in text.split("\n") if line.startswith("data: ")] or [text]
+    return list(map(json.loads, lines))
+
+
+def ask(server: Running, kind: str, body: Json, stream: bool) -> object:
+    """What must not depend on speculation, company or streaming."""
+    if kind == "tokens":
+        [split] = post(server, "/tokenize", {"content": body["messages"][0]["content"]})
+        return (
+            split,
+            post(server, "/detokenize", split),
+            post(server, "/v1/messages/count_tokens", {"messages": body["messages"]}),
+        )
+    if kind == "embeddings":
+        return post(server, PATHS[kind], body)
+    if kind not in ("responses", "messages", "infill"):
+        return complete(server.client, body, stream)
+    events = post(server, PATHS[kind], body | {"stream": stream})
+    last = events[-2] if stream and kind == "messages" else events[-1].get("response", events[-1])
+    tokens = (
+        [token for event in events for token in event["tokens"]] if kind == "infill" else last["token_ids"]
+    )
+    if kind == "responses":  # and a second turn, from the store
+        [after] = post(server, PATHS[kind], body | {"previous_response_id": last["id"], "max_tokens": 2})
+        tokens += after["token_ids"]
+    return tokens, last["logits_digest"]
+
+
+def complete(client: openai.OpenAI, body: Json, stream: bool) -> list[Json]:
     """For each choice, everything that must not depend on speculation, company or streaming."""
     if "prompt" in body:
         answer = client.completions.create(model="default", prompt=body["prompt"], extra_body=body)
@@ -107,15 +162,17 @@ def ask(client: openai.OpenAI, body: Json, stream: bool) -> list[Json]:
     return said
 
 
-def misbehave(server: Running, kind: str, body: Json, draw: random.Random) -> str | None:
+def misbehave(server: Running, kind: str, api: str, draw: random.Random) -> str | None:
     """What was wrong with the server's reaction, if anything."""
     with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=3600)) as connection:
         stream = kind == "hang-up, streaming" or draw.random() < 0.5
-        data = (
-            draw.choice(BAD_BODIES) if kind == "bad body" else json.dumps(body | {"stream": stream}).encode()
-        )
+        body = make_body(api, draw)
+        if api != "embeddings":
+            body |= {"max_tokens": 4000, "stop": None, "regex": "[a-z ]{9000}", "stream": stream}
+            body = {name: value for name, value in body.items() if not name.startswith("tool")}
+        data = draw.choice(BAD_BODIES) if kind == "bad body" else json.dumps(body).encode()
         length = len(data) + 100 * (kind == "hang-up, sending")
-        connection.request("POST", "/v1/chat/completions", data, {"Content-Length": str(length)})
+        connection.request("POST", PATHS[api], data, {"Content-Length": str(length)})
         if kind == "bad body":
             response = connection.getresponse()
             if response.status not in (400, 404, 413) or "message" not in json.load(response)["error"]:
@@ -152,10 +209,27 @@ def report_memory(samples: list[float]) -> bool:
     return late <= FLAT * early
 
 
+@contextmanager
+def tiers(options: argparse.Namespace, inference: Json) -> Iterator[Path]:
+    """A config file with the models."""
+    named = {"lead": options.model, "embedder": options.embedder}
+    models = {
+        tier: str(Path(name).absolute()) if Path(name).exists() else name
+        for tier, name in named.items()
+        if name
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        (config := Path(folder, "soak.yaml")).write_text(
+            json.dumps({"models": {"default": "lead", **models}, "inference": inference})
+        )
+        yield config
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("-m", "--model", default="smollm2_135m")
     parser.add_argument("-d", "--draft", help="for the server under test")
+    parser.add_argument("--embedder", help="an embedding model to serve beside it")
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--clients", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
@@ -163,26 +237,35 @@ def main() -> None:
     warnings.filterwarnings("ignore", "deprecated")  # the client, of /v1/completions
     if min(options.requests, options.clients) < 1:
         parser.error("--requests and --clients must be at least 1")
-    kinds = random.Random(options.seed).choices(list(KINDS), list(KINDS.values()), k=options.requests)
-    answers: list[tuple[int, Json, list[Json]]] = []
+    answers: list[tuple[int, Json, object]] = []
     faults: list[str] = []
     resident: list[float] = []
 
     def one(number: int) -> None:
         kind, draw = kinds[number], random.Random(f"{options.seed} {number}")
-        body = make_body(kind, draw)
         try:
             if kind.startswith(("hang-up", "bad")):
-                if fault := misbehave(server, kind, body, draw):
+                if fault := misbehave(server, kind, draw.choice(apis), draw):
                     faults.append(f"request {number} ({kind}): {fault}")
             else:
                 stream = kind == "stream" or (kind != "chat" and draw.random() < 0.5)
-                answers.append((number, body, ask(server.client, body, stream)))
+                body = make_body(kind, draw)
+                answers.append((number, body, ask(server, kind, body, stream)))
             resident.append(process.memory_info().rss / 1e6)
         except (OSError, http.client.HTTPException, openai.OpenAIError, psutil.Error) as error:
             faults.append(f"request {number} ({kind}): {error!r}")
 
-    with serving("-m", options.model, *["-d", options.draft] * bool(options.draft), *flags) as server:
+    draft = ["-d", options.draft] if options.draft else ["--method", "auto"]
+    with tiers(options, {}) as config, serving("-c", config, *draft, *flags) as server:
+        lacking = {"embeddings"} if not options.embedder else set()
+        try:
+            post(server, "/infill", make_body("infill", random.Random(0)))
+        except http.client.HTTPException:
+            lacking.add("infill")
+        print(f"Left out: {', '.join(sorted(lacking)) or 'nothing'}.")
+        apis = [api for api in PATHS if api not in lacking]
+        weights = [weight * (kind not in lacking) for kind, weight in KINDS.items()]
+        kinds = random.Random(options.seed).choices(list(KINDS), weights, k=options.requests)
         process, started = psutil.Process(server.process.pid), time.monotonic()
         with ThreadPoolExecutor(options.clients) as clients:
             list(clients.map(one, range(options.requests)))
@@ -199,12 +282,12 @@ def main() -> None:
     if resident and not report_memory(resident):
         faults.append("memory grew")
 
-    with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "solo.yaml")).write_text("inference: {prompt_cache: {enabled: false}}")
-        with serving(
-            "-c", config, "-m", options.model, *flags, "--method", "none", "--n-parallel", 1
-        ) as plain:
-            wrong = [number for number, body, said in answers if ask(plain.client, body, False) != said]
+    solo = ["--method", "none", "--n-parallel", 1]
+    with (
+        tiers(options, {"prompt_cache": {"enabled": False}}) as config,
+        serving("-c", config, *flags, *solo) as plain,
+    ):
+        wrong = [number for number, body, said in answers if ask(plain, kinds[number], body, False) != said]
     print(f"{len(answers) - len(wrong)} of {len(answers)} completed answers equal their solo plain run.")
     faults += [f"request {number} ({kinds[number]}): differs from its solo run" for number in wrong]
     print("\n".join(faults[:20]) or "No faults.")

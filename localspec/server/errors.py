@@ -10,6 +10,7 @@ from localspec.errors import ContextFullError, InputError, LocalSpecError
 
 log = logging.getLogger("localspec")
 
+NO_THREADS = "thread_unsupported_request"
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {
     404: "not_found_error",
@@ -40,7 +41,8 @@ class ApiError(Exception):
 
     def anthropic_body(self) -> dict[str, Any]:
         kind = (_TYPES | _ANTHROPIC_TYPES).get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": str(self), **details}}
 
 
 class _ContextFull(ApiError):
@@ -57,7 +59,7 @@ class _ContextFull(ApiError):
         self._anthropic = f"prompt is too long: {tokens} tokens > {error.limit - 1} maximum. {fix}"
 
     def anthropic_body(self) -> dict[str, Any]:
-        return ApiError(self.status, self._anthropic).anthropic_body()
+        return ApiError(self.status, self._anthropic, code=self.code).anthropic_body()
 
 
 @lru_cache(256)

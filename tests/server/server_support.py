@@ -8,8 +8,10 @@ from contextlib import closing, contextmanager
 from functools import cached_property
 
 import anthropic
+import gguf
 import openai
-from tiny import EOS, FIRST_BYTE
+import pytest
+from tiny import EOS, FIRST_BYTE, N_VOCAB, write_model
 
 from localspec.config.build import from_keywords
 from localspec.server.listen import Server
@@ -20,6 +22,7 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello world"}]
 ENDLESS = {"max_tokens": 4000, "logit_bias": {"1": -100, "3": -100}}  # the tiny models' end tokens
 PATIENCE = 60
+MARKS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
 THINKING = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.reasoning_content | default('') }}"
     "{{ m.content + '<|im_end|>\\n' }}{% endfor %}"
@@ -32,12 +35,22 @@ def settings(path, speculative=None, **knobs):
     return from_keywords(path, speculative or {"method": "none"}, {"n_threads": 1, "n_parallel": 4, **knobs})
 
 
+def write_coder(path, **options):
+    """A tiny model whose last tokens are `MARKS`."""
+    writer, control = gguf.GGUFWriter, [gguf.TokenType.CONTROL] * len(MARKS)
+    add_tokens, add_types = writer.add_token_list, writer.add_token_types
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writer, "add_token_list", lambda w, tokens: add_tokens(w, tokens[:N_VOCAB] + MARKS))
+        patch.setattr(writer, "add_token_types", lambda w, kinds: add_types(w, kinds[:N_VOCAB] + control))
+        return write_model(path, pad_vocab=len(MARKS), **options)
+
+
 def forced(draft):
     return {"method": "draft_model", "model": str(draft), "num_speculative_tokens": 8, "adaptive": False}
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+def wait_until(condition, patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.005)

@@ -291,6 +291,39 @@ def test_what_coding_agents_add_changes_no_token_and_is_logged_once(site, notice
     assert site.refusal(RESPONSES, {"model": "gpt-oss-20b", "input": "Hi"})[0] == 404
 
 
+def test_anthropics_tool_runner_goes_on_without_a_thread(site, monkeypatch):
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        monkeypatch.undo()
+        dictate(monkeypatch, f"Rain in {city}")
+        return "Rain"
+
+    dictate(monkeypatch, calls("weather", CITIES[0]))
+    runner = site.anthropic.beta.messages.tool_runner(
+        model="plain", max_tokens=200, messages=HELLO, tools=[weather]
+    )
+    assert runner.until_done().content[0].text == "Rain in Oslo"
+
+
+def test_a_conversation_may_add_and_remove_tools(site):
+    def digest(tools, *changes):
+        blocks = [{"type": f"tool_{change}", "tool": tool} for change, tool in changes]
+        messages = [*HELLO, {"role": "system", "content": blocks}] if blocks else HELLO
+        return site.post(MESSAGES, {"messages": messages, "tools": tools, "max_tokens": 1})["logits_digest"]
+
+    [tool] = tools = TOOLS[MESSAGES]
+    added, named = (
+        {"type": "tool_definition", "definition": tool},
+        {"type": "tool_reference", "name": "weather"},
+    )
+    assert (
+        digest([], ("addition", added))
+        == digest(tools, ("removal", named), ("addition", named))
+        == digest(tools)
+    )
+    assert digest(tools, ("removal", named)) == digest([]) != digest(tools)
+
+
 def test_an_image_from_a_tool_does_not_block_the_conversation(site):
     def count(content, **flags):
         call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}

@@ -1,15 +1,12 @@
 """Fill-in-the-middle, the tokenizer's routes, and token ids as a prompt."""
 
-import gguf
 import pytest
-import tiny as tiny_models
 from hypothesis import given
 from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
-from server_support import LEGACY, dictate, events_of, serving, settings
+from server_support import LEGACY, MARKS, dictate, events_of, serving, settings, write_coder
 from tiny import BOS, EOS, N_VOCAB
 
-MARKS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
 PREFIX, SUFFIX, MIDDLE, REPOSITORY, FILE = range(N_VOCAB, N_VOCAB + len(MARKS))
 ASKED = {"seed": 1, "max_tokens": 8}
 GAP = {"input_prefix": "a <|fim_middle|>", "input_suffix": " the end", **ASKED}
@@ -17,14 +14,9 @@ GAP = {"input_prefix": "a <|fim_middle|>", "input_suffix": " the end", **ASKED}
 
 @pytest.fixture(scope="module")
 def site(tiny, tmp_path_factory):
-    writer = gguf.GGUFWriter
-    add_tokens, add_types = writer.add_token_list, writer.add_token_types
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "add_token_list", lambda w, tokens: add_tokens(w, tokens[:N_VOCAB] + MARKS))
-        control = [gguf.TokenType.CONTROL] * len(MARKS)
-        patch.setattr(writer, "add_token_types", lambda w, kinds: add_types(w, kinds[:N_VOCAB] + control))
-        path = tmp_path_factory.mktemp("coder") / "coder.gguf"
-        tiny_models.write_model(path, quant="q8_0", pad_vocab=len(MARKS), add_bos=True, context=256)
+    path = write_coder(
+        tmp_path_factory.mktemp("coder") / "coder.gguf", quant="q8_0", add_bos=True, context=256
+    )
     with serving({"coder": settings(path), "plain": settings(tiny(quant="q8_0"))}) as running:
         yield running
 

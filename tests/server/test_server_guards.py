@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 
+import anthropic
 import openai
 import pytest
 from hypothesis import given
@@ -35,6 +36,16 @@ def test_the_key_guards_everything_but_health(site):
         for header in ("", "sesame", "Basic sesame", "Bearer sésame", "Bearer sesame1"):
             status, error = site.refusal(path, headers={"Authorization": header})
             assert (status, error["code"]) == (401, "invalid_api_key")
+
+
+def test_anthropics_client_sends_the_key_its_own_way(site):
+    assert site.anthropic.messages.count_tokens(model="plain", messages=HELLO).input_tokens
+    with pytest.raises(anthropic.AuthenticationError) as caught:
+        Site(site.url, "sesam").anthropic.messages.count_tokens(model="plain", messages=HELLO)
+    assert (caught.value.body["type"], caught.value.body["error"]["type"]) == (
+        "error",
+        "authentication_error",
+    )
 
 
 def test_foreign_hosts_are_refused(site):
@@ -78,6 +89,7 @@ def test_a_large_body_is_refused_before_it_has_all_come(site):
         (b'{"a": "\xff"}', "UTF-8"),
         (b'{"temperature": NaN}', "NaN"),
         (b'{"seed": ' + b"9" * 5000 + b"}", "digits"),
+        (b'{"metadata": 1e999}', "too large"),
         (b"[" * 500_000, "nested"),
         (b'{"a":' * 65 + b"1" + b"}" * 65, "nested"),
         (b'{"a": [' + b"0," * 200_000 + b"0]}", "values"),

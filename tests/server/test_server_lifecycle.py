@@ -6,16 +6,33 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import openai
 import pytest
-from server_support import CHAT, ENDLESS, HELLO, Site, Turnstile, outcome, serving, settings, wait_until
+from mock_hub import hub, private_hub_cache  # noqa: F401
+from server_support import (
+    CHAT,
+    ENDLESS,
+    HELLO,
+    LEGACY,
+    PATIENCE,
+    Site,
+    Turnstile,
+    outcome,
+    serving,
+    settings,
+    wait_until,
+)
 from typer.testing import CliRunner
 
 from localspec.cli.app import build_app
+from localspec.decode.prepare import RequestMaker
 from localspec.decode.request import Request
 from localspec.errors import EngineError
+from localspec.models.fetch import fetch
+from localspec.models.ref import resolve
 from localspec.server import pool
 from localspec.session.plan import Plan
 
@@ -192,3 +209,58 @@ def test_the_command_serves_tiers_and_ends_cleanly_on_sigterm(tiny, tmp_path):
             ]
         finally:
             process.kill()
+
+
+def test_with_no_arguments_it_serves_what_is_stored_and_requests_download_nothing(hub, tiny):  # noqa: F811
+    source = resolve("qwen3_8b").gguf  # its recommended draft is on the hub, but not stored
+    hub.add(source.repo, {source.file: tiny(quant="q8_0")})
+    draft = resolve("qwen3_0_6b").gguf
+    hub.add(draft.repo, {draft.file: tiny(quant="q8_0", noise=0.05)})
+    hub.add("org/m", {"m-Q8_0.gguf": tiny(quant="q8_0")})
+    paths = [fetch(resolve(name)) for name in ("qwen3_8b", "org/m")]
+    command = [sys.executable, "-m", "localspec", "serve", "--port", "0", "--threads", "1"]
+    environment = os.environ | {"HF_ENDPOINT": hub.url}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            lines = []
+            while not lines or lines[-1].startswith("notice"):
+                lines.append(process.stderr.readline())
+            assert "The default model, smollm2_1_7b, is not loaded" in "".join(lines)
+            site, asked = Site(lines[-1].split()[-1].removesuffix("/v1")), len(hub.requests)
+            assert [model.id for model in site.client.models.list()] == [
+                "smollm2_1_7b",
+                "qwen3_8b",
+                "org/m:q8_0",
+            ]
+            assert site.chat("qwen3_8b").model == "qwen3_8b"
+            paths[1].unlink()
+            for name, status in (
+                (str(paths[0]), 404),
+                ("qwen3_0_6b", 404),
+                ("default", 500),
+                ("org/m:q8_0", 500),
+            ):
+                assert site.refusal(CHAT, {**LONG, "model": name})[0] == status
+            assert len(hub.requests) == asked
+        finally:
+            process.kill()
+
+
+def test_a_conversation_that_is_slow_to_prepare_holds_up_no_other(tiny, monkeypatch):
+    make, entered, done = RequestMaker.make, threading.Event(), threading.Event()
+
+    def slow_for_chats(maker, prompt, options):
+        if not isinstance(prompt, str):
+            entered.set()
+            assert done.wait(PATIENCE / 2)
+        return make(maker, prompt, options)
+
+    monkeypatch.setattr(RequestMaker, "make", slow_for_chats)
+    with (
+        serving({"plain": settings(tiny(quant="q8_0"))}) as site,
+        closing(site.send(CHAT, {**LONG, "max_tokens": 1})) as slow,
+    ):
+        assert entered.wait(PATIENCE)
+        site.post(LEGACY, {"prompt": "Hello", "max_tokens": 1})
+        done.set()
+        assert slow.getresponse().status == 200

@@ -16,19 +16,20 @@ from localspec.server.apis.base import (
 from localspec.server.apis.messages_reply import MessageReply
 from localspec.server.body import Json
 from localspec.server.call import Call
-from localspec.server.errors import bad, notice
+from localspec.server.errors import NO_THREADS, bad, notice
 from localspec.server.objects import Fields
 from localspec.server.pool import Served
 
 _FIELDS = (
     *("messages", "system", "tools", "tool_choice", "stop_sequences", "thinking"),
-    *("output_config", "output_format", "context_management"),
+    *("output_config", "output_format", "context_management", "thread"),
     # These choose among the ways in which Anthropic hosts and bills a request.
     *("cache_control", "inference_geo", "speed", "billing_policy", "diagnostics", "fallbacks"),
     *("server_timeout_minutes", "anthropic_version", "anthropic_beta"),
 )
 _RENAMED = {"stop": "stop_sequences", "json_schema": "output_config.format.schema"}
 _RENAMED["reasoning_effort"] = "output_config.effort"
+_TOOL_CHANGES = ("tool_addition", "tool_removal")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code's first system block. It differs between requests, so no prompt's cache would be reused.
 _BILLING = "x-anthropic-billing-header:"
@@ -52,6 +53,8 @@ def read_count(given: Json, model: Served) -> Job:
 
 def _call(given: Json, model: Served) -> Call:
     body = Fields(known_fields(given, _FIELDS))
+    if body.has("thread"):  # on this code, Anthropic's client goes on without one
+        raise bad("thread", "is not supported. Send the whole conversation.", NO_THREADS)
     messages = _conversation(body)
     output, thinking = body.object("output_config"), _thinking(body.object("thinking"))
     form = output.object("format") if output.has("format") else body.object("output_format")
@@ -80,12 +83,12 @@ def _thinking(thinking: Fields) -> bool | None:
 def _conversation(body: Fields) -> list[Json]:
     system = [part for part in _parts(body, "system") if not part["text"].startswith(_BILLING)]
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
-    if not (turns := body.objects("messages")):
-        raise bad("messages", "needs at least one message.", "missing_required_parameter")
-    for turn in turns:
+    for turn in body.objects("messages"):
         role = turn.one_of("role", ("user", "assistant", "system"))
         turn.required("content", (str, list))
         for block in turn.blocks("content") or [Fields(text_part(""))]:
+            if block.kind in _TOOL_CHANGES:
+                continue
             if role == "assistant":
                 _add_to_assistant(messages, block)
             elif block.kind == "tool_result":
@@ -94,6 +97,8 @@ def _conversation(body: Fields) -> list[Json]:
                 messages[-1]["content"].append(_part(block))
             else:
                 messages.append({"role": role, "content": [_part(block)]})
+    if len(messages) == bool(system):
+        raise bad("messages", "needs at least one message.", "missing_required_parameter")
     return messages
 
 
@@ -137,9 +142,28 @@ def _part(block: Fields, of_tool: bool = False) -> Json:
     raise bad(block.path, f"is of type {brief(block.kind)}, but only text is supported.")
 
 
+def _offered(body: Fields) -> list[Fields]:
+    """The tools, after the changes that the conversation makes. Deferred ones are offered from the start."""
+    defined: dict[str, Fields] = {}
+    removed: set[str] = set()
+    for block in (block for turn in body.objects("messages") for block in turn.blocks("content")):
+        if block.kind in _TOOL_CHANGES:
+            tool = block.object("tool")
+            if tool.kind == "tool_definition":
+                tool = tool.object("definition")
+                defined[_name(tool)] = tool
+            (removed.add if block.kind == "tool_removal" else removed.discard)(_name(tool))
+    tools = [*(tool for tool in body.objects("tools") if _name(tool) not in defined), *defined.values()]
+    return [tool for tool in tools if _name(tool) not in removed]
+
+
+def _name(tool: Fields) -> str:
+    return str(tool.get("name", str, ""))
+
+
 def _tools(body: Fields) -> Json:
     tools = []
-    for tool in body.objects("tools"):
+    for tool in _offered(body):
         if tool.kind not in ("", "custom"):  # Anthropic keeps the schemas of its own tools
             left_out("A hosted tool", tool.kind)
             continue
@@ -149,7 +173,7 @@ def _tools(body: Fields) -> Json:
             "strict": tool.get("strict", bool, None),
         }
         tools.append({"type": "function", "function": function})
-    fields: Json = {"tools": tools if body.has("tools") else None}
+    fields: Json = {"tools": tools if tools or body.has("tools") else None}
     if (choice := body.object("tool_choice")).given:
         kind = choice.one_of("type", (*_CHOICES, "tool"))
         fields["tool_choice"] = _CHOICES.get(kind) or {"function": {"name": choice.required("name", str)}}

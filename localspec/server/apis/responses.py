@@ -67,10 +67,10 @@ def read_response(store: ResponseStore, given: Json, model: Served) -> Job:
         *body.objects("tools"),
         *(t for i in items if i.kind == "additional_tools" for t in i.objects("tools")),
     ]
-    tools = list(_tools(declared))
+    tools = {tool["function"]["name"]: (tool, callee) for tool, callee in _tools(declared)}  # the last counts
     chat = {
         "messages": [{"role": "system", "content": instructions}] * bool(instructions) + history,
-        "tools": [function for function, _ in tools] if declared else None,
+        "tools": [tool for tool, _ in tools.values()] if declared else None,
         "tool_choice": _tool_choice(body),
         "max_completion_tokens": body.given.get("max_output_tokens"),
         "response_format": _format(text.object("format")),
@@ -91,7 +91,7 @@ def read_response(store: ResponseStore, given: Json, model: Served) -> Job:
             _add(conversation, Fields(item))
         store.put(response, conversation)
 
-    callees = {function["function"]["name"]: callee for function, callee in tools}
+    callees = {name: callee for name, (_, callee) in tools.items()}
     asked = Asked(echoed, callees, reasoning.has("summary"), keep if echoed["store"] else None)
     return Generation(call, partial(ResponseReply, asked))
 

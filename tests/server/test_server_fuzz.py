@@ -1,0 +1,123 @@
+"""Mutated bodies for every route get an answer or a short refusal, and never a server error."""
+
+import json
+
+import pytest
+from fuzzing import fuzz, mutate_bytes, mutate_json
+from server_support import (
+    CHAT,
+    LEGACY,
+    MESSAGES,
+    RESPONSES,
+    THINKING,
+    events_of,
+    serving,
+    settings,
+    write_coder,
+)
+
+from localspec.decode.request import Request
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+FUNCTION = {"name": "f", "description": "d", "strict": True}
+TEXT = [{"type": "text", "text": "Hi"}]
+SAMPLING = {"model": "default", "stream": False, "temperature": 1, "top_p": 0.9, "seed": 1}
+CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+ANTHROPIC = {
+    "system": TEXT,
+    "messages": [
+        {"role": "user", "content": [*TEXT, {"type": "document", "source": {"type": "text", "data": "x"}}]},
+        {
+            "role": "system",
+            "content": [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}],
+        },
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, *TEXT]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {"a": 1}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": TEXT}]},
+    ],
+    "tools": [{**FUNCTION, "input_schema": SCHEMA}],
+    "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": True},
+    "thinking": {"type": "disabled"},
+    "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": SCHEMA}},
+    "stop_sequences": ["x"],
+}
+BODIES = {
+    CHAT: {
+        "messages": [
+            {"role": "developer", "content": "Be brief."},
+            {"role": "user", "content": TEXT},
+            {"role": "assistant", "reasoning_content": "Hm", "tool_calls": [CALL]},
+            {"role": "tool", "tool_call_id": "a", "content": "1"},
+        ],
+        "tools": [{"type": "function", "function": {**FUNCTION, "parameters": SCHEMA}}],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}},
+        "chat_template_kwargs": {"enable_thinking": True, "style": "a"},
+        **{"reasoning_effort": "low", "top_logprobs": 1, "logit_bias": {"9": 1}, **SAMPLING},
+    },
+    LEGACY: {"prompt": ["Hi", [9, 10]], "suffix": "", "echo": True, "stop": ["x"], "regex": "a+", **SAMPLING},
+    RESPONSES: {
+        "instructions": "Be brief.",
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
+            {"type": "function_call", "call_id": "a", "name": "f", "namespace": "n", "arguments": "{}"},
+            {"type": "custom_tool_call", "call_id": "b", "name": "g", "input": "x"},
+            {"type": "function_call_output", "call_id": "a", "output": "1"},
+            {
+                "type": "additional_tools",
+                "tools": [{"type": "custom", "name": "g", "format": {"definition": "d"}}],
+            },
+        ],
+        "tools": [
+            {
+                "type": "namespace",
+                "name": "n",
+                "tools": [{"type": "function", **FUNCTION, "parameters": SCHEMA}],
+            }
+        ],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "g"}]},
+        "text": {"verbosity": "low", "format": {"type": "json_schema", "schema": SCHEMA}},
+        **{"reasoning": {"effort": "low", "summary": "auto"}, "include": [], "metadata": {}, **SAMPLING},
+    },
+    MESSAGES: {**ANTHROPIC, "max_tokens": 2, **SAMPLING},
+    MESSAGES + "/count_tokens": ANTHROPIC,
+    "/infill": {"input_prefix": "a", "input_suffix": "b", "input_extra": TEXT, "n_predict": 2, **SAMPLING},
+    "/tokenize": {"content": "Hi", "add_special": True, "parse_special": False, "with_pieces": True},
+    "/detokenize": {"tokens": [1, 9]},
+}
+WORDS = [
+    *("type", "role", "content", "text", "name", "id", "n", "stream", "suffix", "prompt", "tools", "tool"),
+    *("system", "assistant", "item_reference", "previous_response_id", "continue_final_message", "image"),
+    *("tool_removal", "tool_definition", "definition", "source", "search_result", "required", "<|im_end|>"),
+]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    small = {"n_layer": 1, "n_embd": 32, "n_ff": 32, "n_head": 1, "n_head_kv": 1}
+    path = write_coder(tmp_path_factory.mktemp("fuzz") / "model.gguf", chat_template=THINKING, **small)
+    with serving({"plain": settings(path)}) as running:
+        yield running
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_fuzz_request_bodies(site, path, monkeypatch, caplog):
+    monkeypatch.setattr(
+        Request,
+        "remaining",
+        property(lambda request: min(3 - request.generated, request._end - len(request.tokens))),
+    )
+    site.post(path, BODIES[path])
+
+    def case(rng):
+        body = BODIES[path] | ({"stream": rng.random() < 0.5} if "stream" in BODIES[path] else {})
+        whole = rng.random() < 0.9
+        data = json.dumps(mutate_json(rng, body, WORDS) if whole else body).encode()
+        response = site.raw(path, data if whole else mutate_bytes(rng, data))
+        if response.status != 200:
+            assert response.status in (400, 404), caplog.text[-300:]
+            assert len(json.loads(response.text)["error"]["message"]) < 1000
+        elif response.getheader("content-type") != "application/json":
+            assert not any("error" in event for event in events_of(response.text)), caplog.text[-300:]
+
+    fuzz(case, 60)
