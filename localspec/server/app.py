@@ -11,7 +11,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from localspec.config.validation import brief
-from localspec.server.apis import completions, infill, messages, responses, tokens
+from localspec.server.apis import completions, embeddings, infill, messages, responses, tokens
 from localspec.server.apis.responses_store import ResponseStore
 from localspec.server.body import Json, refuse, respond
 from localspec.server.errors import ApiError, explain
@@ -55,6 +55,7 @@ def build_app(service: Service) -> ASGIApp:
         "/v1/responses": Endpoint(service, partial(responses.read_response, store), hosted_names=True),
         "/v1/messages": Endpoint(service, messages.read_message, hosted_names=True),
         "/v1/messages/count_tokens": Endpoint(service, messages.read_count, hosted_names=True),
+        "/v1/embeddings": Endpoint(service, embeddings.read_embeddings),
         "/infill": Endpoint(service, infill.read_infill),
         "/tokenize": Endpoint(service, tokens.read_tokenize),
         "/detokenize": Endpoint(service, tokens.read_detokenize),

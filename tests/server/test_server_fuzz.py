@@ -4,6 +4,7 @@ import json
 
 import pytest
 from fuzzing import fuzz, mutate_bytes, mutate_json
+from hf_checkpoints import write_embedder
 from server_support import (
     CHAT,
     LEGACY,
@@ -83,6 +84,12 @@ BODIES = {
     MESSAGES + "/count_tokens": ANTHROPIC,
     "/infill": {"input_prefix": "a", "input_suffix": "b", "input_extra": TEXT, "n_predict": 2, **SAMPLING},
     "/tokenize": {"content": "Hi", "add_special": True, "parse_special": False, "with_pieces": True},
+    "/v1/embeddings": {
+        "model": "embedder",
+        "input": ["Hi", [5]],
+        "encoding_format": "float",
+        "dimensions": 4,
+    },
     "/detokenize": {"tokens": [1, 9]},
 }
 WORDS = [
@@ -96,7 +103,9 @@ WORDS = [
 def site(tmp_path_factory):
     small = {"n_layer": 1, "n_embd": 32, "n_ff": 32, "n_head": 1, "n_head_kv": 1}
     path = write_coder(tmp_path_factory.mktemp("fuzz") / "model.gguf", chat_template=THINKING, **small)
-    with serving({"plain": settings(path)}) as running:
+    with serving(
+        {"plain": settings(path), "embedder": settings(write_embedder(tmp_path_factory.mktemp("embedder")))}
+    ) as running:
         yield running
 
 

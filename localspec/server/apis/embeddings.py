@@ -1,0 +1,52 @@
+"""OpenAI's embeddings."""
+
+from base64 import b64encode
+
+import numpy as np
+
+from localspec.aio import AsyncRunner
+from localspec.config.validation import brief
+from localspec.server.apis.base import Job
+from localspec.server.body import Json
+from localspec.server.errors import bad
+from localspec.server.fields import HARMLESS, section
+from localspec.server.objects import Fields
+from localspec.server.pool import Served
+from localspec.server.prompts import token_ids
+from localspec.text.messages import check_text
+
+MAX_INPUTS = 2048  # OpenAI's own limit
+
+
+def read_embeddings(given: Json, model: Served) -> Job:
+    body = Fields(
+        section(given, "", ("model", "input", "encoding_format", "dimensions", "truncate", *HARMLESS))
+    )
+    value = body.required("input", (str, list))
+    items = [value] if isinstance(value, str) or (value and isinstance(value[0], int)) else value
+    if not 0 < len(items) <= MAX_INPUTS:
+        raise bad("input", f"must have 1 to {MAX_INPUTS} entries, not {len(items)}.")
+    texts = [
+        check_text(item, "input") if isinstance(item, str) else token_ids(item, "input") for item in items
+    ]
+    packed = body.has("encoding_format") and body.one_of("encoding_format", ("float", "base64")) == "base64"
+    truncate, width = body.get("truncate", bool, False), body.given.get("dimensions")
+    if width is not None and (type(width) is not int or width < 1):
+        raise bad("dimensions", f"must be a whole number of at least 1, not {brief(width)}.")
+
+    async def embed(runner: AsyncRunner) -> Json:
+        result = await runner.embed(texts, truncate=truncate)
+        vectors, full = result.vectors, result.vectors.shape[1]
+        if width and width > full:
+            raise bad("dimensions", f"must be at most {full} for this model, not {brief(width)}.")
+        if width and width < full:
+            kept = vectors[:, :width]
+            vectors = kept / np.linalg.norm(kept, axis=1, keepdims=True).clip(min=1e-12)
+        rows = (
+            b64encode(row.astype("<f4").tobytes()).decode() if packed else row.tolist() for row in vectors
+        )
+        data = [{"object": "embedding", "index": at, "embedding": row} for at, row in enumerate(rows)]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.prompt_tokens)
+        return {"object": "list", "data": data, "model": model.name, "usage": usage}
+
+    return embed
