@@ -5,7 +5,6 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from localspec.drafters.base import Conversation
-from localspec.drafters.habits import Habits
 from localspec.drafters.spelling import CONTROL, Spelling
 from localspec.errors import LocalSpecError
 from localspec.text.prompt import PromptEncoder
@@ -25,7 +24,6 @@ class Bridge:
 
     def __init__(self, draft: "LlamaModel", target: "LlamaModel") -> None:
         self.draft, self.target = Spelling(draft), Spelling(target)
-        self.habits = Habits()
         has_template = (draft.vocabulary.chat_template or "").strip()
         self._prompts = PromptEncoder(draft.vocabulary, target.context_length) if has_template else None
         remembered = lru_cache(_REMEMBERED)
@@ -52,6 +50,12 @@ class Bridge:
             if self.draft.pieces[last] == b"A":
                 return tokens
         return self.draft.split(data)
+
+    def word(self, before: int, token: int) -> int | None:
+        """The draft's token for the target's, if it is a word that leaves the tokens `before` alone."""
+        piece = self.target.pieces[token]
+        is_word = piece[:1] == b" " and piece[1:].isalpha() and self.draft.pieces[before][-1:].strip()
+        return self.draft.ids.get(piece) if is_word else None
 
     def _spelt(self, token: int) -> list[int]:
         """A target's token in the draft's tokens."""
@@ -80,7 +84,7 @@ class Bridge:
         if not end or end.startswith(CONTROL):
             return []
         longer = self.draft.extending(end)
-        if last.endswith(end) and len(last) == len(end):  # the target would have written these whole
+        if last == end:  # the target would have written these whole
             longer = [piece for piece in longer if piece not in self.target.ids]
         found = sorted((self.draft.ids[piece], piece[len(end) :]) for piece in longer)
         return [pair for pair in found[:_MOST_BRIDGING] if self.follows(last, pair[1])]
@@ -88,7 +92,7 @@ class Bridge:
     def _unfinished(self, data: bytes) -> float:
         """The chance that the target's token is longer than `data`, where the draft ends a token after it."""
         draft, target = self.draft, self.target
-        if data.startswith(CONTROL):
+        if not data or data.startswith(CONTROL):
             return 0.0
         longer = sorted(target.ids[piece] for piece in target.extending(data) if piece not in draft.ids)
         weights = [1 / (token + _RANK_OFFSET) for token in longer]

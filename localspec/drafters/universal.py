@@ -15,6 +15,7 @@ import numpy as np
 from localspec.drafters.base import Conversation, CostlyDrafter, Guess
 from localspec.drafters.bridge import Bridge
 from localspec.drafters.draft_reader import DraftReader
+from localspec.drafters.habits import Habits
 from localspec.drafters.vocabulary import DraftVocabulary
 from localspec.engine.kernels.likeliest import Ranked, likeliest
 from localspec.engine.protocol import Logits, Model
@@ -26,7 +27,7 @@ log = logging.getLogger("localspec")
 
 ROWS = 4  # of logits in a pass: after the text, and before each of its last tokens that a longer may replace
 _LOOSE = 4  # the draft's last tokens, which later text may still split otherwise
-_RANKED, _FAR = 16, 7.0  # the draft's tokens that count at a position: how many, and how far below the best
+_RANKED, _FAR = 24, 7.0  # the draft's tokens that count at a position: how many, and how far below the best
 _LOOKS = 3  # passes beyond the text, for one guess
 _WORTH_A_LOOK = 0.2  # the probability that a pass must be expected to move to other tokens
 _UNLIKELY = 0.02  # the weight of a token that the target would have joined to its last
@@ -63,13 +64,14 @@ class Universal(CostlyDrafter):
         self,
         model: Model,
         bridge: Bridge,
+        habits: Habits,
         step_seconds: float,
         reuse: bool = True,
         vocabulary: DraftVocabulary | None = None,
     ) -> None:
         self.step_seconds = step_seconds
         self._bridge, self._vocabulary, self._room = bridge, vocabulary, model.context_length
-        self._reader = DraftReader(model, reuse)
+        self._reader, self._habits = DraftReader(model, reuse), habits
         self._conversation: Conversation | None = None
         self._firm: list[int] = []  # the draft's tokens, but for the last few
         self._loose = b""  # the text after them
@@ -98,12 +100,12 @@ class Universal(CostlyDrafter):
             return None
         if (backlog := len(tokens) - self._followed) > _BACKLOG:
             return self._reader.unread(self._firm, []) + backlog + len(pending)
-        path = self._path(tokens, pending)
+        self._fit(path := self._path(tokens, pending))
         return max(self._reader.unread(self._firm, list(path)), 1)
 
     def skip(self, tokens: list[int], keep: int) -> None:
-        loose = len(self._path(tokens, []))
-        self._reader.skip(self._firm, keep - loose)
+        self._fit(path := self._path(tokens, []))
+        self._reader.skip(self._firm, keep - len(path))
 
     def read(self, tokens: list[int]) -> None:
         try:
@@ -117,14 +119,13 @@ class Universal(CostlyDrafter):
         if sampler.certain(pending) and (forced := sampler.forced(pending)) is not None:
             return Guess(forced, 1.0)
         try:
-            ranked = self._ranked(tokens, pending, sampler)
+            if not (ranked := self._ranked(tokens, pending, sampler)):
+                return None
+            guess = self._pick(ranked, pending, sampler)
         except EngineError as error:
             self._fail(error)
             return None
-        if not ranked:
-            return None
         self._expected[tuple((tokens[-2:] + pending)[-2:])] = ranked
-        guess = self._pick(ranked, pending, sampler)
         return self._vocabulary.discount(guess) if self._vocabulary and self._vocabulary.trims else guess
 
     def observe(self, contexts: Sequence[tuple[int, int]], logits: Logits) -> None:
@@ -132,9 +133,7 @@ class Universal(CostlyDrafter):
             return
         for row, context in enumerate(contexts):
             if expected := self._expected.pop(tuple(context[-2:]), None):
-                self._bridge.habits.learn(
-                    context[-1], expected, likeliest(logits[row : row + 1], _RANKED, _FAR)[0]
-                )
+                self._habits.learn(context[-1], expected, likeliest(logits[row : row + 1], _RANKED, _FAR)[0])
         self._expected = {}
         if self._vocabulary:
             self._vocabulary.observe(logits, self._bridge.spelt)
@@ -151,7 +150,7 @@ class Universal(CostlyDrafter):
         firm = tuple(path[:-_LOOSE])
         self._firm += firm
         self._loose, self._paths = bridge.draft.join(path[len(firm) :]), {(): tuple(path[len(firm) :])}
-        kept = self._paths[()]
+        kept, self._expected = self._paths[()], {}
         self._rows = {
             rest: row
             for old, row in self._rows.items()
@@ -162,9 +161,17 @@ class Universal(CostlyDrafter):
         if len(tokens) > self._followed:
             self._follow(tokens)
         if (branch := tuple(pending)) not in self._paths:
-            bridge = self._bridge
-            self._paths[branch] = tuple(bridge.to_draft(self._loose + bridge.target.join(pending)))
+            bridge, parent = self._bridge, self._paths.get(branch[:-1])
+            if parent and (word := bridge.word(parent[-1], branch[-1])) is not None:  # spares the tokenizer
+                self._paths[branch] = (*parent, word)
+            else:
+                self._paths[branch] = tuple(bridge.to_draft(self._loose + bridge.target.join(pending)))
         return self._paths[branch]
+
+    def _fit(self, path: Path) -> None:
+        """The same text may take the draft more tokens than the target, and more than its context."""
+        if self._reader.length(self._firm, list(path)) > self._room:
+            self._reader.make_room(self._firm)
 
     def _ranked(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Ranked:
         """The target's next tokens with their probabilities, likeliest first."""
@@ -186,7 +193,7 @@ class Universal(CostlyDrafter):
                 chances[token] = chances.get(token, 0.0) + chance
         if sampler.constrained:
             chances = {token: chance for token, chance in chances.items() if sampler.allows(pending, token)}
-        return bridge.habits.corrected((pending or tokens)[-1], chances)
+        return self._habits.corrected((pending or tokens)[-1], chances)
 
     def _ways(self, path: Path, last: bytes) -> list[_Way]:
         """Every first step past the text: a new token, or a longer one in place of the last few."""
@@ -207,7 +214,7 @@ class Universal(CostlyDrafter):
             for way in self._further(_Way(reach, path, b"")):
                 follows = not last or bridge.follows(last, way.beyond)
                 ways.append(way if follows else way._replace(chance=way.chance * _UNLIKELY))
-        return [way for way in ways if way.chance]
+        return [way for way in ways if way.chance > 0]
 
     def _further(self, way: _Way) -> list[_Way]:
         if way.path not in self._rows:
@@ -219,8 +226,7 @@ class Universal(CostlyDrafter):
     def _score(self, path: Path, rows: int) -> None:
         """Read up to the end of `path`, and keep the predictions after its last `rows` positions."""
         reader, vocabulary, pending = self._reader, self._vocabulary, list(path)
-        if reader.length(self._firm, pending) > self._room:
-            reader.make_room(self._firm)
+        self._fit(path)
         if not max(rows, 1) <= reader.length(self._firm, pending) <= self._room:
             return
         trimmed = False

@@ -43,9 +43,10 @@ def automatic_draft(target: ModelRef) -> ModelRef | None:
 
 def first_hint() -> bool:
     """True once for each data folder. Never if that cannot be written, lest the hint come on every run."""
+    folder = storage.home() / "hints" / "v1"
     try:
-        storage.home().mkdir(parents=True, exist_ok=True)
-        (storage.home() / "universal-hint-given").touch(exist_ok=False)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "universal").touch(exist_ok=False)
     except OSError:
         return False
     return True

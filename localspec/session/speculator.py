@@ -11,6 +11,7 @@ from localspec.drafters.base import Drafter
 from localspec.drafters.bridge import Bridge
 from localspec.drafters.draft_model import DraftModel
 from localspec.drafters.forced import Forced
+from localspec.drafters.habits import Habits
 from localspec.drafters.prediction import Prediction
 from localspec.drafters.universal import ROWS, Universal
 from localspec.drafters.vocabulary import DraftVocabulary, open_draft_vocabulary
@@ -69,10 +70,13 @@ class Speculator:
             self._pass_seconds = _one_row_seconds(target)
             if source and source.method in DRAFT_MODELS:
                 self.model = self._open_model(source)
-                if source.method == UNIVERSAL:
+                kept = settings.speculative.draft_vocab
+                if source.method != UNIVERSAL:
+                    self.vocabulary = open_draft_vocabulary(kept, self.model, target)
+                else:
                     self._bridge = Bridge(self.model, target)
-                scored = self.model if self._bridge else target  # whose ids bound those that may be guessed
-                self.vocabulary = open_draft_vocabulary(settings.speculative.draft_vocab, self.model, scored)
+                    if kept != "auto":  # that cut loses it as many guesses as the quicker step is worth
+                        self.vocabulary = open_draft_vocabulary(kept, self.model, self.model)
                 self._step_seconds = _one_row_seconds(self.model)
             elif source:
                 self._open_head(source)
@@ -113,7 +117,8 @@ class Speculator:
         assert self.model
         shared = self._step_seconds, settings.prompt_cache, self.vocabulary
         if self._bridge:
-            return [Universal(self.model.slot(slot), self._bridge, *shared) for slot in slots]
+            habits = Habits()
+            return [Universal(self.model.slot(slot), self._bridge, habits, *shared) for slot in slots]
         return [DraftModel(self.model.slot(slot), self._target.n_vocab, *shared) for slot in slots]
 
     def planner(self, drafters: Drafters, trees: bool) -> Planner:

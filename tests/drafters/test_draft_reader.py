@@ -3,6 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from localspec.drafters.draft_model import DraftModel
 from localspec.drafters.draft_reader import DraftReader
 
 
@@ -32,6 +33,15 @@ def test_it_reads_the_start_and_the_tail_and_keeps_the_gap_for_the_next_turn():
     assert reader.unread(tokens, []) == 10
     reader.begin(other := [*range(100), *range(1000, 2000)])
     assert reader.unread(other, []) == len(other) - start
+
+
+def test_an_excerpt_lets_a_draft_model_follow_a_prompt_beyond_its_context():
+    drafter, tokens = DraftModel(model := Cache(), 10_000, 1.0), list(range(700))
+    drafter.begin(tokens)
+    assert drafter.unread(tokens, []) is None
+    drafter.skip(tokens, 40)
+    drafter.read(tokens)
+    assert (model.read, model.tokens[0], model.tokens[-1], drafter.unread(tokens, [])) == (40, 0, 699, 1)
 
 
 @settings(max_examples=100)

@@ -62,7 +62,7 @@ def bridges(tiny, tmp_path_factory):
 
 def started(bridge, predict, messages=HELLO, options=GREEDY):
     """A drafter at the start of a reply, its model, and a stand-in for the target's prompt."""
-    drafter = Universal(model := Scripted(predict), bridge, 1.0)
+    drafter = Universal(model := Scripted(predict), bridge, Habits(), 1.0)
     drafter.introduce(Conversation(messages, options))
     drafter.begin(prompt := bridge.target.split(b"prompt\n"))
     return drafter, model, prompt
@@ -156,7 +156,7 @@ def test_the_draft_reads_its_own_template_and_keeps_it_for_the_next_turn(bridges
 
 def test_control_tokens_cross_by_name_or_are_left_out(bridges):
     bridge = bridges["tiny", "wide"]
-    drafter = Universal(model := Scripted(lambda _: {EOS: 1}), bridge, 1.0)
+    drafter = Universal(model := Scripted(lambda _: {EOS: 1}), bridge, Habits(), 1.0)
     drafter.begin(prompt := bridge.target.vocabulary.encode([("<turn>Hello</s>A<s>", True)]))
     guess = drafter.guess(prompt, [], Sampler(GREEDY, prompt))
     assert model.tokens == bridge.draft.vocabulary.encode([("Hello<|im_end|>A<s>", True)])
@@ -195,9 +195,8 @@ def test_bulk_decoding_gives_the_pieces_of_the_engine(bridges):
         assert [spelling.pieces[t] for t in text] == [spelling.vocabulary.piece(t) for t in text]
 
 
-def test_it_learns_what_the_target_prefers(bridges, monkeypatch):
+def test_it_learns_what_the_target_prefers(bridges):
     bridge = bridges["tiny", "wide"]
-    monkeypatch.setattr(bridge, "habits", Habits())
     drafter, _, prompt = started(bridge, by_text(bridge, {b"": {b"A": 0.7, b"B": 0.3}}))
     logits, guesses = np.zeros((1, N_VOCAB), np.float32), []
     logits[0, bridge.target.ids[b"B"]] = 20

@@ -6,9 +6,11 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from other_tokenizers import write_other
+from other_tokenizers import BRACKETS, write_other
 
 from localspec import Runner
+from localspec.drafters.vocabulary_file import TokenTable
+from localspec.engine.header import read_header
 
 SHAPES = {
     "chain": {"adaptive": False, "num_speculative_tokens": 3},
@@ -97,3 +99,28 @@ def test_drafting_goes_on_past_the_drafts_own_context(models):
         result = helped.generate("the water " * 40, **options)
         assert bits(result) == bits(alone.generate("the water " * 40, **options))
     assert result.stats.spec_draft_token_num > result.stats.spec_verify_ct / 2 > 10
+
+
+def test_reasoning_and_tools_equal_plain_with_a_draft_that_knows_neither(tmp_path, models, caplog):
+    template = BRACKETS + "{% if enable_thinking %}<think>{% else %}<think></think>{% endif %}"
+    target = write_other(tmp_path / "thinks.gguf", "wide", chat_template=template)
+    tools = [{"type": "function", "function": {"name": "water"}}]
+    with runner(target) as alone, runner(target, models["tiny"], **SHAPES["chain"]) as helped:
+        for options in ({"enable_thinking": True}, {"tools": tools, "tool_choice": "required"}):
+            asked = [{"role": "user", "content": "Hello"}]
+            expected, result = (
+                each.chat(asked, max_tokens=12, seed=3, **options) for each in (alone, helped)
+            )
+            assert bits(result) == bits(expected) and result.stats.spec_draft_token_num
+            assert bool(result.reasoning) == ("enable_thinking" in options)
+    assert not caplog.records
+
+
+def test_a_trimmed_draft_equals_plain(tmp_path, models):
+    TokenTable(read_header(models["tiny"])).write(file := tmp_path / "kept.json", range(100, 130))
+    with (
+        runner(models["wide"]) as alone,
+        runner(models["wide"], models["tiny"], draft_vocab=file, **SHAPES["chain"]) as helped,
+    ):
+        expected, result = (each.generate("the theory", max_tokens=24, seed=1) for each in (alone, helped))
+        assert bits(result) == bits(expected) and helped.describe()["draft"]["vocabulary"]["trimmed_steps"]
