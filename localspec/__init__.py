@@ -1,6 +1,7 @@
 """Exact speculative decoding for GGUF language models on CPUs."""
 
 import logging
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -55,3 +56,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("localspec." + _MODULES.get(name, "decode.result")), name)
+
+
+if os.environ.pop("LOCALSPEC_CHILD", None):  # a frozen app, started again to be our child process
+    __spec__._initializing = False  # type: ignore[attr-defined]  # or other threads would wait for this import
+    import_module("localspec.engine.child").serve()

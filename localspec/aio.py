@@ -263,6 +263,11 @@ class AsyncRunner:
         self._reading = ThreadPoolExecutor(plan.settings.n_parallel, "localspec-read")
         self._runner = Runner.from_plan(plan, report)
 
+    @property
+    def _file_changed(self) -> bool:
+        """For the server, which then loads the model again."""
+        return bool(self._runner and self._runner._loaded.files.changed)
+
     def _open_runner(self) -> Runner:
         if self._closing:
             raise LocalSpecError("This runner is closed. Make a new one.")

@@ -43,6 +43,9 @@ def _session_home(tmp_path_factory):
     """Keep fixtures that outlive one test out of the user's storage too."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCALSPEC_HOME", str(tmp_path_factory.mktemp("session-home")))
+        # Most tiny models share a few headers, so with one folder and one child, trials cost little.
+        patch.setenv("LOCALSPEC_TRIALS", str(tmp_path_factory.mktemp("trials")))
+        patch.setattr("localspec.engine.child.LINGER_SECONDS", 3600)
         yield
 
 

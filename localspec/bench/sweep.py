@@ -109,6 +109,8 @@ def sweep(
     saved = (None if fresh else read_stored(file, _Saved, "The sweep starts again.")) or _Saved()
     steps = list(product(grid.threads, range(len(grid.prompts))))
     total = len(grid.drafts) * len(steps)
+    indexes = {_key(number, *step): step[1] for number in range(len(plans)) for step in steps}
+    saved.steps = {k: rs for k, rs in saved.steps.items() if k in indexes and _is_whole(grid, indexes[k], rs)}
     if saved.steps:
         log.warning(
             "Resuming with %d of %d steps done. --fresh measures them again.", len(saved.steps), total
@@ -144,6 +146,23 @@ def best(rows: Sequence[SweepRow]) -> SweepRow | None:
 
 def _key(draft: int, threads: int, prompt: int) -> str:
     return f"draft {draft}, {threads} threads, prompt {prompt}"
+
+
+def _is_whole(grid: Grid, index: int, records: Sequence[Record]) -> bool:
+    """Whether a stored step has each reply of that prompt, with figures that a measurement can give."""
+    prompt, modes = grid.prompts[index], [str(length or _PLAIN) for length in (0, *grid.lengths)]
+    expected = product(modes, [prompt.workload], [index], range(len(prompt.turns)), range(grid.repeats))
+    if sorted(expected) != sorted((r.mode, r.workload, r.prompt, r.turn, r.repeat) for r in records):
+        return False
+    for record in records:
+        sample = record.sample
+        figures = sample.first_token_seconds, sample.decode_seconds, sample.passes, sample.drafted
+        if not all(0 <= (figure or 0) < 1e9 for figure in (*figures, sample.accepted)):
+            return False
+        timed = len(sample.tokens) == 1 or (sample.tokens and sample.decode_seconds > 1e-9)
+        if not timed or not (record.cold or record.repeat):
+            return False
+    return True
 
 
 def _set_threads(loaded: Session, threads: int) -> None:

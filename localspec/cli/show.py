@@ -32,16 +32,22 @@ def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False
 
     Loads no weights. Exits with 2 if they are refused.
     """
+    from localspec.engine.machine import free_bytes
+    from localspec.session.memory import gigabytes
     from localspec.session.plan import Plan
 
     plan = Plan(flags.settings(model))
     verdict = _refused_source(plan) or plan.verdict
+    memory = plan.memory if verdict.ok and plan.present else None
     if as_json:
         names = {"target": plan.settings.target.ref.name, "draft": plan.draft and plan.draft.ref.name}
-        terminal.write_json({"ok": verdict.ok, "known": verdict.known, "reason": verdict.reason, **names})
+        facts = {"ok": verdict.ok, "known": verdict.known, "reason": verdict.reason, **names}
+        terminal.write_json({**facts, "memory": memory and memory.describe() | {"free_bytes": free_bytes()}})
     else:
         word = "refused" if not verdict.ok else "ok" if verdict.known else "unknown"
         terminal.write(f"{word}: {verdict.reason}\n")
+        if memory:
+            terminal.write(f"memory: {memory}; {gigabytes(free_bytes())} are free.\n")
     if not verdict.ok:
         raise typer.Exit(2)
 

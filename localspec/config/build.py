@@ -102,6 +102,7 @@ def _build(file: Layer | None, overrides: Layer, n_parallel: int) -> RunnerSetti
     target = ModelSettings(ref=source.resolve() if source.name else resolve(DEFAULT_MODEL), knobs=knobs)
     parts = {"target": target, "request": request, "speculative": settle(file, overrides, target)}
     built = {name: Given(value, name) for name, value in parts.items()}
+    built["n_parallel_given"] = Given("n_parallel" in {*base.runner, *overrides.runner}, "n_parallel")
     default = {"n_parallel": Given(n_parallel, "n_parallel")}
     settings = validate(RunnerSettings, {**default, **base.runner, **overrides.runner, **built})
     if (limit := settings.speculative.disable_by_batch_size) and limit > settings.n_parallel:

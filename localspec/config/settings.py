@@ -82,3 +82,7 @@ class RunnerSettings(Checked):
     n_parallel: Annotated[int, Field(ge=1, le=64)] = 1  # requests that share each pass
     prompt_cache: bool = True
     stream_output: bool = True
+    n_parallel_given: bool = False  # False: a server may trade slots for a longer context
+    agent_memory: int | None = (
+        None  # a server's bytes: an unset context_length grows to fit agents within them
+    )

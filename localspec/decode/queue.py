@@ -9,6 +9,7 @@ from itertools import islice
 from localspec.decode.loop import Decoder
 from localspec.decode.request import Request
 from localspec.decode.result import Chunk
+from localspec.engine.watch import Watch
 from localspec.engine.worker import end_if_exiting, is_current, on_engine_thread
 from localspec.errors import CancelledError, LocalSpecError
 
@@ -31,8 +32,8 @@ class RequestQueue:
     `interrupt(on)` makes the models' passes end early.
     """
 
-    def __init__(self, decoder: Decoder, interrupt: Callable[[bool], None]) -> None:
-        self._decoder, self._interrupt = decoder, interrupt
+    def __init__(self, decoder: Decoder, interrupt: Callable[[bool], None], files: Watch) -> None:
+        self._decoder, self._interrupt, self._files = decoder, interrupt, files
         self._lock = threading.RLock()  # taken directly: Ctrl-C can split the entry of a Condition
         self._changed = threading.Condition(self._lock)
         self._waiting: deque[Ticket] = deque()
@@ -77,7 +78,8 @@ class RequestQueue:
             self._interrupt(False)
         failures: Mapping[Request, Exception] = {}
         try:
-            failures = self._decoder.advance(*(ticket.request for ticket in running))
+            with self._files.reading():  # drafters read weights outside the target's passes too
+                failures = self._decoder.advance(*(ticket.request for ticket in running))
         except Exception as error:
             failures = {ticket.request: error for ticket in running}
         finally:

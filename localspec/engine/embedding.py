@@ -1,33 +1,39 @@
 """A model that turns each text into one vector, pooled as its file says."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.engine import params
+from localspec.engine import params, trial
 from localspec.engine.batch import Batch, Row, chain_rows
 from localspec.engine.header import read_header
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine.model import LlamaModel, for_trial, graph_facts
 from localspec.engine.native import lib
 from localspec.errors import EngineError
 
 Vectors = NDArray[np.float32]
 
-_DEFAULT_CONTEXT = 8192  # a pass may hold a whole text, so its memory grows with the square of this
+DEFAULT_CONTEXT = 8192  # a pass may hold a whole text, so its memory grows with the square of this
 _TEXTS = 32  # in a pass
 
 
 class EmbeddingModel(LlamaModel):
     """A `LlamaModel` whose passes give vectors in place of logits. It keeps nothing between calls."""
 
-    def __init__(self, path: Path, knobs: Knobs, in_pieces: bool = False) -> None:
+    def __init__(self, path: Path, knobs: Knobs, in_pieces: bool = False, repack: bool | None = None) -> None:
         """`in_pieces`: it is a decoder that pools by the last token, so a text need not fit in one pass."""
         self._in_pieces = in_pieces
-        context = knobs.context_length or min(params.trained_context(read_header(path)), _DEFAULT_CONTEXT)
-        super().__init__(path, knobs.model_copy(update={"context_length": context}))
+        context = knobs.context_length or min(params.trained_context(read_header(path)), DEFAULT_CONTEXT)
+        super().__init__(path, knobs.model_copy(update={"context_length": context}), repack=repack)
+
+    def _require_trial(self, stock_kernels: bool) -> None:
+        arguments = self.path, for_trial(self.knobs, self.header), self._in_pieces, self.repack
+        trial.require([self.header], graph_facts(self.knobs, stock_kernels), _try_embedding, *arguments)
 
     def _start(self, slots: int) -> None:
         self._pack = min(self.knobs.n_ubatch, self.context_length)
@@ -86,4 +92,12 @@ class EmbeddingModel(LlamaModel):
         return (vectors / np.where(lengths, lengths, 1)).astype(np.float32)
 
     def _read(self, rows: Sequence[Row]) -> None:
-        self._passes.run(len(rows), lambda: lib.llama_decode(self.context, self._batch.fill(rows)))
+        with self.files.reading():
+            self._passes.run(len(rows), lambda: lib.llama_decode(self.context, self._batch.fill(rows)))
+
+
+def _try_embedding(*arguments: Any) -> None:
+    with closing(EmbeddingModel(*arguments)) as model:
+        trial.try_texts(lambda text: model.tokens_of(text, truncate=True))
+        for batch in model.batches([[model.n_vocab - 1] * min(3, model.context_length), [0]]):
+            model.embed(batch)

@@ -35,10 +35,6 @@ class InitParams(ctypes.Structure):
     _fields_ = (("size", c_size_t), ("buffer", c_void_p), ("no_alloc", c_bool))
 
 
-class FileParams(ctypes.Structure):
-    _fields_ = (("no_alloc", c_bool), ("context", c_void_p))
-
-
 class Node(ctypes.Structure):
     """The start of ggml_tensor, as in kernels/ggml_abi.h. Making a `Hook` checks this layout."""
 
@@ -74,11 +70,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_dev_type": (c_int, c_void_p),
     "ggml_backend_dev_backend_reg": (c_void_p, c_void_p),
     **dict.fromkeys(("ggml_backend_unload", "ggml_backend_register"), (None, c_void_p)),
-    "gguf_init_from_file": (c_void_p, c_char_p, FileParams),
-    "gguf_free": (None, c_void_p),
-    "gguf_get_data_offset": (c_size_t, c_void_p),
-    "gguf_get_tensor_offset": (c_size_t, c_void_p, c_int64),
-    "gguf_get_n_tensors": (c_int64, c_void_p),
+    "ggml_backend_cpu_buffer_type": (c_void_p,),
+    "ggml_backend_buffer_get_base": (c_void_p, c_void_p),
+    "ggml_backend_buffer_get_size": (c_size_t, c_void_p),
     "ggml_quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_void_p),
     "ggml_backend_cpu_buffer_from_ptr": (c_void_p, c_void_p, c_size_t),
     "ggml_backend_buffer_set_usage": (None, c_void_p, c_int),

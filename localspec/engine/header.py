@@ -1,16 +1,20 @@
-"""Reads and checks GGUF headers in Python, so that llama.cpp never sees a damaged file."""
+"""Reads and checks GGUF headers in Python, so that llama.cpp never sees a malformed file.
+
+Files are read, not mapped: a mapped file that shrinks kills the process.
+"""
 
 import functools
 import math
-import mmap
 import os
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+from xxhash import xxh3_128_hexdigest
 
 from localspec.errors import ModelFileError
 
@@ -34,6 +38,9 @@ _TYPES = {
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _RUN = 128
+MAX_BYTES = 256 << 20  # of a header; one with a vocabulary of 260,000 tokens has about 16 MB
+MAX_ENTRIES, MAX_TOKENS = 100_000, 2_000_000
+_READS = (1 << 20, 16 << 20, MAX_BYTES)  # a header's length is known only once it is parsed
 _length_at = struct.Struct("<Q").unpack_from
 
 
@@ -54,22 +61,26 @@ class Array:
     kind: int
     count: int
     n_bytes: int
+    digest: str
 
     def __len__(self) -> int:
         return self.count
 
     def raw(self) -> bytes:
         """The items as they are stored, which is the quick way to compare two arrays."""
-        with _opened(self.path) as cursor:
-            return cursor.data[self.offset : self.offset + self.n_bytes]
+        with _opened(self.path) as file:
+            file.seek(self.offset)
+            data = file.read(self.n_bytes)
+        if xxh3_128_hexdigest(data) != self.digest:
+            raise ModelFileError(f"{self.path} has changed since it was opened. Load it again.")
+        return data
 
     def read(self) -> list[Any]:
         """The items: numbers, or `bytes` for strings, since tokens need not be valid UTF-8."""
-        with _opened(self.path) as cursor:
-            cursor.at = self.offset
-            if self.kind == _STRING:
-                return cursor.strings(self.count)
-            return list(cursor.take(f"{self.count}{_SCALARS[self.kind]}"))
+        cursor = _Cursor(self.raw())
+        if self.kind == _STRING:
+            return cursor.strings(self.count)
+        return list(cursor.take(f"{self.count}{_SCALARS[self.kind]}"))
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,8 @@ class Header:
     metadata: dict[str, Any]  # of the first shard: numbers, booleans, strings and `Array`s
     tensors: tuple[Tensor, ...]  # of every shard
     shards: tuple[Path, ...]
+    digest: str  # of all that comes before the weights, in every shard
+    places: tuple[tuple[Path, int], ...]  # each tensor's file and offset
 
     @property
     def architecture(self) -> str:
@@ -95,7 +108,7 @@ def read_header(path: Path) -> Header:
     if not isinstance(count, int):
         raise ModelFileError(f"{path} is damaged: its shard count is not a number.")
     if count <= 1:
-        return Header(dict(given.metadata), given.tensors, (path,))
+        return replace(given, metadata=dict(given.metadata), shards=(path,))
 
     shards = tuple(path.with_name(name) for name in shard_names(path.name))
     if len(shards) != count:
@@ -112,7 +125,8 @@ def read_header(path: Path) -> Header:
     tensors = tuple(tensor for part in parts for tensor in part.tensors)
     if parts[0].metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise ModelFileError(f"The shards of {shards[0]} do not belong together. Download them again.")
-    return Header(dict(parts[0].metadata), tensors, shards)
+    places = tuple(place for part in parts for place in part.places)
+    return Header(dict(parts[0].metadata), tensors, shards, "".join(part.digest for part in parts), places)
 
 
 def shard_names(name: str) -> list[str]:
@@ -130,7 +144,7 @@ class _Damaged(Exception):
 class _Cursor:
     """Reads little-endian values. Reading past the end raises `EOFError` or `struct.error`."""
 
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: bytes) -> None:
         self.data = data
         self.at = 0
 
@@ -138,6 +152,9 @@ class _Cursor:
         self.at += n_bytes
         if self.at > len(self.data):
             raise EOFError
+
+    def digest(self, start: int) -> str:
+        return xxh3_128_hexdigest(memoryview(self.data)[start : self.at])
 
     def take(self, layout: str) -> tuple[Any, ...]:
         values = struct.unpack_from("<" + layout, self.data, self.at)
@@ -177,14 +194,12 @@ def _short_strings() -> re.Pattern[bytes]:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[_Cursor]:
+def _opened(path: Path) -> Iterator[BinaryIO]:
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            yield _Cursor(data)
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise ModelFileError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except (EOFError, OverflowError, struct.error):
-        raise ModelFileError(f"{path} is cut short or damaged in its header. Download it again.") from None
     except _Damaged as error:
         raise ModelFileError(f"{path} is damaged: {error}. Download it again.") from None
 
@@ -211,35 +226,50 @@ def _version_of(status: os.stat_result) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=16)
 def _parse(path: Path, _version: tuple[int, ...]) -> Header:
-    with _opened(path) as cursor:
-        _check_magic(path, cursor.data[:64])
-        _, version, n_tensors, n_keys = cursor.take("IIQQ")
-        if version not in (2, 3):
-            kind = "big-endian" if version & 0xFFFF == 0 and version else f"version {version}"
-            raise ModelFileError(f"{path} is a {kind} GGUF file, which llama.cpp cannot read here.")
-        metadata: dict[str, Any] = {}
-        for _ in range(n_keys):
-            key = cursor.text()
-            if not key or key in metadata:
-                raise _Damaged("a metadata key is empty or repeated")
-            metadata[key] = _value(cursor, path, key)
+    with _opened(path) as file:
+        size = os.fstat(file.fileno()).st_size
+        for length in _READS:
+            file.seek(0)
+            with suppress(EOFError, OverflowError, struct.error):
+                return _header(_Cursor(file.read(min(length, size))), path, size)
+            if length >= size:
+                raise ModelFileError(f"{path} is cut short or damaged in its header. Download it again.")
+        raise _Damaged(f"its header does not end within {MAX_BYTES >> 20} MiB")
 
-        alignment = metadata.get("general.alignment", 32)
-        if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
-            raise _Damaged("its alignment is not a power of two")
-        tensors, end = [], 0
-        for _ in range(n_tensors):
-            tensors.append(_tensor(cursor))
-            end += -end % alignment
-            if cursor.take("Q")[0] != end:
-                raise _Damaged(f"tensor {tensors[-1].name[:64]!r} is out of place")
-            end += tensors[-1].n_bytes
-        needed = cursor.at + -cursor.at % alignment + end
-        if tensors and len(cursor.data) < needed:
-            raise ModelFileError(
-                f"{path} is cut short: it has {len(cursor.data):,} of {needed:,} bytes. Download it again."
-            )
-    return Header(metadata, tuple(tensors), (path,))
+
+def _header(cursor: _Cursor, path: Path, size: int) -> Header:
+    _check_magic(path, cursor.data[:64])
+    _, version, n_tensors, n_keys = cursor.take("IIQQ")
+    if version not in (2, 3):
+        kind = "big-endian" if version & 0xFFFF == 0 and version else f"version {version}"
+        raise ModelFileError(f"{path} is a {kind} GGUF file, which llama.cpp cannot read here.")
+    if max(n_keys, n_tensors) > MAX_ENTRIES:
+        raise ModelFileError(
+            f"{path} is cut short or damaged: it claims over {MAX_ENTRIES:,} tensors or keys."
+        )
+    metadata: dict[str, Any] = {}
+    for _ in range(n_keys):
+        key = cursor.text()
+        if not key or key in metadata:
+            raise _Damaged("a metadata key is empty or repeated")
+        metadata[key] = _value(cursor, path, key)
+
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1 or alignment & (alignment - 1):
+        raise _Damaged("its alignment is not a power of two")
+    tensors, offsets, end = [], [], 0
+    for _ in range(n_tensors):
+        tensors.append(_tensor(cursor))
+        end += -end % alignment
+        if cursor.take("Q")[0] != end:
+            raise _Damaged(f"tensor {tensors[-1].name[:64]!r} is out of place")
+        offsets.append(end)
+        end += tensors[-1].n_bytes
+    start = cursor.at + -cursor.at % alignment
+    if tensors and size < (needed := start + end):
+        raise ModelFileError(f"{path} is cut short: it has {size:,} of {needed:,} bytes. Download it again.")
+    places = tuple((path, start + offset) for offset in offsets)
+    return Header(metadata, tuple(tensors), (path,), cursor.digest(0), places)
 
 
 def _check_magic(path: Path, start: bytes) -> None:
@@ -271,10 +301,12 @@ def _value(cursor: _Cursor, path: Path, key: str) -> Any:
     elif count * 8 > len(cursor.data):
         raise EOFError
     elif key == "tokenizer.ggml.tokens":
+        if count > MAX_TOKENS:
+            raise _Damaged(f"it claims more than {MAX_TOKENS:,} tokens")
         _check_distinct(cursor.strings(count))
     else:
         cursor.skip_strings(count)
-    return Array(path, start, item_kind, count, cursor.at - start)
+    return Array(path, start, item_kind, count, cursor.at - start, cursor.digest(start))
 
 
 def _check_distinct(tokens: list[bytes]) -> None:

@@ -41,12 +41,41 @@ def cpu_quota(cgroup: Path) -> int | None:
 def memory_bytes() -> int:
     """The machine's memory, within its container's limit."""
     total = int(psutil.virtual_memory().total)
-    return min(total, memory_limit(Path("/sys/fs/cgroup")) or total)
+    return min([total, *filter(None, map(memory_limit, _cgroups()))])
+
+
+def free_bytes() -> int:
+    """What this process can still take without swapping, within the limits of its container."""
+    rooms = (room for cgroup in _cgroups() if (room := memory_room(cgroup)) is not None)
+    return min([int(psutil.virtual_memory().available), *rooms])
+
+
+def _cgroups(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> list[Path]:
+    """The folders whose memory limits bind us: our own cgroup's and those above it."""
+    folders = [root]  # which is our own, in most containers
+    with suppress(OSError, ValueError):
+        for _, controllers, name in (line.split(":", 2) for line in own.read_text().splitlines()):
+            if not controllers or "memory" in controllers.split(","):
+                top, below = root / "memory" if controllers else root, Path(name.lstrip("/"))
+                folders += [top / folder for folder in (below, *below.parents)]
+    return folders
+
+
+def memory_room(cgroup: Path) -> int | None:
+    """What is left of a cgroup's limit. Cached files count as room, since the system drops them first."""
+    for usage, prefix in (("memory.current", ""), ("memory.usage_in_bytes", "total_")):
+        with suppress(OSError, ValueError):
+            used, words = int((cgroup / usage).read_text()), (cgroup / "memory.stat").read_text().split()
+            stat = dict(zip(words[::2], words[1::2], strict=True))
+            cached = sum(int(stat.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+            if limit := memory_limit(cgroup):
+                return max(0, limit - max(0, used - cached))
+    return memory_limit(cgroup)
 
 
 def memory_limit(cgroup: Path) -> int | None:
     """The bytes that a cgroup (version 2 or 1) allows, or None without a limit."""
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+    for name in ("memory.max", "memory.limit_in_bytes", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             return int((cgroup / name).read_text())
     return None

@@ -3,27 +3,29 @@
 import ctypes
 import logging
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from localspec.engine import params
+from localspec.engine import params, trial
 from localspec.engine.batch import Batch, Row
-from localspec.engine.header import read_header, validate
+from localspec.engine.header import Header, read_header, validate
 from localspec.engine.kernels import binding
 from localspec.engine.knobs import Knobs
-from localspec.engine.machine import memory_bytes
+from localspec.engine.machine import free_bytes
 from localspec.engine.native import captured_errors, encode_path, lib, reason
 from localspec.engine.passes import Passes
 from localspec.engine.protocol import Logits, Model, Part, Scored, States, Tap
 from localspec.engine.slots import Slots, count_twins
 from localspec.engine.vocabulary import Vocabulary
+from localspec.engine.watch import Watch
 from localspec.errors import ConfigError, EngineError, ModelFileError
 
 log = logging.getLogger("localspec")
 
-_REPACK_SHARE = 0.8  # of the machine's memory: a larger model stays in its file, where it can be paged
+_TRIAL_CONTEXT, _TRIAL_ROWS = 256, 9
 
 
 class LlamaModel:
@@ -33,6 +35,7 @@ class LlamaModel:
     slots, branches: requests that it holds at once, each with a whole context; side branches of their trees.
     stock_kernels: leave our kernels out, to measure llama.cpp's own.
     load_mtp: also load the file's multi-token prediction layers.
+    repack: False leaves the weights in their file, where they can be paged. By default, if they do not fit.
     """
 
     def __init__(
@@ -45,14 +48,17 @@ class LlamaModel:
         branches: int = 0,
         stock_kernels: bool = False,
         load_mtp: bool = False,
+        repack: bool | None = None,
     ) -> None:
         self.path = validate(path)
         self.header = read_header(self.path)
-        self.knobs = params.settle(knobs, self.header, self.path.name, slots)
+        self.knobs = params.settle(knobs, self.header, self.path.name)
         self.context_length = self.knobs.context_length
         self.weight_bytes = sum(tensor.n_bytes for tensor in self.header.tensors)
         self.max_rows, self.max_branches = max_rows, branches
         self.load_mtp = load_mtp
+        self.repack = self.weight_bytes < free_bytes() if repack is None else repack
+        self.files = Watch(self.header.shards)
         self.cached: list[list[int]] = [[]]
         self.hook: binding.Hook | None = None
         self.tap: Tap | None = None
@@ -60,7 +66,9 @@ class LlamaModel:
         self.context: Any = None  # llama_context
         try:
             isa = None if stock_kernels or self.knobs.gpu_layers else binding.chosen_instruction_set()
-            self._load(isa, load_mtp)
+            self._require_trial(stock_kernels)
+            with self.files.reading():
+                self._load(isa, load_mtp)
             self._start(slots)
         except BaseException:
             self.close()
@@ -68,11 +76,13 @@ class LlamaModel:
         if self.hook and self.hook.lock_failed:
             log.warning("use_mlock could not lock all of %s. Raise the locked-memory limit.", self.path.name)
 
+    def _require_trial(self, stock_kernels: bool) -> None:
+        require_trial(self.header, self.knobs, stock_kernels, self.load_mtp, self.repack)
+
     def _load(self, isa: str | None, load_mtp: bool) -> None:
         if isa:
-            fits = self.weight_bytes < _REPACK_SHARE * memory_bytes()
             self.hook = binding.Hook(
-                isa, self._matrix_types(), fits_in_memory=fits, lock=self.knobs.use_mlock
+                isa, self._matrix_types(), fits_in_memory=self.repack, lock=self.knobs.use_mlock
             )
         with captured_errors() as errors:
             settings = params.model_params(self.knobs, stock_kernels=not isa)
@@ -132,7 +142,8 @@ class LlamaModel:
     def score_parts(self, parts: Sequence[Part]) -> list[Scored]:
         self._check(parts)
         try:
-            logits, states = self._run([row for part in parts for row in self._slots.rows_of(part)])
+            with self.files.reading():
+                logits, states = self._run([row for part in parts for row in self._slots.rows_of(part)])
         except BaseException:
             for part in parts:
                 self._slots.undo(part.slot)
@@ -267,8 +278,37 @@ class LlamaModel:
         if self.handle:
             lib.llama_model_free(self.handle)
         self.context = self.handle = None
+        self.files.close()
         for tokens in self.cached:
             tokens.clear()
+
+
+def graph_facts(knobs: Knobs, stock_kernels: bool) -> tuple[object, ...]:
+    """The settings that decide which operations a pass has, and which code runs them."""
+    on_gpu = bool(knobs.gpu_layers) and params.has_gpu()
+    isa = None if stock_kernels or on_gpu else binding.chosen_instruction_set()
+    return isa, on_gpu, knobs.flash_attn, knobs.cache_type_k, knobs.cache_type_v
+
+
+def require_trial(header: Header, knobs: Knobs, stock_kernels: bool, load_mtp: bool, repack: bool) -> None:
+    """Raise unless the model runs in a child process, or once did with the same graph."""
+    facts = graph_facts(knobs, stock_kernels), load_mtp
+    options = {"stock_kernels": stock_kernels, "load_mtp": load_mtp, "repack": repack}
+    trial.require([header], facts, _try_model, header.shards[0], for_trial(knobs, header), options)
+
+
+def for_trial(knobs: Knobs, header: Header) -> Knobs:
+    context = min(params.trained_context(header), _TRIAL_CONTEXT)
+    return knobs.model_copy(update={"context_length": context, "use_mlock": False})
+
+
+def _try_model(path: Path, knobs: Knobs, options: dict[str, Any]) -> None:
+    with closing(LlamaModel(path, knobs, _TRIAL_ROWS, **options)) as model:
+        trial.try_texts(lambda text: model.vocabulary.encode([(text, True)]))
+        for token in range(model.n_vocab):
+            model.vocabulary.piece(token)
+        rows = min(_TRIAL_ROWS, model.context_length)
+        model.score([model.n_vocab - 1] * rows, rows)
 
 
 def _joined(arrays: list[Logits]) -> Logits:

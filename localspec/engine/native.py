@@ -9,9 +9,10 @@ from contextlib import contextmanager
 
 import llama_cpp
 
-__all__ = ["captured_errors", "encode_path", "lib", "reason"]
+__all__ = ["VERSION", "captured_errors", "encode_path", "lib", "reason"]
 
 lib = llama_cpp.llama_cpp
+VERSION: str = llama_cpp.__version__
 
 _ERROR, _CONTINUATION = 4, 5  # ggml_log_level
 _log = logging.getLogger("localspec.engine.llama")

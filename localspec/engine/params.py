@@ -7,7 +7,7 @@ from typing import Any
 
 from localspec.engine.header import Header
 from localspec.engine.knobs import FirstCount, Knobs
-from localspec.engine.machine import memory_bytes, physical_cores
+from localspec.engine.machine import physical_cores
 from localspec.engine.native import lib
 from localspec.errors import ConfigError
 
@@ -23,7 +23,7 @@ _CACHE_BLOCK = 32  # values in a block of every quantised cache type
 _NO_DEVICES = (ctypes.c_void_p * 1)()
 
 
-def settle(knobs: Knobs, header: Header, name: str, slots: int = 1) -> Knobs:
+def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
     """The knobs that will be in force. Refuses those that this model or this build cannot take."""
     context = knobs.context_length or min(trained_context(header), DEFAULT_CONTEXT)
     if context > (longest := longest_context(header)):
@@ -39,19 +39,11 @@ def settle(knobs: Knobs, header: Header, name: str, slots: int = 1) -> Knobs:
         raise ConfigError(f"tensor_split takes at most {lib.llama_max_devices()} numbers.")
 
     gpu_layers = knobs.gpu_layers
-    if gpu_layers and not lib.llama_supports_gpu_offload():
+    if gpu_layers and not has_gpu():
         log.warning(
             "gpu_layers is %d, but llama.cpp has no GPU here, so %s runs on the CPU.", gpu_layers, name
         )
         gpu_layers = 0
-    # llama.cpp writes to the whole cache as it loads, so the system would kill us rather than refuse.
-    cache, memory = slots * context * cache_bytes_per_token(knobs, header), memory_bytes()
-    if not gpu_layers and cache > memory:
-        times = f" times n_parallel {slots}" if slots > 1 else ""
-        raise ConfigError(
-            f"context_length {context}{times} needs a cache of {cache / 2**30:.1f} GiB for {name}, "
-            f"and there are {memory / 2**30:.1f} GiB of memory. Lower it, or quantise the cache."
-        )
     chosen = {
         "gpu_layers": gpu_layers,
         "n_threads": knobs.n_threads or FirstCount(physical_cores()),
@@ -59,6 +51,10 @@ def settle(knobs: Knobs, header: Header, name: str, slots: int = 1) -> Knobs:
         "n_ubatch": min(knobs.n_ubatch or 512, knobs.n_batch),
     }
     return knobs.model_copy(update=chosen)
+
+
+def has_gpu() -> bool:
+    return bool(lib.llama_supports_gpu_offload())
 
 
 def _key_sizes(header: Header) -> list[int]:
@@ -80,6 +76,8 @@ def cache_bytes_per_token(knobs: Knobs, header: Header) -> float:
     for block in blocks[: len(blocks) - shared] if isinstance(shared, int) else blocks:
         if keys := shapes.get(f"{block}k.weight"):
             width += (keys[1] + shapes.get(f"{block}v.weight", keys)[1]) / 2
+        elif latent := shapes.get(f"{block}kv_a_mqa.weight"):  # keys and values in one
+            width += latent[1] / 2
         elif fused := shapes.get(f"{block}qkv.weight"):
             width += (fused[1] - shapes[f"{block}output.weight"][0]) / 2
     return width * (_CACHE_BITS[knobs.cache_type_k] + _CACHE_BITS[knobs.cache_type_v]) / 8

@@ -8,6 +8,7 @@ from typing import Any
 from localspec.engine import ggml
 from localspec.engine.kernels import binding
 from localspec.engine.knobs import FirstCount
+from localspec.engine.lazy_cache import lazy_cache
 from localspec.engine.machine import logical_cores
 from localspec.engine.native import captured_errors, lib, reason
 from localspec.engine.threads import Threads
@@ -32,11 +33,12 @@ class Passes:
         settings.abort_callback = ctypes.cast(binding.library().ls_flag_is_set, lib.ggml_abort_callback)
         settings.abort_callback_data = ctypes.addressof(self._interrupted)
         if not self.hook:
-            return lib.llama_init_from_model(model, settings)
+            with lazy_cache():
+                return lib.llama_init_from_model(model, settings)
         settings.cb_eval = ctypes.cast(binding.library().ls_offer, lib.ggml_backend_sched_eval_callback)
         settings.cb_eval_user_data = self.hook.pointer
         settings.n_threads = settings.n_threads_batch = 1
-        with ggml.without_accelerators():
+        with ggml.without_accelerators(), lazy_cache():
             return lib.llama_init_from_model(model, settings)
 
     def run(self, rows: int, call: Callable[[], int], *, timed: bool = True) -> None:

@@ -5,11 +5,10 @@ once and the caller can report progress.
 """
 
 import ctypes
-import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from localspec.engine import child
 from localspec.errors import EngineError
 
 # llama_ftype. The smaller IQ types are absent because they need an importance matrix.
@@ -19,7 +18,6 @@ FILE_TYPES = {
     "q3_k_s": 11, "q2_k": 10,
 }  # fmt: skip
 
-_CHILD = f"import sys; sys.path[:] = sys.argv[4:]; from {__name__} import _child; _child(*sys.argv[1:4])"
 _BUFFER_BYTES = 256 << 20
 
 
@@ -28,36 +26,25 @@ def quantize(source: Path, target: Path, quant: str, on_written: Callable[[int],
 
     A failed write raises `OSError`.
     """
-    command = [sys.executable, "-c", _CHILD, str(source), str(target), quant, *map(str, sys.path)]
-    with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    ) as child:
-        try:
-            while True:
-                try:
-                    _, output = child.communicate(timeout=0.2)
-                    break
-                except subprocess.TimeoutExpired:
-                    on_written(target.stat().st_size if target.exists() else 0)
-        finally:
-            child.kill()
-    if child.returncode:
-        lines = output.decode(errors="replace").strip().splitlines()
-        cause = lines[-1] if lines else f"the process ended with status {child.returncode}"
-        if "iostream" in cause:
-            raise OSError("the write failed, probably because the disk is full")
-        raise EngineError(f"Quantising to {quant} failed: {cause}.")
+
+    def report() -> None:
+        on_written(target.stat().st_size if target.exists() else 0)
+
+    try:
+        child.call(_quantize, source, target, quant, tick=report)
+    except (child.Died, EngineError) as error:
+        if "iostream" in str(error):
+            raise OSError("the write failed, probably because the disk is full") from None
+        raise EngineError(f"Quantising to {quant} failed: {str(error).rstrip('.')}.") from None
 
 
-def _child(source: str, target: str, quant: str) -> None:
+def _quantize(source: Path, target: Path, quant: str) -> None:
     from localspec.engine.native import captured_errors, encode_path, lib, reason
 
     params = lib.llama_model_quantize_default_params()
     params.ftype = FILE_TYPES[quant]
     params.max_buf_size = _BUFFER_BYTES
     with captured_errors() as errors:
-        failed = lib.llama_model_quantize(
-            encode_path(Path(source)), encode_path(Path(target)), ctypes.byref(params)
-        )
+        failed = lib.llama_model_quantize(encode_path(source), encode_path(target), ctypes.byref(params))
     if failed:
-        sys.exit(reason(errors))
+        raise EngineError(reason(errors))

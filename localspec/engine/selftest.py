@@ -4,8 +4,6 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
-from importlib.metadata import version
 
 import numpy as np
 
@@ -14,11 +12,11 @@ from localspec.engine.kernels import binding
 from localspec.engine.machine import cpu_name
 from localspec.engine.model import LlamaModel
 from localspec.engine.protocol import Part
+from localspec.engine.trial import libraries, marker_folder
 from localspec.errors import StorageError
 
 ROWS = 9  # llama.cpp's own kernels change at 2, 4 and 8 rows
 _SPLITS = (1, 1, 3, 4)
-_FORMAT = 1
 
 
 def why_not_exact(model: LlamaModel) -> str | None:
@@ -42,7 +40,7 @@ def can_mix_rows(model: LlamaModel) -> bool:
 
 
 def _passes(name: str, test: Callable[[LlamaModel], bool], model: LlamaModel) -> bool:
-    marker = storage.home() / "selftest" / f"v{_FORMAT}" / f"{fingerprint(model)}-{name}"
+    marker = marker_folder() / f"{fingerprint(model)}-{name}"
     with suppress(OSError):
         if marker.exists():
             return True
@@ -90,10 +88,5 @@ def fingerprint(model: LlamaModel) -> str:
     """Names this file, these settings, these libraries and this CPU."""
     files = [storage.file_identity(shard) for shard in model.header.shards]
     shape = len(model.cached) > 1, model.max_branches > 0
-    facts = [files, model.knobs.model_dump(), shape, model.kernel_paths(), _libraries(), cpu_name()]
+    facts = [files, model.knobs.model_dump(), shape, model.kernel_paths(), libraries(), cpu_name()]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
-
-
-@cache
-def _libraries() -> list[str]:
-    return [version("llama-cpp-python"), hashlib.sha256(binding.LIBRARY.read_bytes()).hexdigest()]

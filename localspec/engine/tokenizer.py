@@ -1,11 +1,13 @@
 """A model's tokenizer without its weights."""
 
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.engine.header import validate
+from localspec.engine import trial
+from localspec.engine.header import read_header, validate
 from localspec.engine.native import captured_errors, encode_path, lib, reason
 from localspec.engine.splitter import Splitter
 from localspec.errors import ModelFileError
@@ -15,6 +17,7 @@ class Tokenizer:
     """Threads may share one."""
 
     def __init__(self, path: Path) -> None:
+        trial.require([read_header(path)], None, _try_tokenizer, path)
         params = lib.llama_model_default_params()
         params.vocab_only = True
         with captured_errors() as errors:
@@ -33,3 +36,8 @@ class Tokenizer:
         if self._model:
             lib.llama_model_free(self._model)
         self._model = None
+
+
+def _try_tokenizer(path: Path) -> None:
+    with closing(Tokenizer(path)) as tokenizer:
+        trial.try_texts(tokenizer.split)

@@ -8,13 +8,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
 from localspec.aio import AsyncRunner, in_thread
 from localspec.config.layer import normal_key
 from localspec.config.settings import RunnerSettings
 from localspec.config.validation import brief
-from localspec.engine.machine import memory_bytes
+from localspec.engine.machine import free_bytes, memory_bytes
 from localspec.errors import CancelledError, ModelFileError
 from localspec.models.fetch import local_path
 from localspec.models.progress import Progress, silent
@@ -29,7 +27,7 @@ _RESERVE_SHARE = 0.05  # with less than this available, memory is short
 
 def spare_bytes() -> int:
     """What the system can still give, less the reserve. Negative when memory is short."""
-    return int(psutil.virtual_memory().available - _RESERVE_SHARE * memory_bytes())
+    return int(free_bytes() - _RESERVE_SHARE * memory_bytes())
 
 
 @dataclass(eq=False)
@@ -56,9 +54,10 @@ class Pool:
     """The served models, of which as many stay loaded as the memory allows."""
 
     def __init__(self, catalog: Catalog, settings: ServerSettings, progress: Progress = silent) -> None:
-        self.models = [Served(name, model) for name, model in catalog.items()]
         self._settings, self._progress = settings, progress
         self._budget = settings.max_memory * 1e9 if settings.max_memory else _BUDGET_SHARE * memory_bytes()
+        room = {"agent_memory": int(self._budget)}
+        self.models = [Served(name, model.model_copy(update=room)) for name, model in catalog.items()]
         self._changing = asyncio.Lock()  # held to load or unload
         self._released = asyncio.Event()
         self._crowded = False  # a model waits for room, so the loaded ones take no new holders
@@ -103,6 +102,10 @@ class Pool:
             self._released.set()
 
     async def load(self, model: Served) -> AsyncRunner:
+        if model.runner and model.runner._file_changed:
+            async with self._changing:
+                if model.runner and model.runner._file_changed:  # all of its requests fail anyway
+                    await self._unload(model)
         if model.runner and not self._crowded:
             return model.runner
         plan = None

@@ -34,7 +34,8 @@ class EmbeddingSession(Session):
         self.slots, self.exact = 1, False
         self.name = plan.settings.target.ref.name
         in_pieces = gate.embeds_in_pieces(read_header(plan.path))
-        self.target = EmbeddingModel(plan.path, plan.settings.target.knobs, in_pieces)
+        self.target = EmbeddingModel(plan.path, plan.settings.target.knobs, in_pieces, plan.repack)
+        self.files, self._memory = self.target.files, plan.memory
 
     def tokens_of(self, index: int, text: object, truncate: bool) -> list[int]:
         """The checked tokens of the text at `index`. Token ids are taken as they are."""
@@ -85,7 +86,13 @@ class EmbeddingSession(Session):
             "trees": False,
         }
         target = describe_model(self.target, self.name)
-        return {**plain, **absent, "dimensions": self.target.width, "target": target}
+        return {
+            **plain,
+            **absent,
+            "dimensions": self.target.width,
+            "target": target,
+            "memory": self._memory.describe(),
+        }
 
 
 def embed(

@@ -2,6 +2,7 @@
 
 import logging
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,19 +10,24 @@ from typing_extensions import Self
 
 from localspec.config.methods import UNIVERSAL
 from localspec.config.settings import RunnerSettings
-from localspec.engine import params
-from localspec.engine.header import read_header, shard_names
+from localspec.engine import embedding, params
+from localspec.engine.header import Header, read_header
 from localspec.engine.knobs import Knobs
+from localspec.engine.machine import free_bytes
 from localspec.errors import ConfigError, IncompatibleError, LocalSpecError
 from localspec.heads import ORDINARY, identify, judge, may_be_in_target, require_runnable, resolve_head
 from localspec.models.fetch import fetch, local_path
-from localspec.models.gate import Facts, Verdict, embeds
+from localspec.models.gate import Facts, Verdict, embeds, embeds_in_pieces
 from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef
 from localspec.models.universal import first_hint, is_universal, suitable_draft
 from localspec.planner.tuning import in_force
+from localspec.session import memory
+from localspec.session.memory import Memory, gigabytes
 
 log = logging.getLogger("localspec")
+
+_FREE_SHARE = 0.9  # of free memory that a context chosen by us may fill
 
 
 class Source(NamedTuple):
@@ -51,6 +57,7 @@ class Plan:
         self._stated = speculative.method if speculative.method_given else None
         self._asked_for = speculative.method != "auto" or speculative.draft is not None
         self._fetched = False
+        self.repack = True  # until `fit` finds no room for that
 
     @cached_property
     def verdict(self) -> Verdict:
@@ -128,15 +135,85 @@ class Plan:
         return params.why_rows_cannot_mix(settings.target.knobs, read_header(self.path), settings.n_parallel)
 
     @property
+    def memory(self) -> Memory:
+        """The estimate for the files that are here. After `fetch`, that is all of them."""
+        return self._estimate(*self._shape(self.settings.agent_memory))
+
+    @property
     def memory_bytes(self) -> int:
-        """An estimate for the weights and caches of a fetched plan."""
-        knobs, source = self.settings.target.knobs, self.source
-        trained = params.trained_context(read_header(self.path))
-        context = knobs.context_length or min(trained, params.DEFAULT_CONTEXT)
-        slots = 1 if self.why_rows_cannot_mix else self.settings.n_parallel
-        total = _footprint(self.path, knobs, context * slots)
-        if source and self.draft:  # without a draft, the source is layers in the target's file
-            total += _footprint(source.path, source.knobs, (source.knobs.context_length or context) * slots)
+        return self.memory.total
+
+    def fit(self) -> None:
+        """Settle the context and `repack` by the memory that is free now, or refuse."""
+        settings, free = self.settings, free_bytes()
+        knobs, name = settings.target.knobs, settings.target.ref.name
+        room = settings.agent_memory and min(settings.agent_memory, int(_FREE_SHARE * free))
+        context, slots = self._shape(room)
+        if room and not self.embeds:
+            target = settings.target.model_copy(update={"knobs": self._knobs(context)})
+            self.settings = settings.model_copy(update={"target": target, "n_parallel": slots})
+            if not knobs.context_length and (slots < settings.n_parallel or context < self._agent_context):
+                log.warning("Memory limits %s to context_length %d and n_parallel %d.", name, context, slots)
+        needed = self._estimate(context, slots)
+        if needed.total <= free or (knobs.gpu_layers and params.has_gpu()):
+            return
+        if self.draft and not self._asked_for:
+            log.warning("The recommended draft model is not used, because memory is short.")
+            self.settings, self.draft, self.source = settings, None, None
+            return self.fit()
+        short = f"{name} needs {gigabytes(needed.total)} of memory, and {gigabytes(free)} are free."
+        if needed.total - needed.weights > free:
+            times = f" or n_parallel ({slots})" if slots > 1 else ""
+            raise ConfigError(f"{short} Lower context_length ({context}){times}, or quantise the cache.")
+        if knobs.use_mlock:
+            raise ConfigError(f"{short} Turn use_mlock off, or lower context_length ({context}).")
+        log.warning("%s Its weights stay in their file, which is slower. Try a lower context_length.", short)
+        self.repack = False
+
+    def _headers(self) -> list[Header]:
+        """The target's and then that of a draft or head with a file of its own, as far as they are here."""
+        if self._fetched:
+            paths = [self.path, self.source.path if self.source and self.draft else None]
+        else:
+            paths = [local_path(model.ref) for model in (self.settings.target, self.draft) if model]
+        return [read_header(path) for path in takewhile(bool, paths) if path]
+
+    def _knobs(self, context: int) -> Knobs:
+        return self.settings.target.knobs.model_copy(update={"context_length": context})
+
+    @property
+    def _agent_context(self) -> int:
+        return min(params.trained_context(self._headers()[0]), memory.AGENT_CONTEXT)
+
+    def _shape(self, room: int | None) -> tuple[int, int]:
+        """The context and n_parallel. Given `room`, those that were not set are chosen to suit agents."""
+        settings, headers = self.settings, self._headers()
+        knobs, slots = settings.target.knobs, settings.n_parallel
+        trained = params.trained_context(headers[0]) if headers else params.DEFAULT_CONTEXT
+        if self.embeds:
+            return knobs.context_length or min(trained, embedding.DEFAULT_CONTEXT), 1
+        if knobs.context_length or not room or (knobs.gpu_layers and params.has_gpu()):
+            return knobs.context_length or min(trained, params.DEFAULT_CONTEXT), slots
+        shapes = memory.shapes_for_agents(trained, slots, slots if settings.n_parallel_given else 1)
+        for context, count, share in shapes:
+            needed = self._estimate(context, count)
+            if needed.total - needed.weights <= share * (room - needed.weights):
+                return context, count
+        return shapes[-1][:2]
+
+    def _estimate(self, context: int, slots: int) -> Memory:
+        headers, knobs = self._headers(), self._knobs(context)
+        if not headers:
+            return Memory()
+        if params.why_rows_cannot_mix(knobs, headers[0], slots):
+            slots = 1
+        whole = self.embeds and not embeds_in_pieces(headers[0])
+        total = memory.of_model(headers[0], knobs, context, slots, rows=context if whole else 0)
+        if len(headers) > 1 and (draft := self.source or self.draft):
+            own = draft.knobs.context_length or min(
+                context, self.settings.speculative.max_model_len or context
+            )
+            total = total.plus(memory.of_model(headers[1], draft.knobs, own, slots))
         return total
 
     def _admit(self) -> None:
@@ -186,8 +263,3 @@ def _is_present(draft: ModelRef) -> bool:
         return True
     found = identify(draft)
     return found.checkpoint is not None and found.method != ORDINARY
-
-
-def _footprint(path: Path, knobs: Knobs, tokens: int) -> int:
-    weights = sum(path.with_name(name).stat().st_size for name in shard_names(path.name))
-    return weights + int(tokens * params.cache_bytes_per_token(knobs, read_header(path)))

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import closing, suppress
 from typing import Any
 
 from localspec.config.methods import DRAFT_MODELS
@@ -12,10 +13,12 @@ from localspec.decode.prepare import RequestMaker
 from localspec.decode.request import Request
 from localspec.drafters.reply_cache import ReplyCache
 from localspec.drafters.suffix import Replies, Suffix
-from localspec.engine import selftest
-from localspec.engine.model import LlamaModel
+from localspec.engine import selftest, trial
+from localspec.engine.header import read_header
+from localspec.engine.model import LlamaModel, graph_facts, require_trial
+from localspec.engine.watch import Watch
 from localspec.engine.worker import later, on_engine_thread
-from localspec.errors import IncompatibleError
+from localspec.errors import IncompatibleError, LocalSpecError
 from localspec.heads import target_needs
 from localspec.models.progress import Progress, silent
 from localspec.session.plan import Plan
@@ -34,7 +37,10 @@ def load(plan: Plan, progress: Progress | None = None) -> "Session":
     kind = EmbeddingSession if plan.embeds else Session
     made: list[Session] = []  # a wait that Ctrl-C ends would lose a return value
     try:
+        on_engine_thread(plan.fit)  # after any freeing that is queued
         try:
+            if not plan.embeds:
+                _require_trials(plan)
             on_engine_thread(lambda: made.append(kind(plan)))
         except IncompatibleError as error:  # some faults of a head show only with the target's weights
             has_head = plan.source and plan.source.method not in DRAFT_MODELS
@@ -45,8 +51,33 @@ def load(plan: Plan, progress: Progress | None = None) -> "Session":
         report("load", size, size)
         return made[0]
     except BaseException:
-        later(lambda: [session.close() for session in made])
+        later(lambda: made[0].close() if made else None)
         raise
+
+
+def _require_trials(plan: Plan) -> None:
+    """Loading would try the models itself, but on the engine's thread, where other runners would wait."""
+    target, source, knobs = read_header(plan.path), plan.source, plan.settings.target.knobs
+    load_mtp = bool(source and target_needs(source.method, source.path, plan.path)[1])
+    require_trial(target, knobs, False, load_mtp, plan.repack)
+    if source and source.method in DRAFT_MODELS:
+        require_trial(read_header(source.path), source.knobs, False, False, plan.repack)
+    elif source:
+        facts = source.method, graph_facts(knobs, False), graph_facts(source.knobs, False)
+        trial.require([target, read_header(source.path)], facts, _try_head, plan)
+
+
+def _try_head(plan: Plan) -> None:
+    """A head runs only beside its target, so its trial is a few short replies that always draft."""
+    assert plan.source
+    speculative = plan.settings.speculative.model_copy(update={"adaptive": False, "max_model_len": None})
+    plan.settings = plan.settings.model_copy(update={"speculative": speculative})
+    with closing(Session(plan)) as session, suppress(LocalSpecError):  # only a crash counts from here on
+        decoder = session.decoder([plan.source.method])
+        for prompt in ("Hello", "1, 2, 3,"):
+            request = session.request(prompt, RequestOptions(max_tokens=6, temperature=0))
+            while not request.finish_reason:
+                decoder.advance(request)
 
 
 class Session:
@@ -71,8 +102,12 @@ class Session:
             slots=self.slots,
             branches=branches,
             load_mtp=load_mtp,
+            repack=plan.repack,
         )
+        self.files = Watch([])
         try:
+            self.files = Watch([*target.header.shards, *(read_header(source.path).shards if source else ())])
+            self._memory = plan.memory
             self.exact = self._check_exact()
             if len(target.cached) < self.slots:
                 self._keep_rows_apart("it is a hybrid or recurrent model")
@@ -80,7 +115,8 @@ class Session:
                 self._keep_rows_apart("its logits would depend on the rest of the pass")
                 target.max_branches = 0
             if speculate:
-                self.speculator = Speculator(plan, target, self.slots)
+                with self.files.reading():
+                    self.speculator = Speculator(plan, target, self.slots)
             self._requests = RequestMaker(target.vocabulary, target.context_length, self.exact)
         except BaseException:
             self.close()
@@ -156,6 +192,7 @@ class Session:
         if self.speculator:
             self.speculator.close()
         self.target.close()
+        self.files.close()
         if self._stored:
             (cache, replies), self._stored = self._stored, None
             cache.write(replies.all())
@@ -175,6 +212,7 @@ class Session:
             "tuned": self.plan.tuned_file and str(self.plan.tuned_file),
             "target": describe_model(self.target, self.settings.target.ref.name),
             "draft": None,
+            "memory": self._memory.describe(),
             "head": None,
         }
         if speculator and source and speculator.model:

@@ -22,7 +22,7 @@ class SharedSession:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self.queue = RequestQueue(session.lasting_decoder(), session.interrupt)
+        self.queue = RequestQueue(session.lasting_decoder(), session.interrupt, session.files)
         # A lock for each use, with its thread. Ctrl-C could leave a count wrong, but not a `with` open.
         self._uses: dict[threading.Lock, int] = {}
         self._closed = self._freed = False

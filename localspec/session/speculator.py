@@ -96,7 +96,9 @@ class Speculator:
             "n_threads": knobs.n_threads or target.knobs.n_threads,
         }
         rows = ROWS if source.method == UNIVERSAL else 1
-        return LlamaModel(source.path, knobs.model_copy(update=inherited), rows, slots=self._slots)
+        return LlamaModel(
+            source.path, knobs.model_copy(update=inherited), rows, slots=self._slots, repack=target.repack
+        )
 
     def _open_head(self, source: Source) -> None:
         head = self.head = open_head(source.method, source.path, self._target, source.knobs)

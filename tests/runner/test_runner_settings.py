@@ -12,8 +12,10 @@ from tiny import EOS
 from tiny_vocab import IM_START
 
 from localspec import ConfigError, IncompatibleError, PromptError, Runner
+from localspec.config.build import from_keywords
 from localspec.engine import machine, selftest
 from localspec.engine.native import lib
+from localspec.session.plan import Plan
 
 KNOBS = {
     "n_threads": 2,
@@ -127,7 +129,9 @@ def test_an_impossible_cache_type_is_a_short_error(tiny, model, knobs):
 
 @pytest.mark.parametrize("arch", ["llama", "phi3"])
 def test_a_cache_larger_than_memory_is_refused_before_it_is_allocated(tiny, arch, monkeypatch):
-    monkeypatch.setattr("localspec.engine.params.memory_bytes", lambda: 2**23)  # 8192 tokens of 1 KiB
+    fitting = Plan(from_keywords(tiny(arch), None, {"context_length": 8192})).memory
+    assert fitting.caches == 2**23  # 8192 tokens of 1 KiB
+    monkeypatch.setattr("localspec.session.plan.free_bytes", lambda: fitting.total - fitting.weights)
     with plain(tiny(arch), context_length=8192), plain(tiny(arch), context_length=8193, cache_type_k="q4_0"):
         for length in (8193, 2**24, 2**40):
             with pytest.raises(ConfigError, match="context_length"):

@@ -129,7 +129,8 @@ def test_models_load_on_demand_and_unload_when_idle_but_not_in_use(tiny, turnsti
 def test_a_model_waits_for_room_and_the_least_recently_used_makes_it(tiny, turnstile):
     model = settings(tiny(quant="q8_0"))
     size = Plan(model).fetch().memory_bytes
-    assert size == tiny(quant="q8_0").stat().st_size + 4 * 2048 * 2 * 2 * 128 * 2  # slots, layers, K and V
+    assert Plan(model).memory.caches == 4 * 2048 * 2 * 2 * 128 * 2  # slots, layers, K and V
+    assert size > tiny(quant="q8_0").stat().st_size + Plan(model).memory.caches
     with serving(dict.fromkeys("abc", model), max_memory=2.5 * size / 1e9) as site:
         for name in "abac":
             site.chat(name)

@@ -84,7 +84,7 @@ def test_a_head_that_is_not_repacked_or_ends_in_half_a_panel_on_three_threads(ti
     path = tiny(quant="q8_0", n_layer=1, pad_vocab=7)
     with opened(path, threads=3) as model:
         check_kept_rows(model)
-    monkeypatch.setattr(model_module, "memory_bytes", lambda: 1000)
+    monkeypatch.setattr(model_module, "free_bytes", lambda: 1000)
     with opened(path, threads=3) as model:
         assert model.kernel_paths()["tensor_types"]["Q8_0"] == "row by row"
         check_kept_rows(model)

@@ -73,7 +73,7 @@ class HeadContext:
                 log.warning("This head shares the target's %s, so the draft's has no effect.", name)
         unset = [name for name in ("n_threads", "context_length") if not getattr(knobs, name)]
         knobs = knobs.model_copy(update={name: getattr(target.knobs, name) for name in (*shared, *unset)})
-        knobs = params.settle(knobs, self.header, self.path.name, 1 if self.inside_target else sequences)
+        knobs = params.settle(knobs, self.header, self.path.name)
         rows = max(min(knobs.n_ubatch, _ENCODER_ROWS) if self._encoder else knobs.n_ubatch, sequences)
         return knobs.model_copy(update={"n_batch": rows, "n_ubatch": rows})
 
@@ -85,7 +85,9 @@ class HeadContext:
         if self.inside_target or (self._encoder and all(each.name != "output.weight" for each in tensors)):
             return target.hook
         types = sorted({tensor.type for tensor in tensors if len(tensor.shape) > 1})
-        self._own_hook = binding.Hook(target.hook.isa, types, fits_in_memory=True, lock=self.knobs.use_mlock)
+        self._own_hook = binding.Hook(
+            target.hook.isa, types, fits_in_memory=target.repack, lock=self.knobs.use_mlock
+        )
         return self._own_hook
 
     def _load(self) -> Any:

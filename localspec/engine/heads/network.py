@@ -13,7 +13,6 @@ from localspec.engine.heads.graph import Graph, Tensor, tensor_context
 from localspec.engine.heads.stored import Bytes, Floats, stored_tensors
 from localspec.engine.kernels import binding
 from localspec.engine.knobs import Knobs
-from localspec.engine.machine import memory_bytes
 from localspec.engine.model import LlamaModel
 from localspec.engine.native import lib
 from localspec.engine.passes import Passes
@@ -24,7 +23,6 @@ MOST_LAYERS = 16  # and stages; they keep a graph within ggml's default size
 
 _USAGE_WEIGHTS = 1  # ggml_backend_buffer_usage: the kernels repack only these
 _MATRIX_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
-_REPACK_SHARE = 0.8  # of the machine's memory, for the target and the head together
 RESCORED = 32  # rows at most
 _NEAR = 8.0  # below the best logit: rows further down are not worth it
 
@@ -164,11 +162,10 @@ class Network:
         self.weights = Weights(path, method, target=target.path.name, width=self.width, n_vocab=self.n_vocab)
         self._token_map = self._read_token_map()
         self._outputs: dict[str, Output] = {}
-        size = target.weight_bytes + sum(each.data.size for each in self.weights.stored.values())
         self.hook = binding.Hook(
             target.hook.isa,
             self.weights.matrix_types,
-            fits_in_memory=size < _REPACK_SHARE * memory_bytes(),
+            fits_in_memory=target.repack,
             lock=knobs.use_mlock,
         )
         self.passes = Passes(path.name, self.hook, knobs.n_threads)

@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.engine import ggml
-from localspec.engine.header import Tensor, read_header
-from localspec.engine.native import captured_errors, encode_path, reason
+from localspec.engine.header import read_header
 from localspec.errors import ModelFileError
 
 Bytes = NDArray[np.uint8]
@@ -48,26 +46,19 @@ class Stored:
 def stored_tensors(path: Path) -> dict[str, Stored]:
     """Every tensor of a model, over all its shards."""
     header = read_header(path)
-    listed = iter(header.tensors)
-    return {name: stored for shard in header.shards for name, stored in _map(shard, listed)}
+    files = {shard: _map(shard) for shard in {shard for shard, _ in header.places}}
+    stored = {}
+    for tensor, (shard, offset) in zip(header.tensors, header.places, strict=True):
+        stored[tensor.name] = Stored(tensor.type, tensor.shape[::-1], files[shard][offset:][: tensor.n_bytes])
+    return stored
 
 
-def _map(shard: Path, listed: Iterator[Tensor]) -> Iterator[tuple[str, Stored]]:
-    call = ggml.function
-    with captured_errors() as errors:
-        table = call("gguf_init_from_file")(encode_path(shard), ggml.FileParams(True, None))
-    if not table:
-        raise ModelFileError(f"Cannot read {shard}: {reason(errors)}.")
-    start, count = call("gguf_get_data_offset")(table), call("gguf_get_n_tensors")(table)
-    offsets = [start + call("gguf_get_tensor_offset")(table, index) for index in range(count)]
-    call("gguf_free")(table)
+def _map(shard: Path) -> Bytes:
     try:
         with shard.open("rb") as file:
-            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     except OSError as error:
         raise ModelFileError(f"Cannot read {shard}: {error.strerror or error}.") from error
-    for offset, tensor in zip(offsets, listed, strict=False):
-        yield tensor.name, Stored(tensor.type, tensor.shape[::-1], data[offset : offset + tensor.n_bytes])
 
 
 def encode(values: Floats, kind: str) -> Bytes:

@@ -36,6 +36,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_final_states": (c_void_p, c_void_p, c_int64, c_int64),
     "ls_head_reserve": (c_bool, c_void_p, c_int64, c_int64),
     "ls_head_keep": (c_bool, c_void_p, c_int64, c_int32),
+    "ls_pages_zero": (c_bool, c_void_p, c_size_t),
     "ls_head_trim": (None, c_void_p, c_bool),
     "ls_likeliest": (None, c_void_p, c_int, c_int32, c_int, ctypes.c_float, c_void_p, c_void_p),
     "ls_hook_free": (None, c_void_p),

@@ -27,6 +27,10 @@ void ls_pages_evict(const void *start, size_t bytes) {
 
 void ls_pages_renew(void *start, size_t bytes) { (void)start, (void)bytes; }
 
+static bool replace_pages(void *pages, size_t bytes) {
+    return VirtualFree(pages, bytes, MEM_DECOMMIT) && VirtualAlloc(pages, bytes, MEM_COMMIT, PAGE_READWRITE);
+}
+
 #else
 #include <sys/mman.h>
 #include <unistd.h>
@@ -66,4 +70,19 @@ void ls_pages_renew(void *start, size_t bytes) {
     (void)pages;
 #endif
 }
+
+static bool replace_pages(void *pages, size_t bytes) {
+    return mmap(pages, bytes, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANON, -1, 0) != MAP_FAILED;
+}
 #endif
+
+/* Like memset to zero, but what lies in whole pages costs no memory until it is written. */
+LS_API bool ls_pages_zero(uint8_t *start, size_t bytes) {
+    const size_t unit = 65536; /* a multiple of every page size */
+    const size_t head = (size_t)(0 - (uintptr_t)start) % unit;
+    if (bytes < head + unit) return false;
+    const size_t body = (bytes - head) / unit * unit;
+    memset(start, 0, head);
+    memset(start + head + body, 0, bytes - head - body);
+    return replace_pages(start + head, body);
+}
