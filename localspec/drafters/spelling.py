@@ -38,7 +38,7 @@ class Spelling:
 
     def split(self, data: bytes) -> list[int]:
         """The tokens of bytes in the middle of a text. What the model has no token for is left out."""
-        tokens = []
+        tokens: list[int] = []
         for index, part in enumerate(_NOT_TEXT.split(data.decode(errors="surrogateescape"))):
             if index % 2 == 0:
                 tokens += self.vocabulary.continuation(part) if part else ()
