@@ -94,11 +94,12 @@ class Enforcer:
 
     def _compiled(self, root: Any, definitions: dict[str, Any]) -> str:
         """The expression, or an error with llguidance's own words."""
-        if self._arguments:
-            if not self._failure_of(arguments_json({**root, "$defs": definitions})):
-                return json_expression(root, definitions)
-            root = root | KEEP_ORDER
         expression = json_expression(root, definitions)
+        if self._arguments and not self._problem_of(expression):
+            with suppress(SettingError):
+                if not self._failure_of(arguments_json({**root, "$defs": definitions})):
+                    return expression
+            expression = json_expression(root | KEEP_ORDER, definitions)
         if failure := self._failure_of(expression):
             raise SettingError(self._where, failure)
         return expression

@@ -72,7 +72,7 @@ class _Writer:
             parts.append(Formula("any", only))
         if "not" in node:
             parts.append(without(read(node["not"]), "not"))
-        if "if" in node:
+        if "if" in node and node.keys() & {"then", "else"}:
             test, then, other = (read(node.get(key, True)) for key in ("if", "then", "else"))
             parts.append(_either(test, then, without(test, "if"), other))
         for name, needs in node.get("dependencies", ()):

@@ -76,8 +76,11 @@ class _Rules:
         listed = dict(schema.get("properties", {}))
         listed |= {name: extra for name in required if name not in listed}
         least, most = schema.get("minProperties", 0), schema.get("maxProperties")
-        if (least or most is not None) and (extra is not False or len(listed) > MOST_COUNTED):
-            return None
+        if least or most is not None:
+            room = sum(value is not False for value in listed.values())
+            possible = max(least, len(required)) <= min(room, room if most is None else most)
+            if extra is not False or room > MOST_COUNTED or not possible:
+                return None
         lark = self._lark
         keys = {name: literal(json.dumps(name, ensure_ascii=False)) for name in listed}
         members = [
@@ -92,7 +95,9 @@ class _Rules:
         inside = lark.any_order(members, _COMMA, unlisted, least, most)
         return f'"{{" {inside} "}}"'
 
-    def _array(self, item: str, least: int, most: int | None) -> str:
+    def _array(self, item: str, least: int, most: int | None) -> str | None:
+        if most is not None and most < least:
+            return None
         more = (
             f"({_COMMA} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
             if most != 1
