@@ -4,7 +4,7 @@ import re
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from localspec.engine.grammar_tokens import GrammarTokens, Spelling
@@ -21,6 +21,7 @@ __all__ = ["Grammar", "Grammars"]
 
 CACHED = 16  # compiled grammars
 
+_SHORT = 200  # characters of an expression whose check is worth remembering
 _GBNF = re.compile(r"(?:\s|#[^\n]*\n)*[\w-]+[ \t]*::=")
 
 
@@ -149,10 +150,17 @@ def _matcher(tokenizer: "LLTokenizer", text: str) -> "LLMatcher":
 
 
 def _problem_of(expression: str) -> str | None:
+    return _remembered(expression) if len(expression) <= _SHORT else _validate(expression)
+
+
+def _validate(expression: str) -> str | None:
     from llguidance import LLMatcher
 
     report = LLMatcher.validate_grammar(f"start: {expression}", limits=_limits())
     return _problem(report) if report else None
+
+
+_remembered = lru_cache(4096)(_validate)  # a check takes 1 ms, and schemas share their types and bounds
 
 
 def _problem(report: str) -> str:

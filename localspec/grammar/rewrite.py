@@ -13,6 +13,7 @@ from localspec.grammar.solver import EVERYTHING, Solver, TooComplexError
 
 MAX_UNIQUE = 5  # values of a list with uniqueItems, of which every order is written out
 
+_BASE_STEPS, _MOST_STEPS = 5000, 200_000  # a larger schema gets more, so that many small ones cannot stall
 _LOST = {
     "oneOf": "oneOf has branches that cannot be told apart. Use anyOf",
     "not": "the values that not leaves cannot be listed. Say what is allowed instead",
@@ -36,7 +37,7 @@ def rewritten(schema: Schema, possible: Possible) -> tuple[Any, dict[str, Any]]:
 class _Writer:
     def __init__(self, schema: Schema, possible: Possible) -> None:
         self._schema, self._possible = schema, possible
-        self._solver = Solver(possible, schema.lenient)
+        self._solver = Solver(possible, schema.lenient, min(_MOST_STEPS, _BASE_STEPS + 5 * schema.size))
         self._written: dict[frozenset[Formula], Any] = {}
         self.definitions: dict[str, Any] = {}
         self._count = 0

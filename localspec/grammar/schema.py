@@ -59,7 +59,7 @@ class Schema:
         self._nodes: list[dict[str, Any]] = []
         self._closable: list[dict[str, Any]] = []
         self._combines_references = False
-        self.lenient = unusable is not None
+        self.lenient, self.size = unusable is not None, len(text)
         self.definitions: dict[str, Any] = {}
         self.places: dict[int, str] = {}  # by the id of a node
         self.incomplete: set[int] = set()  # the nodes of which something was left out

@@ -24,7 +24,6 @@ from localspec.grammar.shape import (
     term,
 )
 
-MAX_STEPS = 100_000
 MAX_SHAPES = 300  # for one value
 _POSITIONS = 3  # the item that `contains` asks for is among the first few
 _LONGEST_BARRED = 100  # characters of a string that can be excluded
@@ -35,7 +34,7 @@ _OPPOSITES = dict(zip(COMPARISONS, reversed(COMPARISONS), strict=True))
 
 
 class TooComplexError(Exception):
-    """A schema takes more than `MAX_STEPS` to solve, or has more than `MAX_SHAPES`."""
+    """A schema takes more steps to solve than it is given, or has more than `MAX_SHAPES`."""
 
 
 class Union(NamedTuple):
@@ -46,10 +45,10 @@ class Union(NamedTuple):
 class Solver:
     """With `lenient`, a negation that would lose a shape is not applied to it, so invalid values remain."""
 
-    def __init__(self, possible: Possible, lenient: bool) -> None:
+    def __init__(self, possible: Possible, lenient: bool, steps: int) -> None:
         self.possible, self._lenient = possible, lenient
         self._solved: dict[frozenset[Formula], Union | None] = {}
-        self._steps = 0
+        self._steps_left = steps
         self._inexact = False  # whether the negation at hand has left out values
 
     def solve(self, formulas: Term) -> Union | None:
@@ -67,8 +66,8 @@ class Solver:
         return union is not None and not union.shapes and not union.lost
 
     def step(self) -> None:
-        self._steps += 1
-        if self._steps > MAX_STEPS:
+        self._steps_left -= 1
+        if self._steps_left < 0:
             raise TooComplexError
 
     def _solve(self, formulas: Term) -> Union:
