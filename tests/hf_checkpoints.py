@@ -4,6 +4,7 @@ import json
 import re
 import string
 import struct
+import unicodedata
 from collections import Counter
 from functools import cache
 from itertools import pairwise
@@ -68,7 +69,7 @@ def write_checkpoint(
 def write_embedder(folder, pooling="mean_tokens", *, lowercase=True, **changes):
     """A BERT as sentence-transformers saves it: 64 wide, for texts of up to 128 tokens."""
     folder.mkdir(parents=True, exist_ok=True)
-    letters = [*string.ascii_letters, *string.digits, "é"]
+    letters = [*string.ascii_letters, *string.digits, "é", *unicodedata.normalize("NFD", "한")]
     specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
     pieces = [*specials, *letters, *(f"##{letter}" for letter in letters), *string.punctuation, "歪", "##ing"]
     vocab = {text: index for index, text in enumerate(dict.fromkeys([*pieces, *re.findall(r"\w+", _CORPUS)]))}

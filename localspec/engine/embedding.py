@@ -1,5 +1,6 @@
 """A model that turns each text into one vector, pooled as its file says."""
 
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -38,6 +39,7 @@ class EmbeddingModel(LlamaModel):
     def _start(self, slots: int) -> None:
         self._pack = min(self.knobs.n_ubatch, self.context_length)
         rows = self._pack if self._in_pieces else self.context_length
+        rows += -rows % _TEXTS  # llama.cpp plans a pass of equal texts, and aborts if rows are left over
         self.knobs = self.knobs.model_copy(update={"n_batch": rows, "n_ubatch": rows})
         settings = params.context_params(self.knobs, rows, 1, _TEXTS - 1)
         settings.embeddings = True
@@ -45,6 +47,11 @@ class EmbeddingModel(LlamaModel):
         self._batch = Batch(rows, 1)
         self.width: int = lib.llama_model_n_embd_out(self.handle)
         self._opening, self._closing = self._ends()
+        metadata, prefix = self.header.metadata, "tokenizer.ggml"
+        strips = metadata.get(
+            f"{prefix}.normalizer.strip_accents", metadata.get(f"{prefix}.normalizer.lowercase")
+        )
+        self._strips_accents = metadata.get(f"{prefix}.model") == "bert" and strips is not False
         self.embed([[0]])  # repacks the weights
         self._passes.set_threads(self.knobs.n_threads)  # which forgets that pass's cost
 
@@ -57,6 +64,8 @@ class EmbeddingModel(LlamaModel):
 
     def tokens_of(self, text: str, *, truncate: bool) -> list[int]:
         """With those around it. The text of a control token stays text."""
+        if self._strips_accents:  # llama.cpp's own decomposition drops most of each Korean syllable
+            text = unicodedata.normalize("NFD", text)
         tokens = self.vocabulary.encode([(text, False)])
         if tokens[: len(self._opening)] != self._opening:
             tokens = self._opening + tokens
@@ -89,7 +98,7 @@ class EmbeddingModel(LlamaModel):
         if not np.isfinite(vectors).all():
             raise EngineError(f"{self.path.name} gave no usable vector. Its file may be damaged.")
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
-        return (vectors / np.where(lengths, lengths, 1)).astype(np.float32)
+        return np.asarray(vectors / np.where(lengths, lengths, 1), np.float32)
 
     def _read(self, rows: Sequence[Row]) -> None:
         with self.files.reading():

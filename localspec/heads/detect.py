@@ -56,8 +56,8 @@ def identify(ref: ModelRef, stated: str | None = None) -> Draft:
             found = stated  # a whole model, named for the sake of the layers inside it
     elif found != ORDINARY and (folder := _checkpoint_folder(ref)):
         config = read_json(folder / "config.json")
-        kind = [config.get(key) for key in ("model_type", "speculators_model_type", "architectures")]
-        refuse_unsupported(ref.name, f"{kind} {'dflash' if 'dflash_config' in config else ''}")
+        names = [config.get(key) for key in ("model_type", "speculators_model_type", "architectures")]
+        refuse_unsupported(ref.name, f"{names} {'dflash' if 'dflash_config' in config else ''}")
         found = of_checkpoint(config, ())
         if found != ORDINARY and (ref.folder or _has_weights(folder)):
             checkpoint = HeadCheckpoint(folder, ref.name)

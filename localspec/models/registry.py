@@ -155,7 +155,7 @@ def _checked(raw: object, allowed: Mapping[str, type], where: str) -> dict[str, 
     return fields
 
 
-def _typed(value: object, kind: type) -> object:
+def _typed(value: Any, kind: type) -> object:
     """`value` as a `kind`, or None if it is none."""
     if kind in (int, float):
         with suppress(TypeError, ValueError):

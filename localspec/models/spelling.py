@@ -47,7 +47,9 @@ def key_of(name: str) -> str | None:
     tag = name.lower().partition(":")[2]
     sizes, quant = tag.split("-"), quant_of(f"{tag}.")
     entry = next((entry for entry in family_of(name) if str(entry.size).lower() in sizes), None)
-    return entry and (entry.key if quant in (None, entry.quant) else f"{entry.key}:{quant}")
+    if entry is None:
+        return None
+    return entry.key if quant in (None, entry.quant) else f"{entry.key}:{quant}"
 
 
 def plain(text: str | None) -> str:

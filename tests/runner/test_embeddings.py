@@ -16,7 +16,7 @@ from localspec.models.fetch import fetch
 from localspec.models.ref import resolve
 
 REAL_CACHES = cache.roots()  # before the fixtures hide them
-TEXTS = ["The quick brown fox, jumping!", "Café 歪 12345 😀 it's", "", "over the lazy dog and " * 7, "a"]
+TEXTS = ["The quick brown fox, jumping!", "Café 歪 한 12345 😀 it's", "", "over the lazy dog and " * 7, "a"]
 
 
 def ids(folder, text):
@@ -87,6 +87,13 @@ def test_texts_share_passes_and_keep_their_own_vectors(runner, batches):
     alone = [runner.embed([text]).vectors[0] for text in texts[:41]]
     assert np.abs(together[:41] - alone).max() < 1e-3
     assert np.abs(together[40:] - alone[40]).max() < 1e-3
+
+
+@pytest.mark.parametrize("context", [2, 33, 100])
+def test_any_context_length_works(runner, folder, context):
+    with Runner(f"{folder}:f32", context_length=context, n_batch=5) as short:
+        vectors = short.embed(["dog " * 200] * 3, truncate=True).vectors
+    assert np.abs(vectors - runner.embed("dog " * (context - 2)).vectors).max() < 1e-3
 
 
 def test_a_string_a_list_and_token_ids_agree(runner, folder):
