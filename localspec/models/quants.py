@@ -56,7 +56,10 @@ def model_files(files: Iterable[str], repo: str = "") -> list[str]:
     """Those without the heads that are published beside a model. A head's own repository keeps them."""
     found = gguf_files(files)
     models = [file for file in found if not _HEAD_WORDS.search(file.lower())]
-    return models or (found if _HEAD_WORDS.search(repo.partition("/")[2].lower()) else [])
+    if models or not _HEAD_WORDS.search(repo.partition("/")[2].lower()):
+        return models
+    # A model may be named after the head that comes with it. The head's file then starts with its kind.
+    return [file for file in found if not _HEAD_WORDS.match(file.lower().rpartition("/")[2])] or found
 
 
 def choose_file(files: Iterable[str], quant: str | None, repo: str = "") -> str | None:

@@ -117,7 +117,7 @@ def test_special_tokens_padding_and_template_are_carried_over(tmp_path):
     assert metadata["tokenizer.chat_template"] == TEMPLATE
     assert metadata["tokenizer.ggml.tokens"].read()[-1] == f"[PAD{N_VOCAB - 1}]".encode()
 
-    (folder / "chat_template.jinja").write_text("newer")
+    (folder / "chat_template.jinja").write_text("newer", "utf-8-sig")
     assert read_header(converted(folder)).metadata["tokenizer.chat_template"] == "newer"
 
 

@@ -61,6 +61,11 @@ def test_a_repositorys_only_subject_is_picked(repo, file):
     assert choose_file([file], None, repo) == choose_file([file], "q4_k_m", repo) == file
 
 
+def test_a_model_named_after_its_head_is_picked():
+    files = ["m-DSpark-MXFP4.gguf", "dspark-m-Q8_0.gguf"]
+    assert choose_file(files, None, "org/m-DSpark-GGUF") == files[0]
+
+
 def test_a_head_never_stands_in_for_its_model(hub, tiny):
     hub.add("org/m", dict.fromkeys(GPT_OSS, tiny()))
     head = fetch(resolve(f"org/m:{GPT_OSS[1]}"))

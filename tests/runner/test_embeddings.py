@@ -1,11 +1,13 @@
 import asyncio
 import json
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from hf_checkpoints import add_pooling, write_checkpoint, write_embedder
+from mock_hub import COMMIT, hub  # noqa: F401 (a fixture)
 from models.hf_reference import reference_vector
 from tokenizers import Tokenizer
 
@@ -196,6 +198,16 @@ def test_an_embedder_that_would_convert_wrongly_is_refused(tmp_path, change, cau
     change(tmp_path)
     with pytest.raises(ModelFileError, match=cause):
         fetch(resolve(tmp_path))
+
+
+def test_the_pooling_is_downloaded_even_if_the_weights_are_cached(hub, folder):  # noqa: F811
+    source = resolve("all_minilm_l6_v2").safetensors
+    hub.add(source.repo, folder)
+    snapshot = cache.repo_folder(source.repo) / "snapshots" / COMMIT
+    shutil.copytree(folder, snapshot, ignore=shutil.ignore_patterns("modules.json", "1_Pooling"))
+    with Runner("all_minilm_l6_v2") as runner:
+        assert errors(runner.embed(TEXTS).vectors, folder, TEXTS).max() < 4e-3
+    assert hub.transfers("model.safetensors") == []
 
 
 @pytest.mark.real_model
