@@ -96,7 +96,7 @@ class Enforcer:
         """The expression, or an error with llguidance's own words."""
         expression = json_expression(root, definitions)
         if self._arguments and not self._problem_of(expression):
-            with suppress(SettingError):
+            with suppress(SettingError, RecursionError):
                 if not self._failure_of(arguments_json({**root, "$defs": definitions})):
                     return expression
             expression = json_expression(root | KEEP_ORDER, definitions)

@@ -98,11 +98,8 @@ class _Rules:
     def _array(self, item: str, least: int, most: int | None) -> str | None:
         if most is not None and most < least:
             return None
-        more = (
-            f"({_COMMA} {item}){{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
-            if most != 1
-            else ""
-        )
+        counts = f"{max(least - 1, 0)},{'' if most is None else most - 1}"
+        more = f"({_COMMA} {item}){{{counts}}}" if most != 1 else ""
         return '"[" "]"' if most == 0 else f'"[" ({item} {more}){"" if least else "?"} "]"'
 
     def _ordered(self, schema: dict[str, Any]) -> str:

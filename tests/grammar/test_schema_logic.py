@@ -138,6 +138,22 @@ def test_arguments_come_in_any_order_at_any_depth(grammars, wrap):
     )
 
 
+@pytest.mark.parametrize(
+    ("counts", "sizes"),
+    [({"maxProperties": 1}, [1]), ({"maxProperties": 2}, [1, 2]), ({"minProperties": 3}, [3, 4])],
+)
+def test_arguments_in_any_order_are_counted(grammars, counts, sizes):
+    grammar = arguments(grammars, record("b", **dict.fromkeys("abcd", INTEGER), **counts), strict=True)
+    orders = [dict.fromkeys(order, 0) for size in range(5) for order in permutations("abcd", size)]
+    assert taken(grammar, orders) == [order for order in orders if "b" in order and len(order) in sizes]
+
+
+def test_the_longest_chain_of_references_takes_any_order(grammars):
+    chain = {str(n): record(a=INTEGER, b={"$ref": f"#/$defs/{n + 1}"}) for n in range(48)} | {"48": INTEGER}
+    grammar = arguments(grammars, {"type": "object", "$ref": "#/$defs/0", "$defs": chain}, strict=True)
+    assert takes(grammar, '{"b": {"b": {}, "a": 1}, "a": 2}')
+
+
 def test_more_arguments_than_a_rule_can_count(grammars):
     names = [f"k{number}" for number in range(100)]
     schema = {"type": "object", "properties": dict.fromkeys(names, INTEGER), "required": names[90:]}
@@ -161,6 +177,7 @@ def test_more_arguments_than_a_rule_can_count(grammars):
             1,
         ),
         ({"type": "text"}, "a", None),
+        ({"type": 1, "required": []}, "a", None),
         ({**INTEGER, "minimum": 2, "maximum": 1}, 1, None),
         ("string", "a", None),
     ],
