@@ -83,7 +83,7 @@ class Vocabulary:
         return tokens
 
     def overflows(self, text: str, limit: int) -> bool:
-        """Whether a quick look shows that a long text has far more than `limit` tokens. False says nothing."""
+        """Whether a quick look shows that a text has far more than `limit` tokens. False says nothing."""
         if len(text) > _SAMPLE and next(islice(self.special_pattern.finditer(text), 2 * limit, None), None):
             return True
         size = max(_SAMPLE, 8 * limit)

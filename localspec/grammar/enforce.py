@@ -74,7 +74,7 @@ class Enforcer:
         schema.check_scalars(self._scalar_problem)
         root, definitions = rewritten(schema, self._possible)
         try:
-            return self._compiled(root, definitions)
+            return self._compiled(root, definitions, well_formed=True)
         except SettingError as error:
             raise schema.refuse("#", f"cannot be used: {error.problem}.") from None
 
@@ -92,10 +92,10 @@ class Enforcer:
         closed = root.get("additionalProperties") is False and "patternProperties" not in root
         return self._compiled(simple | {"additionalProperties": not closed}, definitions)
 
-    def _compiled(self, root: Any, definitions: dict[str, Any]) -> str:
+    def _compiled(self, root: Any, definitions: dict[str, Any], well_formed: bool = False) -> str:
         """The expression, or an error with llguidance's own words."""
         expression = json_expression(root, definitions)
-        if self._arguments and not self._problem_of(expression):
+        if self._arguments and (well_formed or not self._problem_of(expression)):
             with suppress(SettingError, RecursionError):
                 if not self._failure_of(arguments_json({**root, "$defs": definitions})):
                     return expression

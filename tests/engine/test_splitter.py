@@ -25,10 +25,10 @@ from localspec.engine.vocabulary import Vocabulary, _longest_of
 from localspec.errors import PromptError
 
 # One name for each list of expressions that llama.cpp has.
-PRE_TOKENIZERS = """afmoe bailingmoe chameleon chatglm-bpe dbrx deepseek-coder deepseek-llm deepseek-v3 default
-exaone-moe falcon flint gemma4 gpt-2 gpt-4o granite-embed-multi-97m grok-2 jais-2 k2-horizon kimi-k2 laguna
-llama3 minicpm5 mmbert poro-chat qwen35 sarvam-moe seed-coder soprano spark2_5 stablelm2 starcoder superbpe
-tekken tekken-num3 tiny_aya ufakzeka viking whitespace youtu zonos3""".split()  # noqa: SIM905
+PRE_TOKENIZERS = """afmoe bailingmoe chameleon chatglm-bpe dbrx deepseek-coder deepseek-llm deepseek-v3
+default exaone-moe falcon flint gemma4 gpt-2 gpt-4o granite-embed-multi-97m grok-2 jais-2 k2-horizon kimi-k2
+laguna llama3 minicpm5 mmbert poro-chat qwen35 sarvam-moe seed-coder soprano spark2_5 stablelm2 starcoder
+superbpe tekken tekken-num3 tiny_aya ufakzeka viking whitespace youtu zonos3""".split()  # noqa: SIM905
 UNITS = ["A", "a", "é", "中", "7", " ", "-", "\n", "\n/", "a ", "\u0301", "-\x1c", " \t", "😀"]
 NORMAL, CONTROL, USER, BYTE = (gguf.TokenType[name] for name in ("NORMAL", "CONTROL", "USER_DEFINED", "BYTE"))
 
@@ -75,7 +75,7 @@ def unguarded(vocabulary, text, control=True):
     ]
 
 
-def long_runs_on_a_small_stack(folder):
+def on_a_small_stack(folder):
     """Run in a child: without the guards, a run of 1,000 overflows this thread's stack."""
 
     def check():
@@ -96,7 +96,7 @@ def long_runs_on_a_small_stack(folder):
 
 def test_every_pre_tokenizer_takes_long_runs_on_a_thread_with_little_stack(tmp_path):
     paths = [str(Path(__file__).parent), *sys.path]
-    code = f"import sys; sys.path[:0] = {paths!r}; import test_splitter as t; t.long_runs_on_a_small_stack(t.Path())"
+    code = f"import sys; sys.path[:0] = {paths!r}; import test_splitter as t; t.on_a_small_stack(t.Path())"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()) == (0, PRE_TOKENIZERS), done.stderr[-2000:]
 
