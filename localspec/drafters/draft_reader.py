@@ -2,7 +2,8 @@
 
 from localspec.engine.protocol import Logits, Model, common_prefix
 
-_START_SHARE = 0.3  # of an excerpt: the start holds the task, and the first tokens anchor attention
+_START_SHARE = 0.6  # of an excerpt: the start holds the task, and what a summary opens with
+_LEAST_TAIL = 24  # tokens, where the excerpt has room: the template's last lines, and a question
 
 
 class DraftReader:
@@ -54,8 +55,8 @@ class DraftReader:
 
     def _cut(self, tokens: list[int], intact: int, keep: int) -> None:
         """After the first `intact` places, keep only the start and the tail, `keep` tokens in all."""
-        read, start = self._from(0, tokens), intact + int(keep * _START_SHARE)
-        tail = intact + keep - start
+        tail = max(keep - int(keep * _START_SHARE), min(_LEAST_TAIL, keep * 3 // 4))
+        read, start = self._from(0, tokens), intact + keep - tail
         unbroken = min(tail, len(tokens) - len(self._replaced))  # the rest of the tail is before a gap
         self._excerpt, self._replaced = read[:start] + read[-tail:-unbroken], tokens[:-unbroken]
         self._settled = min(self._settled, start)
