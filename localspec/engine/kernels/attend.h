@@ -13,13 +13,35 @@ typedef struct {
     bool in_place;
     const float *floats;
     const uint8_t *head; /* the head's row in cell 0 */
-    const size_t *offsets; /* of these cells, and then of the rows that come next */
+    const size_t *offsets; /* of these cells */
 } row_block;
 
 LS_INLINE f8 part_of(row_block b, size_t row, size_t i) {
-    if (!b.in_place) return f8_load(b.floats + row * b.size + i);
-    if (i % 32 == 0) LS_PREFETCH((uintptr_t)b.head + b.offsets[row + LS_CELLS] + 2 * i);
-    return f8_from_halves(b.head + b.offsets[row] + 2 * i);
+    return b.in_place ? f8_from_halves(b.head + b.offsets[row] + 2 * i) : f8_load(b.floats + row * b.size + i);
+}
+
+enum { STREAMS = 4 };
+
+/* The next block's rows, fetched a few lines at a time and in the order of memory, which is not that of use. */
+typedef struct {
+    uintptr_t rows[LS_CELLS];
+    size_t width, lines; /* of a row's part that we read; to fetch from each stream in one go */
+    size_t row, at;
+} coming_block;
+
+LS_INLINE void fetch_some(coming_block *b) {
+    for (size_t i = 0; i < b->lines && b->row < LS_CELLS / STREAMS; i++) {
+        LS_UNROLL for (size_t stream = 0; stream < STREAMS; stream++) LS_PREFETCH(b->rows[b->row + stream * (LS_CELLS / STREAMS)] + b->at);
+        if ((b->at += 64) >= b->width) b->at = 0, b->row++;
+    }
+}
+
+LS_INLINE void aim(coming_block *b, const ls_attention *a, const ls_cache *c, const int32_t *cells) {
+    const uint8_t *first = ls_cache_row(c, 0, a->first_head);
+    for (size_t j = 0; j < LS_CELLS; j++) b->rows[j] = (uintptr_t)first + (size_t)cells[j] * c->cell_stride;
+    b->width = (size_t)(ls_cache_row(c, 0, a->first_head + a->heads - 1) - first) + LS_MIN(c->head_stride, 4 * (size_t)c->size);
+    b->lines = LS_CEIL(LS_CEIL(b->width, 64) * (LS_CELLS / STREAMS), (size_t)(a->heads * a->tokens));
+    b->row = b->at = 0;
 }
 
 LS_INLINE void read_row(const ls_cache *c, size_t size, const uint8_t *row, float *to) {
@@ -115,33 +137,29 @@ LS_INLINE void mix_block(const ls_attention *a, row_block values, size_t index, 
 LS_INLINE void sweep(const ls_attention *a, bool scoring, size_t size, bool in_place) {
     const ls_cache *c = scoring ? &a->keys : &a->values;
     const size_t cells = (size_t)a->cells, tokens = (size_t)a->tokens;
-    size_t offsets[2 * LS_CELLS];
+    size_t offsets[LS_CELLS];
+    const uint8_t *head_in_first_cell = ls_cache_row(c, 0, a->first_head);
     float *scores = a->scores;
     for (size_t first = 0; first < cells; first += LS_CELLS) {
         const bool last = first + LS_CELLS == cells; /* then the span's values come next, or the next span's keys */
-        const ls_cache *next = !last ? c : scoring ? &a->values : &a->keys;
-        const int32_t *coming = last && scoring ? a->cell : a->cell + first + LS_CELLS;
-        const uintptr_t across = (uintptr_t)ls_cache_row(next, 0, a->first_head) - (uintptr_t)ls_cache_row(c, 0, a->first_head);
-        for (size_t j = 0; j < LS_CELLS; j++) {
-            offsets[j] = (size_t)a->cell[first + j] * c->cell_stride;
-            offsets[j + LS_CELLS] = (size_t)coming[j] * next->cell_stride + across;
-        }
-        row_block rows = {size, in_place, a->rows, ls_cache_row(c, 0, a->first_head), offsets};
+        coming_block coming;
+        aim(&coming, a, last == scoring ? &a->values : &a->keys, last && scoring ? a->cell : a->cell + first + LS_CELLS);
+        for (size_t j = 0; j < LS_CELLS; j++) offsets[j] = (size_t)a->cell[first + j] * c->cell_stride;
+        row_block rows = {size, in_place, a->rows, head_in_first_cell, offsets};
         for (int head = 0, shared = a->first_head % c->sharing; head < a->heads; head++, shared++) {
             if (shared == c->sharing) shared = 0, rows.head += c->head_stride;
-            for (size_t j = 0; j < LS_CELLS && !in_place && (!head || !shared); j++) {
-                for (size_t at = 0; at < c->head_stride; at += 64) LS_PREFETCH((uintptr_t)rows.head + offsets[j + LS_CELLS] + at);
-                read_row(c, size, rows.head + offsets[j], a->rows + j * size);
-            }
+            for (size_t j = 0; j < LS_CELLS && !in_place && (!head || !shared); j++) read_row(c, size, rows.head + offsets[j], a->rows + j * size);
             for (size_t token = 0; token < tokens; token++, scores += LS_CELLS) {
                 const size_t index = (size_t)head * tokens + token, seen = a->sees[(token * cells + first) / LS_CELLS];
                 const uint16_t *mask = a->mask + token * cells + first;
+                fetch_some(&coming);
                 if (!seen) continue;
 #if LANES == 16
                 const size_t next = !in_place && token + 1 < tokens ? a->sees[((token + 1) * cells + first) / LS_CELLS] : 0;
                 if (scoring ? next > 0 : seen + next == 2 * LS_CELLS && size % 64 == 0) {
                     if (scoring) score_pair(a, rows, index, a->slopes[head], mask, scores);
                     else mix_pair(a, rows, index, scores);
+                    fetch_some(&coming);
                     token++, scores += LS_CELLS;
                     continue;
                 }

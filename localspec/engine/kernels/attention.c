@@ -6,6 +6,7 @@
 #include "program.h"
 
 enum { PARTIAL_BYTES = 16 << 20 }; /* the most that is kept between scoring spans and merging them */
+enum { NARROWEST_BYTES = 1024 };   /* of a cached row: memory delivers shorter pieces slowly */
 enum { QUERIES_PER_ITEM = 32, ITEMS_PER_THREAD = 3, MERGED_PER_ITEM = 8192 };
 
 typedef struct {
@@ -116,7 +117,8 @@ static void attend_item(ls_program *p, const ls_step *step, int64_t index, int t
 static int64_t heads_per_item(const ls_tensor *node, const ls_tile *tile, int64_t pieces, int threads) {
     const int64_t heads = node->ne[1], sharing = heads / node->src[LS_KEYS]->ne[2], groups = heads / sharing;
     int64_t ranges = LS_CEIL(groups, LS_MAX(1, QUERIES_PER_ITEM / (sharing * tile->tokens)));
-    if (threads > 1) ranges = LS_MAX(ranges, LS_MIN(groups, LS_CEIL(ITEMS_PER_THREAD * threads, pieces)));
+    const int64_t worth_cutting = (int64_t)(node->src[LS_KEYS]->nb[1] / NARROWEST_BYTES) * tile->tokens;
+    if (threads > 1) ranges = LS_MAX(ranges, LS_MIN(groups, LS_MAX(LS_CEIL(threads, pieces), LS_MIN(worth_cutting, LS_CEIL(ITEMS_PER_THREAD * threads, pieces)))));
     return groups * pieces < threads ? LS_CEIL(heads, LS_CEIL(threads, pieces)) : sharing * LS_CEIL(groups, ranges);
 }
 

@@ -73,7 +73,7 @@ typedef struct {
     void (*to_halves)(const float *x, uint16_t *halves, int64_t n);
 } ls_isa;
 
-enum { LS_GRID_TOKENS = 4 };
+enum { LS_GRID_TOKENS = 4, LS_MOST_HELD = 8 };
 
 #define LS_ISA(name) {name, HELD_TOKENS, quantise, multiply, grid_rows, attend, activate, to_halves}
 

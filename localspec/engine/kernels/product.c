@@ -10,7 +10,8 @@
 enum { MEMBERS = 4 };
 enum { BATCH = 64 };             /* tokens that pass a panel while it is in the cache */
 enum { ITEM_BYTES = 20 << 10 };  /* of weights: a page for each stream of prefetches */
-enum { DIRECT_TOKENS = 16 };     /* with more, expanding gridded rows once beats looking them up for each part */
+enum { DIRECT_TOKENS = 16 };     /* the most for which gridded rows are not expanded */
+enum { IDLE_ITEMS = 4 };         /* of the next product, that a thread fetches while it waits for that */
 enum { ROUNDED_PER_ITEM = 8192 };
 
 typedef enum { REPACKED, GRIDDED, IN_PLACE } path;
@@ -39,7 +40,7 @@ typedef struct {
 typedef struct {
     int64_t matrix; /* an expert, or ne[2] * i3 + i2 of a batched product */
     int64_t first;
-    int tokens;
+    int tokens, parts;
 } batch;
 
 typedef struct ls_products {
@@ -68,8 +69,8 @@ static int64_t matrix_of(const ls_tensor *node, bool experts, const int64_t at[4
 static void add_batches(products *all, int held, int64_t matrix, int64_t first, int64_t end) {
     for (int64_t parts = LS_CEIL(end - first, held), batches = LS_CEIL(parts, BATCH / held); batches; batches--) {
         batch *made = all->batches + all->batch_count++;
-        *made = (batch){matrix, first, 0};
-        for (int64_t now = parts / batches; now; now--, parts--) {
+        *made = (batch){matrix, first, 0, (int)(parts / batches)};
+        for (int now = made->parts; now; now--, parts--) {
             const int tokens = (int)LS_CEIL(end - first, parts);
             for (int t = 0; t < tokens; t++) all->entries[first + t].part = first, all->entries[first + t].part_tokens = tokens;
             first += tokens, made->tokens += tokens;
@@ -185,17 +186,20 @@ static stretch coming(const ls_program *p, const ls_step *step, int64_t item, in
     const products *all = step->detail;
     const int threads = p->hook->threads;
     int64_t matrix = 0;
+    bool onward = false;
     if (++item != ls_share_start(step->items, thread + 1, threads) && item < step->items) {
         if (all->batch_count > 1) matrix = all->batches[item / all->items_per_batch].matrix, item %= all->items_per_batch;
         else matrix = all->batches->matrix;
     } else if (all->next && !all->next->experts && all->next->items_per_batch) {
-        all = all->next, item = ls_share_start(all->items_per_batch, thread, threads);
+        all = all->next, item = ls_share_start(all->items_per_batch, thread, threads), onward = true;
     } else {
         return (stretch){(uintptr_t)all, 0};
     }
     const member *m = member_of(all, &item) + (all->gated ? side : 0);
     const size_t bytes = (size_t)m->panels_per_item * m->stride;
-    return (stretch){(uintptr_t)first_panel(m, matrix) + (size_t)(item + (all->gated ? 0 : side)) * bytes, bytes};
+    const uintptr_t start = (uintptr_t)first_panel(m, matrix) + (size_t)(item + (all->gated ? 0 : side)) * bytes;
+    if (onward) ls_pool_read_while_idle(thread, start + bytes, (size_t)LS_MIN(m->items - item - 1, IDLE_ITEMS) * bytes);
+    return (stretch){start, bytes};
 }
 
 /* Each call of the tile loop prefetches an equal share of the coming weights, in several streams at once:
@@ -206,66 +210,75 @@ static ls_ahead plan_prefetches(const member *m, stretch next, int64_t calls) {
     return (ls_ahead){next.start, LS_CEIL(apart, runs), apart};
 }
 
-static void multiply_in_place(const ls_type *type, const member *m, const batch *b, const uint8_t *from, int rows, panel_sums *sums) {
-    for (int t = 0; t < b->tokens; t++)
-        for (int i = 0; i < rows; i++)
-            type->dot((int)m->weights->ne[0], sums[t] + i, 0, from + (size_t)i * m->weights->nb[1], 0,
-                      m->activations + (size_t)(b->first + t) * m->token_bytes, 0, 1);
+/* One panel on its way past a batch. */
+typedef struct {
+    const member *member;
+    const uint8_t *weights;
+    int rows;
+    bool expanded;
+    ls_ahead ahead;
+} panel;
+
+static void multiply_in_place(const ls_type *type, const panel *from, const uint8_t *x, int tokens, panel_sums *sums) {
+    const ls_tensor *w = from->member->weights;
+    for (int t = 0; t < tokens; t++, x += from->member->token_bytes)
+        for (int i = 0; i < from->rows; i++) type->dot((int)w->ne[0], sums[t] + i, 0, from->weights + (size_t)i * w->nb[1], 0, x, 0, 1);
 }
 
-static void multiply_panel(ls_program *p, const products *all, const member *m, const batch *b, int64_t panel, ls_ahead *ahead, int thread,
-                           panel_sums *sums) {
-    const ls_isa *isa = p->hook->isa;
+static void multiply_part(const ls_hook *hook, panel *from, int64_t first_entry, int tokens, panel_sums *sums) {
+    const member *m = from->member;
     const ls_tensor *w = m->weights;
-    const ls_type *type = p->hook->engine->types + w->type;
-    const uint8_t *from = first_panel(m, b->matrix) + (size_t)panel * m->stride;
-    const int rows = (int)LS_MIN(LS_PANEL, m->height - panel * LS_PANEL);
-    if (m->path != REPACKED) memset(sums, 0, (size_t)b->tokens * sizeof *sums);
-    if (m->path == IN_PLACE) {
-        multiply_in_place(type, m, b, from, rows, sums);
-        return;
+    const ls_type *type = hook->engine->types + w->type;
+    const void *x = m->activations + (size_t)first_entry * m->token_bytes;
+    if (m->path == REPACKED || from->expanded) {
+        hook->isa->multiply(m->format->type, from->weights, w->ne[0], x, tokens, &from->ahead, sums);
+    } else {
+        memset(sums, 0, (size_t)tokens * sizeof *sums);
+        if (m->path == IN_PLACE) multiply_in_place(type, from, x, tokens, sums);
+        else hook->isa->grid_rows(w->type, type->grid, from->weights, w->nb[1], from->rows, w->ne[0], x, tokens, sums);
     }
-    const bool direct = m->path == GRIDDED && isa->grid_rows && b->tokens <= DIRECT_TOKENS && all->entries[b->first].part_tokens <= LS_GRID_TOKENS;
-    if (m->path == GRIDDED && !direct) {
-        uint8_t *expanded = ls_reserve(p->hook, p->hook->own + thread, ls_panel_bytes(*m->format, w->ne[0]));
-        if (!expanded) return;
-        ls_expand_panel(w->type, type->grid, from, w->nb[1], rows, w->ne[0], expanded);
-        from = expanded;
-    }
-    for (int done = 0, tokens; done < b->tokens; done += tokens) {
-        const void *x = m->activations + (size_t)(b->first + done) * m->token_bytes;
-        tokens = all->entries[b->first + done].part_tokens;
-        if (direct) isa->grid_rows(w->type, type->grid, from, w->nb[1], rows, w->ne[0], x, tokens, sums + done);
-        else isa->multiply(m->format->type, from, w->ne[0], x, tokens, ahead, sums + done);
-    }
-    const float unit = m->path == GRIDDED ? ls_grid_unit(w->type) : 1;
-    for (int t = 0; t < b->tokens && unit != 1; t++)
+    if (m->path != GRIDDED) return;
+    const float unit = ls_grid_unit(w->type);
+    for (int t = 0; t < tokens; t++)
         for (int i = 0; i < LS_PANEL; i++) sums[t][i] *= unit;
 }
 
-LS_INLINE void store_row(const float *sums, const float *addend, float *out, int rows) {
-    float result[LS_PANEL];
-    for (int i = 0; i < rows; i++) result[i] = addend ? sums[i] + addend[i] : sums[i];
-    memcpy(out, result, (size_t)rows * sizeof(float));
+/* With many tokens, expanding gridded rows once beats looking them up for each part. */
+static bool expand(ls_hook *hook, const products *all, const batch *b, panel *from, int side, int thread) {
+    const ls_tensor *w = from->member->weights;
+    if (hook->isa->grid_rows && b->tokens <= DIRECT_TOKENS && all->entries[b->first].part_tokens <= LS_GRID_TOKENS) return true;
+    const size_t bytes = LS_ROUND_UP(ls_panel_bytes(*from->member->format, w->ne[0]), 64);
+    uint8_t *room = ls_reserve(hook, hook->own + thread, 2 * bytes);
+    if (!room) return false;
+    ls_expand_panel(w->type, hook->engine->types[w->type].grid, from->weights, w->nb[1], from->rows, w->ne[0], room + (size_t)side * bytes);
+    from->weights = room + (size_t)side * bytes;
+    return from->expanded = true;
 }
 
-static void store(const products *all, const member *m, const batch *b, int64_t row, panel_sums *sums) {
-    const int rows = (int)LS_MIN(LS_PANEL, m->height - row);
-    for (int t = 0; t < b->tokens; t++) {
-        const int64_t *at = all->entries[b->first + t].at;
-        const float *addend = m->addend ? (const float *)ls_repeated_row(m->addend, at) + row : NULL;
-        float *out = ls_row_at(m->out, at[1], at[2], at[3]);
-        if (m->ids) for (int i = 0; i < rows; i++) out[m->ids[row + i]] = sums[t][i];
-        else if (rows == LS_PANEL) store_row(sums[t], addend, out + row, LS_PANEL);
-        else store_row(sums[t], addend, out + row, rows);
+LS_INLINE void store_row(float *restrict sums, const float *addend, float *out, int rows) {
+    if (addend) for (int i = 0; i < rows; i++) sums[i] += addend[i];
+    memcpy(out, sums, (size_t)rows * sizeof(float));
+}
+
+/* The tokens that the instruction set holds at once meet a panel, or a gate's and an up's. */
+static void finish_part(const ls_hook *hook, const products *all, panel *sides, int64_t row, int64_t first_entry, int tokens) {
+    const member *m = sides->member;
+    _Alignas(64) panel_sums sums[2][LS_MOST_HELD];
+    float *outs[LS_MOST_HELD];
+    const float *addends[LS_MOST_HELD];
+    for (int t = 0; t < tokens; t++) { /* another core often has these lines, and they come while the sums are made */
+        const int64_t *at = all->entries[first_entry + t].at;
+        outs[t] = (float *)ls_row_at(m->out, at[1], at[2], at[3]) + (m->ids ? 0 : row);
+        addends[t] = m->addend ? (const float *)ls_repeated_row(m->addend, at) + row : NULL;
+        if (!m->ids) LS_PREFETCH_TO_WRITE((uintptr_t)outs[t] + sizeof(panel_sums) - 1);
+        if (m->addend) LS_PREFETCH((uintptr_t)addends[t] + sizeof(panel_sums) - 1);
     }
-}
-
-/* Another core often read these lines last. Fetched now, they do not stall the taking of the next item. */
-static void claim_output(const products *all, const member *m, const batch *b, int64_t row) {
-    for (int t = 0; t < b->tokens && !m->ids; t++) {
-        const int64_t *at = all->entries[b->first + t].at;
-        LS_PREFETCH_TO_WRITE((uintptr_t)ls_row_at(m->out, at[1], at[2], at[3]) + (size_t)(row + LS_PANEL) * sizeof(float) - 1);
+    for (int side = 0; side <= all->gated; side++) multiply_part(hook, sides + side, first_entry, tokens, sums[side]);
+    if (all->gated) hook->isa->activate(&all->activation, (float *)sums[0], (float *)sums[1], (float *)sums[0], tokens * LS_PANEL);
+    for (int t = 0; t < tokens; t++) {
+        if (m->ids) for (int i = 0; i < sides->rows; i++) outs[t][m->ids[row + i]] = sums[0][t][i];
+        else if (sides->rows == LS_PANEL) store_row(sums[0][t], addends[t], outs[t], LS_PANEL);
+        else store_row(sums[0][t], addends[t], outs[t], sides->rows);
     }
 }
 
@@ -275,16 +288,20 @@ static void multiply_item(ls_program *p, const ls_step *step, int64_t item, int 
     int64_t own = item - (b - all->batches) * all->items_per_batch;
     const member *m = member_of(all, &own);
     const int64_t first = own * m->panels_per_item, end = LS_MIN(first + m->panels_per_item, LS_CEIL(m->height, LS_PANEL));
-    _Alignas(64) panel_sums sums[2][BATCH];
-    ls_ahead ahead[2];
-    for (int side = 0; side <= all->gated; side++)
-        if (m[side].format)
-            ahead[side] = plan_prefetches(m + side, coming(p, step, item, thread, side), (end - first) * LS_CEIL(b->tokens, p->hook->isa->held_tokens));
-    for (int64_t panel = first; panel < end; panel++) {
-        claim_output(all, m, b, panel * LS_PANEL);
-        for (int side = 0; side <= all->gated; side++) multiply_panel(p, all, m + side, b, panel, ahead + side, thread, sums[side]);
-        if (all->gated) p->hook->isa->activate(&all->activation, (float *)sums[0], (float *)sums[1], (float *)sums[0], b->tokens * LS_PANEL);
-        store(all, m, b, panel * LS_PANEL, sums[0]);
+    const uint8_t *matrices[2];
+    panel sides[2];
+    for (int side = 0; side <= all->gated; side++) {
+        sides[side] = (panel){.member = m + side}, matrices[side] = first_panel(m + side, b->matrix);
+        if (m[side].format) sides[side].ahead = plan_prefetches(m + side, coming(p, step, item, thread, side), (end - first) * b->parts);
+    }
+    for (int64_t index = first; index < end; index++) {
+        for (int side = 0; side <= all->gated; side++) {
+            sides[side].weights = matrices[side] + (size_t)index * m[side].stride;
+            sides[side].rows = (int)LS_MIN(LS_PANEL, m->height - index * LS_PANEL);
+            if (m[side].path == GRIDDED && !expand(p->hook, all, b, sides + side, side, thread)) return;
+        }
+        for (int64_t at = b->first; at < b->first + b->tokens; at += all->entries[at].part_tokens)
+            finish_part(p->hook, all, sides, index * LS_PANEL, at, all->entries[at].part_tokens);
     }
 }
 
