@@ -128,6 +128,7 @@ LS_INLINE void mix_block(const ls_attention *a, row_block values, size_t index, 
     a->totals[index] = total;
 }
 
+#include "lone.h"
 #if LANES == 16
 #include "paired.h"
 #endif
@@ -144,6 +145,12 @@ LS_INLINE void sweep(const ls_attention *a, bool scoring, size_t size, bool in_p
         const bool last = first + LS_CELLS == cells; /* then the span's values come next, or the next span's keys */
         coming_block coming;
         aim(&coming, a, last == scoring ? &a->values : &a->keys, last && scoring ? a->cell : a->cell + first + LS_CELLS);
+        if (in_place && a->sees[first / LS_CELLS] == LS_CELLS) {
+            if (scoring) score_lone(a, size, first, &coming, scores);
+            else mix_lone(a, size, first, &coming, scores);
+            scores += (size_t)a->heads * LS_CELLS;
+            continue;
+        }
         for (size_t j = 0; j < LS_CELLS; j++) offsets[j] = (size_t)a->cell[first + j] * c->cell_stride;
         row_block rows = {size, in_place, a->rows, head_in_first_cell, offsets};
         for (int head = 0, shared = a->first_head % c->sharing; head < a->heads; head++, shared++) {

@@ -78,9 +78,11 @@ LS_INLINE int ls_block_bytes(ls_format f) {
 }
 LS_INLINE size_t ls_panel_bytes(ls_format f, int64_t k) { return (size_t)(k / f.block) * (size_t)ls_block_bytes(f); }
 
-/* The cache lines that the tile loop asks for with each run, or with each column of floats. */
-LS_INLINE int ls_runs(ls_format f) { return LS_MAX(f.block / LS_RUN, 1); }
-LS_INLINE int ls_lines_per_run(ls_format f) { return LS_CEIL(ls_block_bytes(f), 64 * ls_runs(f)); }
+/* The tile loop goes a run at a time: 32 weights of each row, or LS_FLOAT_RUN floats. */
+enum { LS_FLOAT_RUN = 8 };
+LS_INLINE int ls_runs(ls_format f) { return f.block / LS_RUN; }
+LS_INLINE int ls_read_per_run(ls_format f) { return ls_is_float(f) ? LS_FLOAT_RUN * ls_block_bytes(f) : ls_block_bytes(f) / ls_runs(f); }
+LS_INLINE int ls_lines_per_run(ls_format f) { return LS_CEIL(ls_read_per_run(f), 64); }
 
 /* pack.c */
 const ls_format *ls_format_of(int type); /* NULL for a type that we do not repack */

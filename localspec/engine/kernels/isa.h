@@ -52,19 +52,26 @@ typedef struct {
     float slope, cubic, limit;
 } ls_activation;
 
-/* With each run, a product prefetches `ls_lines_per_run` lines that lie `apart`, and moves `next` on by `pace`. */
+/* Panels that are read side by side, a run of each in turn: a core reads much faster from a few places than from one.
+ * With each run of the first, `ls_lines_per_run` lines are prefetched from `ahead`, `spread` apart, and `ahead`
+ * moves on by `pace`. The others' prefetches keep their distance. */
 typedef struct {
-    uintptr_t next;
-    size_t pace, apart;
-} ls_ahead;
+    const uint8_t *first;
+    size_t apart;
+    int count;
+    uintptr_t ahead;
+    size_t spread, pace;
+} ls_panels;
+
+enum { LS_GRID_TOKENS = 4, LS_MOST_HELD = 8, LS_MOST_PANELS = 4 };
 
 typedef struct {
     const char *name;
     int held_tokens; /* the most in one call of `multiply` */
     /* Round k activations into runs[0], runs[stride], ... */
     void (*quantise)(const ls_format *f, const float *x, int64_t k, ls_run *runs, int stride);
-    /* out[token][row] = panel row . token. `x` is ls_run[k / 32][tokens], or for float weights float[tokens][k]. */
-    void (*multiply)(int type, const uint8_t *panel, int64_t k, const void *x, int tokens, ls_ahead *ahead, float (*out)[LS_PANEL]);
+    /* out[panel * tokens + token][row] = row . token. `x` is ls_run[k / 32][tokens], or for float weights float[tokens][k]. */
+    void (*multiply)(int type, const ls_panels *panels, int64_t k, const void *x, int tokens, float (*out)[LS_PANEL]);
     /* What `multiply` gives for the expansion of these gridded rows, for up to LS_GRID_TOKENS. May be NULL. */
     void (*grid_rows)(int type, const uint8_t *grid, const uint8_t *first_row, size_t stride, int rows, int64_t k, const ls_run *x,
                       int tokens, float (*out)[LS_PANEL]);
@@ -72,8 +79,6 @@ typedef struct {
     void (*activate)(const ls_activation *how, const float *x, const float *up, float *out, int64_t n); /* `up` NULL: ones */
     void (*to_halves)(const float *x, uint16_t *halves, int64_t n);
 } ls_isa;
-
-enum { LS_GRID_TOKENS = 4, LS_MOST_HELD = 8 };
 
 #define LS_ISA(name) {name, HELD_TOKENS, quantise, multiply, grid_rows, attend, activate, to_halves}
 

@@ -15,8 +15,6 @@ typedef struct {
     _Alignas(128) uint64_t share; /* end << 32 | next, of the items left. Any successful swap takes one of the current step. */
     uint64_t asleep;
     void *bell;
-    _Alignas(128) uintptr_t wanted; /* see ls_pool_read_while_idle */
-    size_t wanted_bytes;
 } seat;
 
 static struct {
@@ -72,6 +70,7 @@ static void work(int me) {
     for (;;) {
         uint64_t done = 0;
         for (int64_t item; take(me, &item); done++) pool.job->run(pool.job, item, me);
+        if (done && pool.job->leave) pool.job->leave(pool.job, me);
         if (!done || ls_add(&pool.unfinished, 0 - done)) return;
         start_step(me);
     }
@@ -79,23 +78,11 @@ static void work(int me) {
 
 static bool is_wanted(int me) { return me < (int)ls_load(&pool.threads); }
 
-void ls_pool_read_while_idle(int thread, uintptr_t start, size_t bytes) { pool.seats[thread].wanted = start, pool.seats[thread].wanted_bytes = bytes; }
-
-static void pass_time(seat *s) {
-    enum { BYTES = 512 };
-    if (s->wanted_bytes < BYTES) {
-        ls_relax();
-        return;
-    }
-    for (size_t at = 0; at < BYTES; at += 64) LS_PREFETCH(s->wanted + at);
-    s->wanted += BYTES, s->wanted_bytes -= BYTES;
-}
-
 static void await_step(int me, uint64_t seen) {
     seat *s = pool.seats + me;
     double until = 0;
     for (unsigned spins = 1; ls_load(&pool.steps) == seen || !is_wanted(me); spins++) {
-        pass_time(s);
+        ls_relax();
         if (spins % 64) continue;
         if (until == 0) until = ls_seconds() + SPIN_SECONDS;
         if (ls_seconds() < until && is_wanted(me)) continue;

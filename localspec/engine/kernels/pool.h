@@ -9,13 +9,11 @@ typedef struct ls_job {
     /* Called alone, before the first step and after each: the next step's count of items, or 0 at the end. */
     int64_t (*advance)(struct ls_job *job, int thread);
     void (*run)(struct ls_job *job, int64_t item, int thread);
+    void (*leave)(struct ls_job *job, int thread); /* may be NULL: a thread that ran some of a step finds no more */
 } ls_job;
 
 /* Returns when the job is done. The caller is thread 0. Jobs from several callers take turns. */
 void ls_pool_run(ls_job *job, int threads);
-
-/* From an item: memory that this thread will soon need, to prefetch if it has to wait before that. */
-void ls_pool_read_while_idle(int thread, uintptr_t start, size_t bytes);
 
 /* A thread runs the items from here to the next thread's start, in order, unless it is slow or has time to spare. */
 LS_INLINE int64_t ls_share_start(int64_t items, int thread, int threads) { return items * thread / threads; }

@@ -11,7 +11,8 @@ enum { MEMBERS = 4 };
 enum { BATCH = 64 };             /* tokens that pass a panel while it is in the cache */
 enum { ITEM_BYTES = 20 << 10 };  /* of weights: a page for each stream of prefetches */
 enum { DIRECT_TOKENS = 16 };     /* the most for which gridded rows are not expanded */
-enum { IDLE_ITEMS = 4 };         /* of the next product, that a thread fetches while it waits for that */
+enum { ITEMS_PER_THREAD = 8 };
+enum { NEAR_BYTES = 768, START_BYTES = 1024 }; /* how far ahead a stretch is prefetched, and how much before it begins */
 enum { ROUNDED_PER_ITEM = 8192 };
 
 typedef enum { REPACKED, GRIDDED, IN_PLACE } path;
@@ -23,12 +24,14 @@ typedef struct {
     const ls_format *format; /* NULL in place */
     const uint8_t *panels;
     size_t stride; /* from panel to panel */
+    size_t runs;   /* in a panel */
     int form;      /* the first member that wants its activations rounded in the same way */
     /* In a pass */
     size_t token_bytes;
     uint8_t *activations;
     const int32_t *ids; /* of a trimmed head: where each row belongs */
-    int64_t height, panels_per_item, items;
+    int64_t height, panel_count;
+    int64_t stretch, panels_per_item, items; /* an item has that many panels from each stretch of this many */
 } member;
 
 typedef struct {
@@ -50,9 +53,12 @@ typedef struct ls_products {
     ls_activation activation;
     ls_step norm;
     struct ls_products *next;
+    int64_t sharers; /* matrices that each token meets */
     /* In a pass */
     entry *entries; /* grouped by the matrix that they meet */
     batch *batches;
+    bool few_tokens;
+    int stretches;
     int64_t entry_count, batch_count, items_per_batch;
 } products;
 
@@ -137,28 +143,38 @@ static void round_entries(ls_program *p, const ls_step *step, int64_t item, int 
 /* ---- Multiplying ---- */
 
 static const uint8_t *first_panel(const member *m, int64_t matrix) {
-    if (m->panels) return m->panels + (size_t)(matrix * LS_CEIL(m->height, LS_PANEL)) * m->stride;
+    if (m->panels) return m->panels + (size_t)(matrix * m->panel_count) * m->stride;
     return ls_row_at(m->weights, 0, matrix % m->weights->ne[2], matrix / m->weights->ne[2]);
 }
 
-/* Size the items, for the whole output head or for the rows of it that are kept (head.c). */
-static void measure(const ls_hook *hook, products *all) {
-    all->items_per_batch = 0;
+/* Size the items, for the whole output head or for the rows of it that are kept (head.c).
+ * With few tokens the time goes to reading, so an item reads from several stretches of its matrix at once. */
+static void measure(const ls_hook *hook, products *all, bool few_tokens) {
+    int64_t panels = 0;
     for (member *m = all->members; m < all->members + all->count; m++) {
         if (m->weights == hook->head.weights) {
             m->ids = hook->head.trimmed ? hook->head.ids : NULL;
             m->panels = m->ids ? hook->head.rows : hook->head.panels;
             m->height = m->ids ? hook->head.count : m->weights->ne[1];
         }
-        m->panels_per_item = all->gated && m > all->members ? m[-1].panels_per_item : (int64_t)LS_CEIL(ITEM_BYTES, m->stride);
-        m->items = LS_CEIL(LS_CEIL(m->height, LS_PANEL), m->panels_per_item);
+        m->panel_count = LS_CEIL(m->height, LS_PANEL);
+        if (!all->gated || m == all->members) panels += m->panel_count;
+        few_tokens &= m->path == REPACKED;
+    }
+    all->few_tokens = few_tokens, all->items_per_batch = 0;
+    all->stretches = few_tokens ? LS_MOST_PANELS : 1;
+    while (all->stretches > 1 && panels * all->sharers < all->stretches * ITEMS_PER_THREAD * hook->threads) all->stretches /= 2;
+    for (member *m = all->members; m < all->members + all->count; m++) {
+        m->stretch = LS_CEIL(m->panel_count, all->stretches);
+        m->panels_per_item = all->gated && m > all->members ? m[-1].panels_per_item : (int64_t)LS_CEIL(ITEM_BYTES, m->stride * (size_t)all->stretches);
+        m->items = LS_CEIL(m->stretch, m->panels_per_item);
         if (!all->gated || m == all->members) all->items_per_batch += m->items;
     }
 }
 
 static int64_t begin_multiplying(ls_program *p, ls_step *step) {
     products *all = step->detail;
-    measure(p->hook, all);
+    if (all->experts || all->members->weights == p->hook->head.weights) measure(p->hook, all, all->entry_count <= all->batch_count * p->hook->isa->held_tokens);
     for (const member *m = all->members; m < all->members + all->count; m++) /* rows that no sum will reach */
         for (int64_t i = m->ids ? 0 : all->entry_count; i < ls_rows(&step->node->t); i++) {
             float *out = ls_repeated_row(m->out, all->entries[i].at);
@@ -175,54 +191,48 @@ static const member *member_of(const products *all, int64_t *item) {
     return m;
 }
 
-typedef struct {
-    uintptr_t start;
-    size_t bytes;
-} stretch;
+/* Where in its matrix an item's weights start. `side` is 1 for the up of a gated pair. */
+static uintptr_t weights_of(const products *all, int64_t matrix, int64_t item, int side, const member **found) {
+    const member *m = *found = member_of(all, &item) + side;
+    return (uintptr_t)first_panel(m, matrix) + (size_t)(item * m->panels_per_item) * m->stride;
+}
 
-/* The weights of the item that this thread will probably take next: at the end of its share, in the next product.
- * `side` is 1 for the up of a gated pair. */
-static stretch coming(const ls_program *p, const ls_step *step, int64_t item, int thread, int side) {
-    const products *all = step->detail;
-    const int threads = p->hook->threads;
-    int64_t matrix = 0;
-    bool onward = false;
-    if (++item != ls_share_start(step->items, thread + 1, threads) && item < step->items) {
-        if (all->batch_count > 1) matrix = all->batches[item / all->items_per_batch].matrix, item %= all->items_per_batch;
-        else matrix = all->batches->matrix;
-    } else if (all->next && !all->next->experts && all->next->items_per_batch) {
-        all = all->next, item = ls_share_start(all->items_per_batch, thread, threads), onward = true;
-    } else {
-        return (stretch){(uintptr_t)all, 0};
+/* The stretches of an item that does not continue the last one have yet to get going. */
+static void start_stretches(const products *all, int64_t matrix, int64_t item) {
+    for (int side = 0; side <= all->gated; side++) {
+        const member *m;
+        const uintptr_t start = weights_of(all, matrix, item, side, &m);
+        for (size_t at = 0; at < START_BYTES; at += 64)
+            for (int i = 0; i < all->stretches; i++) LS_PREFETCH(start + (size_t)(i * m->stretch) * m->stride + at);
     }
-    const member *m = member_of(all, &item) + (all->gated ? side : 0);
-    const size_t bytes = (size_t)m->panels_per_item * m->stride;
-    const uintptr_t start = (uintptr_t)first_panel(m, matrix) + (size_t)(item + (all->gated ? 0 : side)) * bytes;
-    if (onward) ls_pool_read_while_idle(thread, start + bytes, (size_t)LS_MIN(m->items - item - 1, IDLE_ITEMS) * bytes);
-    return (stretch){start, bytes};
 }
 
-/* Each call of the tile loop prefetches an equal share of the coming weights, in several streams at once:
- * a core reads much faster from several pages than from one. */
-static ls_ahead plan_prefetches(const member *m, stretch next, int64_t calls) {
-    const size_t streams = (size_t)ls_lines_per_run(*m->format), apart = next.bytes / streams;
-    const size_t runs = (size_t)(m->weights->ne[0] / m->format->block * ls_runs(*m->format) * calls);
-    return (ls_ahead){next.start, LS_CEIL(apart, runs), apart};
+/* With few tokens, each stretch is prefetched just ahead. With many, a panel is read once for each part,
+ * and every part prefetches an equal share of the next item, from several pages at once. */
+static void plan_prefetches(const products *all, const batch *b, int64_t item, int side, ls_panels *w, const member *m, int64_t panels) {
+    if (all->few_tokens) {
+        w->ahead = (uintptr_t)w->first + NEAR_BYTES, w->spread = 64, w->pace = (size_t)ls_read_per_run(*m->format);
+        return;
+    }
+    const bool last = item + 1 == all->items_per_batch;
+    const member *next;
+    w->ahead = weights_of(all, last && b + 1 < all->batches + all->batch_count ? b[1].matrix : b->matrix, last ? 0 : item + 1, side, &next);
+    w->spread = (size_t)next->panels_per_item * next->stride / (size_t)ls_lines_per_run(*m->format);
+    w->pace = LS_CEIL(w->spread, (size_t)(panels * b->parts) * m->runs);
 }
 
-/* One panel on its way past a batch. */
+/* An item's panels on their way past a batch. */
 typedef struct {
     const member *member;
-    const uint8_t *weights;
-    int rows;
+    ls_panels weights;
+    int rows; /* in the first */
     bool expanded;
-    ls_ahead ahead;
 } panel;
 
 static void multiply_in_place(const ls_type *type, const panel *from, const uint8_t *x, int tokens, panel_sums *sums) {
     const ls_tensor *w = from->member->weights;
     for (int t = 0; t < tokens; t++, x += from->member->token_bytes)
-        for (int i = 0; i < from->rows; i++) type->dot((int)w->ne[0], sums[t] + i, 0, from->weights + (size_t)i * w->nb[1], 0, x, 0, 1);
+        for (int i = 0; i < from->rows; i++) type->dot((int)w->ne[0], sums[t] + i, 0, from->weights.first + (size_t)i * w->nb[1], 0, x, 0, 1);
 }
 
 static void multiply_part(const ls_hook *hook, panel *from, int64_t first_entry, int tokens, panel_sums *sums) {
@@ -231,11 +241,12 @@ static void multiply_part(const ls_hook *hook, panel *from, int64_t first_entry,
     const ls_type *type = hook->engine->types + w->type;
     const void *x = m->activations + (size_t)first_entry * m->token_bytes;
     if (m->path == REPACKED || from->expanded) {
-        hook->isa->multiply(m->format->type, from->weights, w->ne[0], x, tokens, &from->ahead, sums);
+        hook->isa->multiply(m->format->type, &from->weights, w->ne[0], x, tokens, sums);
+        from->weights.ahead += from->weights.pace * m->runs;
     } else {
         memset(sums, 0, (size_t)tokens * sizeof *sums);
         if (m->path == IN_PLACE) multiply_in_place(type, from, x, tokens, sums);
-        else hook->isa->grid_rows(w->type, type->grid, from->weights, w->nb[1], from->rows, w->ne[0], x, tokens, sums);
+        else hook->isa->grid_rows(w->type, type->grid, from->weights.first, w->nb[1], from->rows, w->ne[0], x, tokens, sums);
     }
     if (m->path != GRIDDED) return;
     const float unit = ls_grid_unit(w->type);
@@ -250,8 +261,8 @@ static bool expand(ls_hook *hook, const products *all, const batch *b, panel *fr
     const size_t bytes = LS_ROUND_UP(ls_panel_bytes(*from->member->format, w->ne[0]), 64);
     uint8_t *room = ls_reserve(hook, hook->own + thread, 2 * bytes);
     if (!room) return false;
-    ls_expand_panel(w->type, hook->engine->types[w->type].grid, from->weights, w->nb[1], from->rows, w->ne[0], room + (size_t)side * bytes);
-    from->weights = room + (size_t)side * bytes;
+    ls_expand_panel(w->type, hook->engine->types[w->type].grid, from->weights.first, w->nb[1], from->rows, w->ne[0], room + (size_t)side * bytes);
+    from->weights.first = room + (size_t)side * bytes;
     return from->expanded = true;
 }
 
@@ -260,49 +271,65 @@ LS_INLINE void store_row(float *restrict sums, const float *addend, float *out, 
     memcpy(out, sums, (size_t)rows * sizeof(float));
 }
 
-/* The tokens that the instruction set holds at once meet a panel, or a gate's and an up's. */
-static void finish_part(const ls_hook *hook, const products *all, panel *sides, int64_t row, int64_t first_entry, int tokens) {
+/* The tokens that the instruction set holds at once meet a panel of each stretch, or a gate's and an up's. */
+static void finish_part(const ls_hook *hook, const products *all, panel *sides, int64_t first_row, int64_t first_entry, int tokens) {
     const member *m = sides->member;
-    _Alignas(64) panel_sums sums[2][LS_MOST_HELD];
+    const int64_t apart = m->stretch * LS_PANEL, end = first_row + sides->weights.count * apart;
+    _Alignas(64) panel_sums sums[2][LS_MOST_PANELS * LS_MOST_HELD];
     float *outs[LS_MOST_HELD];
     const float *addends[LS_MOST_HELD];
-    for (int t = 0; t < tokens; t++) { /* another core often has these lines, and they come while the sums are made */
+    for (int t = 0; t < tokens; t++) {
         const int64_t *at = all->entries[first_entry + t].at;
-        outs[t] = (float *)ls_row_at(m->out, at[1], at[2], at[3]) + (m->ids ? 0 : row);
-        addends[t] = m->addend ? (const float *)ls_repeated_row(m->addend, at) + row : NULL;
-        if (!m->ids) LS_PREFETCH_TO_WRITE((uintptr_t)outs[t] + sizeof(panel_sums) - 1);
-        if (m->addend) LS_PREFETCH((uintptr_t)addends[t] + sizeof(panel_sums) - 1);
+        outs[t] = ls_row_at(m->out, at[1], at[2], at[3]), addends[t] = m->addend ? ls_repeated_row(m->addend, at) : NULL;
+        for (int64_t row = first_row; row < end && !m->ids; row += apart) { /* another core often has these lines */
+            LS_PREFETCH_TO_WRITE((uintptr_t)(outs[t] + row) + sizeof(panel_sums) - 1);
+            if (m->addend) LS_PREFETCH((uintptr_t)(addends[t] + row) + sizeof(panel_sums) - 1);
+        }
     }
     for (int side = 0; side <= all->gated; side++) multiply_part(hook, sides + side, first_entry, tokens, sums[side]);
-    if (all->gated) hook->isa->activate(&all->activation, (float *)sums[0], (float *)sums[1], (float *)sums[0], tokens * LS_PANEL);
-    for (int t = 0; t < tokens; t++) {
-        if (m->ids) for (int i = 0; i < sides->rows; i++) outs[t][m->ids[row + i]] = sums[0][t][i];
-        else if (sides->rows == LS_PANEL) store_row(sums[0][t], addends[t], outs[t], LS_PANEL);
-        else store_row(sums[0][t], addends[t], outs[t], sides->rows);
-    }
+    if (all->gated) hook->isa->activate(&all->activation, (float *)sums[0], (float *)sums[1], (float *)sums[0], sides->weights.count * tokens * LS_PANEL);
+    panel_sums *next = sums[0];
+    for (int64_t row = first_row; row < end; row += apart)
+        for (int t = 0, rows = (int)LS_MIN(LS_PANEL, m->height - row); t < tokens; t++, next++) {
+            const float *addend = addends[t] ? addends[t] + row : NULL;
+            if (m->ids) for (int i = 0; i < rows; i++) outs[t][m->ids[row + i]] = (*next)[i];
+            else if (rows == LS_PANEL) store_row(*next, addend, outs[t] + row, LS_PANEL);
+            else store_row(*next, addend, outs[t] + row, rows);
+        }
 }
 
 static void multiply_item(ls_program *p, const ls_step *step, int64_t item, int thread) {
     const products *all = step->detail;
     const batch *b = all->batches + (all->batch_count > 1 ? item / all->items_per_batch : 0);
-    int64_t own = item - (b - all->batches) * all->items_per_batch;
+    const int64_t in_batch = item - (b - all->batches) * all->items_per_batch;
+    int64_t own = in_batch;
     const member *m = member_of(all, &own);
-    const int64_t first = own * m->panels_per_item, end = LS_MIN(first + m->panels_per_item, LS_CEIL(m->height, LS_PANEL));
+    const int64_t first = own * m->panels_per_item, end = LS_MIN(first + m->panels_per_item, m->stretch);
     const uint8_t *matrices[2];
     panel sides[2];
+    if (!own && all->few_tokens) start_stretches(all, b->matrix, in_batch);
     for (int side = 0; side <= all->gated; side++) {
-        sides[side] = (panel){.member = m + side}, matrices[side] = first_panel(m + side, b->matrix);
-        if (m[side].format) sides[side].ahead = plan_prefetches(m + side, coming(p, step, item, thread, side), (end - first) * b->parts);
+        matrices[side] = first_panel(m + side, b->matrix);
+        sides[side] = (panel){m + side, {.first = matrices[side] + (size_t)first * m[side].stride, .apart = (size_t)m->stretch * m[side].stride}, 0, false};
+        if (m[side].format) plan_prefetches(all, b, in_batch, side, &sides[side].weights, m + side, end - first);
     }
     for (int64_t index = first; index < end; index++) {
+        int count = all->stretches;
+        while (index + (count - 1) * m->stretch >= m->panel_count) count--;
         for (int side = 0; side <= all->gated; side++) {
-            sides[side].weights = matrices[side] + (size_t)index * m[side].stride;
+            sides[side].weights.first = matrices[side] + (size_t)index * m[side].stride, sides[side].weights.count = count;
             sides[side].rows = (int)LS_MIN(LS_PANEL, m->height - index * LS_PANEL);
             if (m[side].path == GRIDDED && !expand(p->hook, all, b, sides + side, side, thread)) return;
         }
         for (int64_t at = b->first; at < b->first + b->tokens; at += all->entries[at].part_tokens)
             finish_part(p->hook, all, sides, index * LS_PANEL, at, all->entries[at].part_tokens);
     }
+}
+
+/* A thread that has finished gets its share of the next product going, while the steps between run. */
+static void leave_product(const ls_step *step, int thread, int threads) {
+    const products *next = ((const products *)step->detail)->next;
+    if (next && next->few_tokens && !next->experts) start_stretches(next, 0, ls_share_start(next->items_per_batch, thread, threads));
 }
 
 /* ---- Compiling ---- */
@@ -323,6 +350,7 @@ static member *add_member(ls_hook *hook, products *all, ls_node *node) {
     m->path = m->panels ? REPACKED : hook->options & LS_GRIDS && type->grid ? GRIDDED : IN_PLACE;
     m->format = m->path == IN_PLACE ? NULL : ls_format_of(m->path == GRIDDED ? T_EXPANDED : w->type);
     m->stride = m->panels ? ls_panel_bytes(*m->format, w->ne[0]) : LS_PANEL * w->nb[1];
+    m->runs = (size_t)LS_CEIL(w->ne[0], m->format && ls_is_float(*m->format) ? LS_FLOAT_RUN : LS_RUN);
     m->token_bytes = !m->format                ? ls_row_bytes(hook->engine->types + type->dot_type, w->ne[0])
                      : ls_is_float(*m->format) ? (size_t)w->ne[0] * sizeof(float)
                                                : (size_t)w->ne[0] / LS_RUN * sizeof(ls_run);
@@ -403,11 +431,12 @@ bool ls_compile_product(ls_program *p, ls_node *node) {
         take_addition(add_member(p->hook, all, node), node, addition_after(p, node, false));
         take_later_products(p, all, node);
     }
-    measure(p->hook, all);
+    all->sharers = all->experts ? node->t.ne[1] : 1;
+    measure(p->hook, all, node->t.ne[1] <= p->hook->isa->held_tokens);
     const ls_step *before = p->step_count ? p->steps + p->step_count - 1 : NULL;
     if (before && before->row == ls_normalise && before->out == node->t.src[1] && !all->experts) all->norm = p->steps[--p->step_count];
     ls_add_step(p, node, (ls_step){.begin = begin_rounding, .run = round_entries, .detail = all});
-    ls_add_step(p, node, (ls_step){.begin = begin_multiplying, .run = multiply_item, .detail = all});
+    ls_add_step(p, node, (ls_step){.begin = begin_multiplying, .run = multiply_item, .leave = leave_product, .detail = all});
     if (p->last_products) p->last_products->next = all;
     p->last_products = all;
     return true;

@@ -29,6 +29,7 @@ typedef void ls_row(ls_program *p, const ls_step *step, const int64_t at[4], int
 struct ls_step {
     ls_begin *begin; /* NULL: `items` is known */
     ls_item *run;
+    void (*leave)(const ls_step *step, int thread, int threads); /* may be NULL: see ls_job */
     int64_t items;
     const ls_node *node;
     const ls_tensor *out; /* the node's, or that of the last node fused with it */

@@ -67,13 +67,14 @@ static float float_dot(int type, const uint8_t *panel, int row, int64_t k, const
     return total;
 }
 
-static void multiply(int type, const uint8_t *panel, int64_t k, const void *x, int tokens, ls_ahead *ahead, float (*out)[LS_PANEL]) {
+static void multiply(int type, const ls_panels *panels, int64_t k, const void *x, int tokens, float (*out)[LS_PANEL]) {
     const ls_format f = *ls_format_of(type);
-    (void)ahead;
-    for (int t = 0; t < tokens; t++)
-        for (int row = 0; row < LS_PANEL; row++)
-            out[t][row] = ls_is_float(f) ? float_dot(type, panel, row, k, (const float *)x + t * k)
+    for (int i = 0; i < panels->count * tokens; i++) {
+        const uint8_t *panel = panels->first + (size_t)(i / tokens) * panels->apart;
+        for (int row = 0, t = i % tokens; row < LS_PANEL; row++)
+            out[i][row] = ls_is_float(f) ? float_dot(type, panel, row, k, (const float *)x + t * k)
                                          : quantised_dot(f, panel, row, k, (const ls_run *)x + t, tokens);
+    }
 }
 
 void ls_read_row(const ls_cache *c, const uint8_t *row, float *to) {

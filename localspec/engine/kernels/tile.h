@@ -1,7 +1,7 @@
 /* The matrix tile loop, written once for every weight type and instruction set.
  *
  * The including file defines LANES, SUMS_IN_PAIRS, the vector types vi and vf and the operations on them, and
- * the tile that its registers hold: HELD_TOKENS tokens by HELD_VECTORS vectors of rows. `f` and `tokens` are
+ * the tile that its registers hold: HELD_TOKENS tokens by a panel of rows. `f` and `tokens` are
  * constants wherever these functions are inlined, so each pair gets its own straight code. A quad of weights
  * is unpacked and at once meets every token, which keeps the multipliers busy during the unpacking.
  */
@@ -9,7 +9,7 @@
 
 enum { VECTORS = LS_PANEL / LANES, RUNS = 256 / LS_RUN };
 
-#define EACH_HELD(v, t) LS_UNROLL for (int t = 0; t < tokens; t++) LS_UNROLL for (int v = 0; v < HELD_VECTORS; v++)
+#define EACH_HELD(v, t) LS_UNROLL for (int t = 0; t < tokens; t++) LS_UNROLL for (int v = 0; v < VECTORS; v++)
 
 /* Quads whose products may share a sum: a group has one scale, and a 16-bit sum must not overflow. */
 LS_INLINE int quads_per_sum(ls_format f) { return f.group == 16 || (SUMS_IN_PAIRS && f.high && !f.zero) ? 4 : 8; }
@@ -65,44 +65,43 @@ LS_INLINE vi floor_pair(ls_format f, const uint8_t *block, int pair, int lane) {
     return f.floor == FLOOR_BYTES ? both : byte_field(both, 4, 4, 0);
 }
 
-LS_INLINE void read_ahead(ls_format f, ls_ahead *ahead) {
-    LS_UNROLL for (int i = 0; i < ls_lines_per_run(f); i++) LS_PREFETCH(ahead->next + (size_t)i * ahead->apart);
-    ahead->next += ahead->pace;
+LS_INLINE void read_ahead(ls_format f, uintptr_t at, size_t spread) {
+    LS_UNROLL for (int i = 0; i < ls_lines_per_run(f); i++, at += spread) LS_PREFETCH(at);
 }
 
-typedef vi held_sums[HELD_TOKENS][HELD_VECTORS];
+typedef vi held_sums[HELD_TOKENS][VECTORS];
 
 #ifdef DOT_TOKEN_PAIRS
 #include "i8mm.h"
 #endif
 
 /* The multipliers of the group that starts at quad `first`, or ones. */
-LS_INLINE void held_scales(ls_format f, const uint8_t *block, int lane, int run, int first, vi *scales) {
-    LS_UNROLL for (int v = 0; v < HELD_VECTORS; v++)
-        scales[v] = ls_is_grouped(f) ? group_scale(f, block, run * (LS_RUN / f.group) + 4 * first / f.group, lane + LANES * v) : vi_splat(UNIT_MULTIPLIER);
+LS_INLINE void held_scales(ls_format f, const uint8_t *block, int run, int first, vi *scales) {
+    LS_UNROLL for (int v = 0; v < VECTORS; v++)
+        scales[v] = ls_is_grouped(f) ? group_scale(f, block, run * (LS_RUN / f.group) + 4 * first / f.group, LANES * v) : vi_splat(UNIT_MULTIPLIER);
 }
 
 /* Add each token's products with one run, times the group scales if there are any. */
-LS_INLINE void add_run(ls_format f, const uint8_t *block, int lane, int run, const ls_run *x, int tokens, held_sums sums) {
-    const uint8_t *planes = block + ls_codes_at(f) + run * ls_run_bytes(f) + 4 * lane;
+LS_INLINE void add_run(ls_format f, const uint8_t *block, int run, const ls_run *x, int tokens, held_sums sums) {
+    const uint8_t *planes = block + ls_codes_at(f) + run * ls_run_bytes(f);
     const bool wide = is_wide(f), early = wide && SUMS_IN_PAIRS; /* then every quad is scaled on its own */
     LS_UNROLL for (int first = 0; first < 8; first += quads_per_sum(f)) {
-        vi scales[HELD_VECTORS];
+        vi scales[VECTORS];
         held_sums dots;
         int paired = 0;
-        LS_UNROLL for (int v = 0; v < HELD_VECTORS; v++) scales[v] = vi_splat(0);
-        if (early) held_scales(f, block, lane, run, first, scales);
+        LS_UNROLL for (int v = 0; v < VECTORS; v++) scales[v] = vi_splat(0);
+        if (early) held_scales(f, block, run, first, scales);
         EACH_HELD(v, t) dots[t][v] = vi_splat(0);
 #ifdef DOT_TOKEN_PAIRS
         if (tokens > 1) paired = paired_dots(f, planes, first, x, tokens, dots);
 #endif
         LS_UNROLL for (int j = first; j < first + quads_per_sum(f); j++) {
-            vi quads[HELD_VECTORS];
+            vi quads[VECTORS];
             if (tokens > 2) LS_FORGET(planes); /* loading a slice again is cheaper than spilling it */
-            LS_UNROLL for (int v = 0; v < HELD_VECTORS; v++) quads[v] = unpack_quad(f, planes + 4 * LANES * v, j);
+            LS_UNROLL for (int v = 0; v < VECTORS; v++) quads[v] = unpack_quad(f, planes + 4 * LANES * v, j);
             EACH_HELD(v, t) if (t >= paired) dots[t][v] = dot_step(dots[t][v], quads[v], x[t].values, j, wide, scales[v]);
         }
-        if (!early) held_scales(f, block, lane, run, first, scales);
+        if (!early) held_scales(f, block, run, first, scales);
         EACH_HELD(v, t) {
             const vi dot = dot_end(dots[t][v], f.zero ? x[t].start[first / 4] : 0, wide, scales[v], ls_is_grouped(f));
             sums[t][v] = vi_add(sums[t][v], dot);
@@ -111,9 +110,8 @@ LS_INLINE void add_run(ls_format f, const uint8_t *block, int lane, int run, con
 }
 
 /* Add a block's sums, and its floors, to the totals of one vector of rows. */
-LS_INLINE void end_block(ls_format f, const uint8_t *block, int lane, held_sums sums, int v, const ls_run *x, int tokens,
-                         float (*restrict out)[LS_PANEL]) {
-    const int pairs = f.floor ? ls_groups(f) / 2 : 0;
+LS_INLINE void end_vector(ls_format f, const uint8_t *block, held_sums sums, int v, const ls_run *x, int tokens, float (*restrict out)[LS_PANEL]) {
+    const int lane = v * LANES, pairs = f.floor ? ls_groups(f) / 2 : 0;
     const vf scale = block_scale(f, block, lane);
     const vf floor = f.floor ? vf_from_halves(block + ls_floor_at(f) + 2 * lane) : scale;
     vi floors[8];
@@ -129,30 +127,34 @@ LS_INLINE void end_block(ls_format f, const uint8_t *block, int lane, held_sums 
     }
 }
 
-LS_INLINE void quantised_panel(ls_format f, const uint8_t *block, int64_t k, const ls_run *x, int tokens, ls_ahead ahead,
-                               float (*restrict out)[LS_PANEL]) {
-    LS_UNROLL for (int t = 0; t < tokens; t++)
-        LS_UNROLL for (int lane = 0; lane < LS_PANEL; lane += LANES) vf_store(out[t] + lane, vf_splat(0));
-    for (int64_t i = 0; i < k; i += f.block, block += ls_block_bytes(f), x += f.block / LS_RUN * tokens)
-        LS_UNROLL_BY(1) for (int lane = 0; lane < LS_PANEL; lane += LANES * HELD_VECTORS) {
-            held_sums sums;
-            EACH_HELD(v, t) sums[t][v] = vi_splat(0);
-            LS_UNROLL_BY(1) for (int run = 0; run < ls_runs(f); run++) {
-                if (!lane) read_ahead(f, &ahead);
-                add_run(f, block, lane, run, x + run * tokens, tokens, sums);
+LS_INLINE void end_block(ls_format f, const uint8_t *block, held_sums sums, const ls_run *x, int tokens, float (*restrict out)[LS_PANEL]) {
+    LS_UNROLL for (int v = 0; v < VECTORS; v++) end_vector(f, block, sums, v, x, tokens, out);
+}
+
+LS_INLINE void quantised_panels(ls_format f, ls_panels w, int64_t k, const ls_run *x, int tokens, float (*restrict out)[LS_PANEL]) {
+    for (int64_t i = 0; i < k; i += f.block, w.first += ls_block_bytes(f), x += ls_runs(f) * tokens) {
+        held_sums sums[LS_MOST_PANELS];
+        for (int panel = 0; panel < w.count && ls_is_grouped(f); panel++) EACH_HELD(v, t) sums[panel][t][v] = vi_splat(0);
+        LS_UNROLL_BY(1) for (int run = 0; run < ls_runs(f); run++, w.ahead += w.pace)
+            LS_UNROLL_BY(1) for (int panel = 0; panel < w.count; panel++) {
+                const uint8_t *block = w.first + (size_t)panel * w.apart;
+                held_sums own;
+                EACH_HELD(v, t) own[t][v] = vi_splat(0);
+                read_ahead(f, w.ahead + (size_t)panel * w.apart, w.spread);
+                LS_FORGET(x); /* or it would keep, and spill, the activations from panel to panel */
+                add_run(f, block, run, x + run * tokens, tokens, ls_is_grouped(f) ? sums[panel] : own);
+                if (!ls_is_grouped(f)) end_block(f, block, own, x, tokens, out + panel * tokens);
             }
-            LS_UNROLL for (int v = 0; v < HELD_VECTORS; v++) end_block(f, block, lane + LANES * v, sums, v, x, tokens, out);
-        }
+        for (int panel = 0; panel < w.count && ls_is_grouped(f); panel++)
+            end_block(f, w.first + (size_t)panel * w.apart, sums[panel], x, tokens, out + panel * tokens);
+    }
 }
 
 /* `x` is [tokens][k]. */
-LS_INLINE void float_panel(ls_format f, const uint8_t *column, int64_t k, const float *x, int tokens, ls_ahead ahead,
-                           float (*restrict out)[LS_PANEL]) {
+LS_INLINE void float_columns(ls_format f, const uint8_t *column, int columns, const float *x, int64_t k, int tokens, float (*restrict out)[LS_PANEL]) {
     vf sums[HELD_TOKENS][VECTORS];
-    LS_UNROLL for (int t = 0; t < tokens; t++)
-        LS_UNROLL for (int v = 0; v < VECTORS; v++) sums[t][v] = vf_splat(0);
-    for (int64_t i = 0; i < k; i++, column += ls_block_bytes(f)) {
-        read_ahead(f, &ahead);
+    EACH_HELD(v, t) sums[t][v] = vf_load(out[t] + v * LANES);
+    LS_UNROLL_BY(2) for (int i = 0; i < columns; i++, column += ls_block_bytes(f)) {
         vf weights[VECTORS];
         LS_UNROLL for (int v = 0; v < VECTORS; v++) {
             const uint8_t *at = column + v * LANES * f.bytes;
@@ -160,37 +162,43 @@ LS_INLINE void float_panel(ls_format f, const uint8_t *column, int64_t k, const 
                          : f.type == T_F32 ? vf_from_bits(vi_load(at))
                                            : vf_from_bits(vi_shift_left(vi_from_u16(at), 16));
         }
-        LS_UNROLL for (int t = 0; t < tokens; t++)
-            LS_UNROLL for (int v = 0; v < VECTORS; v++) sums[t][v] = vf_fma(weights[v], vf_splat(x[t * k + i]), sums[t][v]);
+        EACH_HELD(v, t) sums[t][v] = vf_fma(weights[v], vf_splat(x[t * k + i]), sums[t][v]);
     }
-    LS_UNROLL for (int t = 0; t < tokens; t++)
-        LS_UNROLL for (int v = 0; v < VECTORS; v++) vf_store(out[t] + v * LANES, sums[t][v]);
+    EACH_HELD(v, t) vf_store(out[t] + v * LANES, sums[t][v]);
 }
 
-LS_INLINE void any_panel(ls_format f, const uint8_t *panel, int64_t k, const void *x, int tokens, ls_ahead *ahead, float (*out)[LS_PANEL]) {
-    if (ls_is_float(f)) float_panel(f, panel, k, x, tokens, *ahead, out);
-    else quantised_panel(f, panel, k, x, tokens, *ahead, out);
-    ahead->next += ahead->pace * (size_t)(k / f.block * ls_runs(f));
+LS_INLINE void float_panels(ls_format f, ls_panels w, int64_t k, const float *x, int tokens, float (*restrict out)[LS_PANEL]) {
+    for (int64_t i = 0; i < k; i += LS_FLOAT_RUN, w.first += ls_read_per_run(f), w.ahead += w.pace)
+        for (int panel = 0; panel < w.count; panel++) {
+            read_ahead(f, w.ahead + (size_t)panel * w.apart, w.spread);
+            float_columns(f, w.first + (size_t)panel * w.apart, (int)LS_MIN(LS_FLOAT_RUN, k - i), x + i, k, tokens, out + panel * tokens);
+        }
+}
+
+LS_INLINE void any_panels(ls_format f, const ls_panels *w, int64_t k, const void *x, int tokens, float (*out)[LS_PANEL]) {
+    for (int panel = 0; panel < w->count; panel++) EACH_HELD(v, t) vf_store(out[panel * tokens + t] + v * LANES, vf_splat(0));
+    if (ls_is_float(f)) float_panels(f, *w, k, x, tokens, out);
+    else quantised_panels(f, *w, k, x, tokens, out);
 }
 
 /* One function for each type keeps the compiler's register allocation simple. */
-#define TOKENS(n) case n: if (n <= HELD_TOKENS) any_panel(f, panel, k, x, LS_MIN(n, HELD_TOKENS), ahead, out); break;
-#define X(name, ...)                                                                                                            \
-    static void panel_##name(const uint8_t *panel, int64_t k, const void *x, int tokens, ls_ahead *ahead, float (*out)[LS_PANEL]) { \
-        const ls_format f = LS_FORMAT(name, __VA_ARGS__);                                                                       \
-        switch (tokens) { TOKENS(1) TOKENS(2) TOKENS(3) TOKENS(4) TOKENS(5) TOKENS(6) TOKENS(7) TOKENS(8) }                     \
+#define TOKENS(n) case n: if (n <= HELD_TOKENS) any_panels(f, w, k, x, LS_MIN(n, HELD_TOKENS), out); break;
+#define X(name, ...)                                                                                             \
+    static void panel_##name(const ls_panels *w, int64_t k, const void *x, int tokens, float (*out)[LS_PANEL]) { \
+        const ls_format f = LS_FORMAT(name, __VA_ARGS__);                                                        \
+        switch (tokens) { TOKENS(1) TOKENS(2) TOKENS(3) TOKENS(4) TOKENS(5) TOKENS(6) TOKENS(7) TOKENS(8) }      \
     }
 LS_QUANTISED(X) LS_EXPANDED(X) LS_FLOATS(X)
 #undef X
 #undef TOKENS
 
-static void multiply(int type, const uint8_t *panel, int64_t k, const void *x, int tokens, ls_ahead *ahead, float (*out)[LS_PANEL]) {
-    static void (*const of_type[LS_TYPE_LIMIT])(const uint8_t *, int64_t, const void *, int, ls_ahead *, float (*)[LS_PANEL]) = {
+static void multiply(int type, const ls_panels *w, int64_t k, const void *x, int tokens, float (*out)[LS_PANEL]) {
+    static void (*const of_type[LS_TYPE_LIMIT])(const ls_panels *, int64_t, const void *, int, float (*)[LS_PANEL]) = {
 #define X(name, ...) [T_##name] = panel_##name,
         LS_QUANTISED(X) LS_EXPANDED(X) LS_FLOATS(X)
 #undef X
     };
-    of_type[type](panel, k, x, tokens, ahead, out);
+    of_type[type](w, k, x, tokens, out);
 }
 
 /* Eight rows go along together, so that one sum across lanes serves them all. */

@@ -52,7 +52,7 @@ LS_INLINE vi vi_shift_right(vi v, int bits) { return OP(srli_epi32)(v, bits); }
 #define vf_from_halves(at) OP(cvtph_ps)(LOAD_LANES_16(at))
 
 /* Sixteen registers hold a whole panel for four tokens, and each broadcast of an activation serves both halves. */
-enum { HELD_TOKENS = LANES == 16 ? 8 : 4, HELD_VECTORS = LS_PANEL / LANES };
+enum { HELD_TOKENS = LANES == 16 ? 8 : 4 };
 
 /* Regrouped, a chain of sums would spill its products to memory. */
 LS_INLINE vi in_order(vi sum) {
