@@ -1,6 +1,6 @@
 """Measures the figures in docs/performance.md that `localspec bench` does not.
 
-python benchmarks/figures.py perplexity|digests|start|scaling|overhead MODEL...
+python benchmarks/figures.py perplexity|digests|start|scaling|long|overhead MODEL...
 """
 
 import json
@@ -15,12 +15,14 @@ import numpy as np
 import psutil
 
 from localspec import Runner
+from localspec.bench.passes import ReadLimit
 from localspec.bench.prompts import read_prompts
 from localspec.config.request import RequestOptions
 from localspec.decode.request import Request
 from localspec.engine.knobs import Knobs
 from localspec.engine.machine import physical_cores
 from localspec.engine.model import LlamaModel
+from localspec.engine.transfer import export_rows, import_rows
 from localspec.models.fetch import fetch
 from localspec.models.ref import recommended_draft, resolve
 
@@ -110,6 +112,26 @@ def scaling(spec: str) -> None:
     print()
 
 
+def long(spec: str) -> None:
+    """One row with 8,000 tokens cached, beside the read limit. The cache repeats 250 tokens' keys and values."""
+    with closing(LlamaModel(fetch(resolve(spec)), Knobs(context_length=8192))) as model:
+        tokens, limit, times = model.vocabulary.encode([(TEXT, False)])[:250], ReadLimit(physical_cores()), []
+        model.score(tokens, 0)
+        rows = export_rows(model, 0, 0, len(tokens))
+        while len(model.tokens) < 8000:
+            import_rows(model, 0, tokens, rows)
+        size = model.bytes_read(8000)
+        for _ in range(5):
+            limit.measure()
+            for _ in range(5):
+                model.rollback(8000)
+                started = time.perf_counter()
+                model.score(tokens[:1], 1)
+                times.append(time.perf_counter() - started)
+    seconds = statistics.median(times)
+    print(f"{seconds * 1e3:.1f} ms, {size / seconds / limit.best:.0%} of {limit.best / 1e9:.1f} GB/s")
+
+
 def overhead(spec: str) -> None:
     """Time for each token outside llama.cpp, and in sampling from this model's logits widened to 150,000."""
     inside, rows, decode = [], [], LlamaModel._decode
@@ -142,7 +164,7 @@ def overhead(spec: str) -> None:
 
 
 if __name__ == "__main__":
-    figures = {figure.__name__: figure for figure in (perplexity, digests, start, scaling, overhead)}
+    figures = {figure.__name__: figure for figure in (perplexity, digests, start, scaling, long, overhead)}
     if len(sys.argv) < 3 or sys.argv[1] not in figures:
         sys.exit(__doc__)
     for name in sys.argv[2:]:

@@ -19,6 +19,7 @@ from localspec.errors import ConfigError
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 PROMPT_TOKENS = 512
 _PROBE_BYTES = 1 << 30  # far more than any cache holds
+_SETTLE_SECONDS = 0.02  # for the other engine's threads to stop spinning
 _PATTERNS = ((1, 0), (1, 1024), (4, 0), (4, 512), (8, 512))  # streams at once, and how far ahead to prefetch
 
 
@@ -123,6 +124,7 @@ def _timed(model: LlamaModel, cached: int, tokens: list[int], rows: int) -> floa
         model.rollback(cached)
         if len(model.tokens) < cached:
             raise ConfigError(f"{model.path.name} cannot roll its cache back, so its passes cannot be timed.")
+        time.sleep(_SETTLE_SECONDS)
         started = time.perf_counter()
         model.score(tokens, rows)
         return time.perf_counter() - started

@@ -68,6 +68,12 @@ def test_this_cpu(native_driver, definition):
     assert digests(native_driver) == dict.fromkeys(binding.instruction_sets(), definition)
 
 
+def test_fusing_steps_changes_no_bit(definition):
+    fused = {case: digest for case, digest in definition.items() if case.startswith("fused")}
+    assert len(fused) == 4
+    assert fused == {case: definition[case.replace("fused", "apart")] for case in fused}
+
+
 def test_clang_with_address_and_undefined_behaviour_sanitizers(tmp_path, definition):
     flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DLS_COMPACT"]
     driver = build(tmp_path, "clang", *flags)
@@ -85,11 +91,11 @@ def test_every_x86_instruction_set_under_emulation(tmp_path, definition):
 
 
 @pytest.mark.parametrize("compiler", [["aarch64-linux-gnu-gcc"], ["clang", "--target=aarch64-linux-gnu"]])
-def test_arm_with_and_without_dot_products(tmp_path, definition, compiler):
+def test_arm_with_and_without_its_extensions(tmp_path, definition, compiler):
     need(shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc"), "qemu and a cross compiler")
     driver = build(tmp_path, *compiler, "-O3", "-static", "-Wno-unused-command-line-argument")
-    assert digests("qemu-aarch64", "-cpu", "max", driver) == {"neon": definition, "scalar": definition}
-    assert digests("qemu-aarch64", "-cpu", "cortex-a53", driver) == {"scalar": definition}
+    for cpu, names in {"max": ["neon_i8mm", "neon", "scalar"], "cortex-a53": ["scalar"]}.items():
+        assert digests("qemu-aarch64", "-cpu", cpu, driver) == dict.fromkeys(names, definition)
 
 
 def test_an_x86_cpu_without_avx2_runs_no_newer_instruction(native_driver, definition):

@@ -117,8 +117,9 @@ static void attend_item(ls_program *p, const ls_step *step, int64_t index, int t
 static int64_t heads_per_item(const ls_tensor *node, const ls_tile *tile, int64_t pieces, int threads) {
     const int64_t heads = node->ne[1], sharing = heads / node->src[LS_KEYS]->ne[2], groups = heads / sharing;
     int64_t ranges = LS_CEIL(groups, LS_MAX(1, QUERIES_PER_ITEM / (sharing * tile->tokens)));
-    const int64_t worth_cutting = (int64_t)(node->src[LS_KEYS]->nb[1] / NARROWEST_BYTES) * tile->tokens;
-    if (threads > 1) ranges = LS_MAX(ranges, LS_MIN(groups, LS_MAX(LS_CEIL(threads, pieces), LS_MIN(worth_cutting, LS_CEIL(ITEMS_PER_THREAD * threads, pieces)))));
+    const int64_t needed = LS_CEIL(threads, pieces), wanted = threads > 1 ? LS_CEIL(ITEMS_PER_THREAD * threads, pieces) : 1;
+    const int64_t affordable = (int64_t)(node->src[LS_KEYS]->nb[1] / NARROWEST_BYTES) * tile->tokens;
+    ranges = LS_MIN(groups, LS_MAX(LS_MAX(ranges, needed), LS_MIN(wanted, affordable)));
     return groups * pieces < threads ? LS_CEIL(heads, LS_CEIL(threads, pieces)) : sharing * LS_CEIL(groups, ranges);
 }
 

@@ -65,6 +65,7 @@ class _Type(ctypes.Structure):
 _CALLS = (
     *("ggml_init", "ggml_free", "ggml_new_graph_custom", "ggml_graph_add_node", "ggml_graph_plan"),
     *("ggml_graph_compute", "ggml_backend_buffer_get_usage", "ggml_backend_buffer_name"),
+    *("ggml_backend_buffer_get_base", "ggml_backend_buffer_get_size"),
 )
 
 

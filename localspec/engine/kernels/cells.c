@@ -30,13 +30,19 @@ static int64_t note_fresh_cells(ls_program *p, ls_step *step) {
     return 0;
 }
 
+/* At the first write nothing is cached, so the zeros that llama.cpp wrote can go back to the system. They return as
+ * huge pages, because a cell can fill a small one, and then every cell would miss the TLB. */
+static void renew_buffer(ls_hook *hook, void *buffer) {
+    if (!ls_record_of(hook, buffer, false) && ls_record_of(hook, buffer, true))
+        ls_pages_renew(hook->engine->buffer_base(buffer), hook->engine->buffer_bytes(buffer));
+}
+
 /* Caches that are written through the same list of cells form a family, whose first keeps the records. */
 void ls_track_write(ls_program *p, const ls_node *set_rows) {
     const ls_tensor *cache = set_rows->t.view_src, *cells = set_rows->t.src[1];
     ls_record *record = ls_writes_cache(&set_rows->t) ? ls_record_of(p->hook, cache, true) : NULL;
     if (!record) return;
-    /* Nothing is cached yet. A cell can fill a small page, so with those every cell would miss the TLB. */
-    if (!record->leader) ls_pages_renew(cache->data, cache->nb[3]);
+    if (!record->leader) renew_buffer(p->hook, cache->buffer);
     for (int i = 0; i < p->family_count; i++)
         if (p->families[i].cells == cells && p->families[i].leader->tensor->ne[1] == cache->ne[1]) {
             record->leader = p->families[i].leader;

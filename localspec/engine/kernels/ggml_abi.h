@@ -68,5 +68,7 @@ typedef struct {
 
     int (*buffer_usage)(void *buffer);
     const char *(*buffer_name)(void *buffer);
+    void *(*buffer_base)(void *buffer);
+    size_t (*buffer_bytes)(void *buffer);
     ls_type types[LS_TYPE_LIMIT];
 } ls_engine;

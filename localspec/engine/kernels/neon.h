@@ -79,11 +79,15 @@ LS_INLINE vi dot_end(vi sum, int32_t start, bool wide, vi scale, bool scaled) {
 }
 
 typedef int32x4_t row_sum;
+typedef char grid_block; /* nothing is unpacked ahead here */
+
+LS_INLINE void unpack_block(int type, const uint8_t *block, grid_block *b) { (void)type, (void)block, *b = 0; }
 
 LS_INLINE int8x16_t from_octets(const uint64_t *o) { return vcombine_s8(vcreate_s8(o[0]), vcreate_s8(o[1])); }
 
 /* A block of a gridded type times a few tokens. Each token's sum is that of its lanes. */
-LS_INLINE void grid_sums(int type, const uint8_t *grid, const uint8_t *block, const ls_run *x, int tokens, row_sum *sums) {
+LS_INLINE void grid_sums(int type, const uint8_t *grid, const uint8_t *block, const grid_block *b, const ls_run *x, int tokens, row_sum *sums) {
+    (void)b;
     LS_UNROLL for (int t = 0; t < tokens; t++) sums[t] = vdupq_n_s32(0);
     LS_UNROLL_BY(2) for (int run = 0; run < 8; run++, x += tokens) {
         const ls_grid_run r = ls_read_grid_run(type, grid, block, run);

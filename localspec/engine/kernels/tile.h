@@ -208,14 +208,19 @@ LS_INLINE void grid_tokens(int type, int bytes, const uint8_t *grid, const uint8
         for (int64_t i = 0; i < k / 256; i++) {
             const ls_run *x = runs + i * RUNS * tokens;
             row_sum sums[LS_GRID_TOKENS][8], of_row[LS_GRID_TOKENS];
+            const uint8_t *blocks[8];
+            grid_block unpacked[8];
             uint16_t scales[8];
+            LS_UNROLL_BY(1) for (int row = 0; row < 8; row++) { /* all first, so that their long chains of steps overlap */
+                blocks[row] = from + (size_t)LS_MIN(first + row, rows - 1) * stride + i * bytes;
+                LS_UNROLL for (int at = 0; at < bytes; at += 64) LS_PREFETCH((uintptr_t)blocks[row] + 8 * stride + (size_t)at);
+                unpack_block(type, blocks[row], unpacked + row);
+                scales[row] = ls_grid_scale(type, blocks[row]);
+            }
             LS_UNROLL_BY(1) for (int row = 0; row < 8; row++) {
-                const uint8_t *block = from + (size_t)LS_MIN(first + row, rows - 1) * stride + i * bytes;
-                LS_UNROLL for (int at = 0; at < bytes; at += 64) LS_PREFETCH((uintptr_t)block + 8 * stride + (size_t)at);
                 LS_FORGET(x);
-                grid_sums(type, grid, block, x, tokens, of_row);
+                grid_sums(type, grid, blocks[row], unpacked + row, x, tokens, of_row);
                 LS_UNROLL for (int t = 0; t < tokens; t++) sums[t][row] = of_row[t];
-                scales[row] = ls_grid_scale(type, block);
             }
             LS_UNROLL for (int t = 0; t < tokens; t++) {
                 const f8 scale = f8_mul(f8_from_halves((const uint8_t *)scales), f8_splat(x[t].scale));

@@ -33,7 +33,9 @@ LS_INLINE void widen_codes(uint16_t *to, const uint8_t *low, const uint8_t *high
     Y(storeu_si256)((__m256i *)to, Y(or_si256)(bytes_as_words(low), masked(Y(mullo_epi16)(own, lifts), bits == 1 ? 0x01000100 : 0x03000300)));
 }
 
-LS_INLINE void unpack_block(int type, const uint8_t *q, grid_block *b) {
+LS_INLINE void unpack_block(int type, const uint8_t *block, grid_block *b) {
+    const uint8_t *q = block + 2;
+    if (!ls_has_signs(type)) return;
     __m256i steps; /* a scale is 2 * step + 1 */
     if (type == T_IQ2_XXS || type == T_IQ3_XXS) {
         const __m256i words = type == T_IQ3_XXS ? load_32(q + 64)
@@ -78,11 +80,7 @@ LS_INLINE __m256i look_up(int type, const uint8_t *grid, const uint8_t *q, const
 }
 
 /* Each token's sum is that of its lanes. */
-LS_INLINE void grid_sums(int type, const uint8_t *grid, const uint8_t *block, const ls_run *x, int tokens, row_sum *sums) {
-    grid_block unpacked;
-    const grid_block *b = &unpacked;
-    if (ls_has_signs(type)) unpack_block(type, block + 2, &unpacked);
-    LS_FORGET(b); /* or the compiler would pick the codes out of registers, which is slower */
+LS_INLINE void grid_sums(int type, const uint8_t *grid, const uint8_t *block, const grid_block *b, const ls_run *x, int tokens, row_sum *sums) {
     const uint8_t *signs = type == T_IQ2_S ? block + 34 : type == T_IQ3_S ? block + 74 : b->signs;
     LS_UNROLL for (int t = 0; t < tokens; t++) sums[t] = Y(setzero_si256)();
     LS_UNROLL for (int run = 0; run < 8; run++, x += tokens) {
@@ -93,7 +91,7 @@ LS_INLINE void grid_sums(int type, const uint8_t *grid, const uint8_t *block, co
             const __m256i own = Y(and_si256)(Y(shuffle_epi8)(Y(set1_epi32)((int)ls_u32(signs + 4 * run)), spread), bits);
             sizes = look_up(type, grid, block + 2, b, run);
             flips = Y(or_si256)(Y(cmpeq_epi8)(own, bits), Y(set1_epi8)(1));
-            scales = Y(shuffle_epi8)(unpacked.scales, Y(set1_epi16)((short)(0x0100 + 0x0202 * run)));
+            scales = Y(shuffle_epi8)(b->scales, Y(set1_epi16)((short)(0x0100 + 0x0202 * run)));
         } else {
             const ls_grid_run r = ls_read_grid_run(type, grid, block, run);
             flips = from_octets(r.sizes), sizes = Y(abs_epi8)(flips);

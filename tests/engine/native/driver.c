@@ -1,14 +1,12 @@
 /* Runs the kernels without llama.cpp, through the hook, on seeded and on extreme inputs.
  * Prints "instruction-set case digest" for every instruction set of the CPU. Equal cases must have equal digests. */
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "hook.h"
+#include "program.h"
 
-enum { OP_MUL_MAT = 1, OP_MUL_MAT_ID, OP_ATTEND, OP_SET_ROWS, OP_CUSTOM, THREADS = 3 };
-
-static ls_engine engine = {.op_mul_mat = OP_MUL_MAT, .op_mul_mat_id = OP_MUL_MAT_ID, .op_flash_attn = OP_ATTEND, .op_set_rows = OP_SET_ROWS};
+static ls_engine engine;
+static int threads;
 static ls_hook *hook;
 static uint64_t state, digest;
 static void *owned[64];
@@ -17,6 +15,13 @@ static int owned_count;
 static uint32_t next(void) { return (uint32_t)((state = state * 6364136223846793005ull + 1442695040888963407ull) >> 33); }
 static float uniform(void) { return (float)(next() % 4001) / 1000 - 2; }
 static uint16_t small_half(void) { return (uint16_t)((next() & 0x83ff) | (11 + next() % 5) << 10); }
+
+static const char *op_name(const ls_tensor *t) {
+#define X(name) #name,
+    static const char *const names[] = {LS_OPS(X)};
+#undef X
+    return names[t->op];
+}
 
 static int usage(void *buffer) { return buffer == &engine ? LS_USAGE_WEIGHTS : 0; }
 static const char *name(void *buffer) { return buffer ? "CPU" : ""; }
@@ -52,31 +57,31 @@ static ls_tensor *filled(ls_tensor *t, int pattern) {
     return t;
 }
 
-static ls_tensor *current;
-static void *work(void *index) { return ls_compute(current, (int)(intptr_t)index, THREADS, hook), NULL; }
+static ls_tensor *node_of(ls_op op, ls_tensor *t, ls_tensor *a, ls_tensor *b) {
+    t->op = (int32_t)op, t->flags = LS_FLAG_COMPUTE, t->src[0] = a, t->src[1] = b;
+    return t;
+}
 
-static void run(ls_tensor *node) {
-    pthread_t threads[THREADS];
-    ls_offer(current = node, true, hook);
-    if (node->op != OP_CUSTOM) abort();
-    for (intptr_t i = 0; i < THREADS; i++) pthread_create(threads + i, NULL, work, (void *)i);
-    for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+/* The digest takes the last node. The count of threads keeps changing, which must change nothing. */
+static void run(ls_tensor **nodes, int count) {
+    const ls_tensor *node = nodes[count - 1];
+    ls_hook_prepare(hook, threads++ % 4 + 1, NULL);
+    ls_run_nodes(hook, nodes, count);
     for (size_t i = 0; i < node->nb[3]; i += 4) {
         const uint32_t bits = ls_u32((uint8_t *)node->data + i);
-        if ((bits & 0x7f800000) == 0x7f800000) abort(); /* no input here may give an infinity or a NaN */
+        if (node->type == T_F32 && (bits & 0x7f800000) == 0x7f800000) abort(); /* no input here may give an infinity or a NaN */
         digest = (digest ^ bits) * 0x100000001b3ull;
     }
 }
 
 static void begin(int isa) {
     hook = ls_hook_new(&engine, isa, LS_REPACK | LS_GRIDS);
-    ls_hook_adopt(hook, &(ls_tensor){.op = OP_CUSTOM});
     state = digest = 1;
 }
 
 static void end(int isa, const char *kind, int a, int b, int c) {
     printf("%s %s-%d-%d-%d %016llx\n", ls_isa_name(isa), kind, a, b, c, (unsigned long long)digest);
-    if (ls_hook_take_failures(hook)) abort();
+    if (ls_hook_reports(hook)) abort();
     ls_hook_free(hook);
     while (owned_count) free(owned[--owned_count]);
 }
@@ -84,16 +89,14 @@ static void end(int isa, const char *kind, int a, int b, int c) {
 /* With a pattern, weights and activations are all at their limits, which would overflow a sum that is too narrow. */
 static void product(int isa, int type, int tokens, int experts, int pattern) {
     begin(isa);
-    const int rows = 19, k = tokens == 15 ? 1280 : 512, used = 2; /* once past held.h's span, with a remainder */
+    const int rows = tokens == 3 && experts == 1 ? 1100 : 19, k = rows > 19 ? 256 : 512, used = 2; /* once in several stretches */
     ls_tensor *w = filled(tensor(type, k, rows, experts), pattern), *x = filled(experts > 1 ? tensor(T_F32, k, 1, tokens) : tensor(T_F32, k, tokens, 1), -1);
     ls_tensor *node = experts > 1 ? tensor(T_F32, rows, used, tokens) : tensor(T_F32, rows, tokens, 1), *ids = tensor(T_I32, used, tokens, 1);
     for (int i = 0; i < used * tokens; i++) ((int32_t *)ids->data)[i] = (int32_t)(next() % (uint32_t)experts);
     for (int i = 0; i < k * tokens && pattern >= 0; i++) ((float *)x->data)[i] = i / k % 3 == 2 ? 0 : i / k % 3 ? -3.0f : 3.0f;
     w->buffer = &engine;
-    node->op = experts > 1 ? OP_MUL_MAT_ID : OP_MUL_MAT;
-    node->src[0] = w, node->src[1] = x, node->src[2] = ids;
-    run(node);
-    run(node); /* as in a reused graph */
+    node_of(experts > 1 ? OP_MUL_MAT_ID : OP_MUL_MAT, node, w, x)->src[2] = experts > 1 ? ids : NULL;
+    run(&node, 1);
     end(isa, experts > 1 ? "experts" : "product", type, tokens, pattern);
 }
 
@@ -105,14 +108,14 @@ static ls_tensor *by_cell(ls_tensor *t) { /* [cell][head] in memory, as in llama
 
 static void attention(int isa, int type, int size, int tokens, int sharing) {
     begin(isa);
-    const int heads = 4, cells = 45, extras = size / 32 % 2;
+    const int heads = 4, cells = size == 64 || size == 72 ? 300 : 45, window = cells - 20, extras = size / 32 % 2;
     ls_tensor *node = tensor(T_F32, size, heads, tokens), *mask = tensor(T_F16, cells, tokens, 1);
     for (int t = 0; t < tokens; t++)
         for (int j = 0; j < cells; j++) { /* causal, in a window, and the first token sees nothing */
             const int age = cells - 2 - tokens + t - j;
-            ((uint16_t *)mask->data)[t * cells + j] = age < 0 || age > 25 || (tokens > 1 && !t) ? 0xfc00 : extras ? small_half() : 0;
+            ((uint16_t *)mask->data)[t * cells + j] = age < 0 || age > window || (tokens > 1 && !t) ? 0xfc00 : extras ? small_half() : 0;
         }
-    node->op = OP_ATTEND;
+    node_of(OP_FLASH_ATTN_EXT, node, NULL, NULL);
     memcpy(node->op_params, (float[]){size == 80 ? 9.0f : 0.125f, extras ? 8.0f : 0, extras ? 5.0f : 0}, 12);
     node->src[0] = filled(tensor(T_F32, size, tokens, heads), -1);
     for (int i = 1; i <= 2; i++) {
@@ -121,12 +124,38 @@ static void attention(int isa, int type, int size, int tokens, int sharing) {
     }
     node->src[3] = mask;
     node->src[4] = extras ? filled(tensor(T_F32, heads, 1, 1), -1) : NULL;
-    run(node);
+    run(&node, 1);
     end(isa, type == T_F16 ? "attend" : "attend-other", type * 1000 + size, tokens, sharing);
 }
 
+/* A row of 67 reaches the vector code and its remainder. Values run to where exp gives 0. */
+static void rows(int isa, ls_op op, bool two) {
+    begin(isa);
+    ls_tensor *x = filled(tensor(T_F32, 67, 300, 1), -1), *node = node_of(op, tensor(op == OP_CPY ? T_F16 : T_F32, 67, 300, 1), x, two ? filled(tensor(T_F32, 67, 300, 1), -1) : NULL);
+    for (int i = 0; i < 67 * 300; i++) ((float *)x->data)[i] *= ls_from_bits((uint32_t)(133 - i % 31) << 23);
+    memcpy(node->op_params, (float[]){0.5f, 0, 1.7f, 1.5f}, 16);
+    run(&node, 1);
+    end(isa, "rows", (int)op, two, 0);
+}
+
+/* Norm, gate, up, activation, down and the residual, fused unless the results between are wanted. */
+static void feed_forward(int isa, int type, int tokens, bool fused) {
+    begin(isa);
+    ls_tensor *x = filled(tensor(T_F32, 256, tokens, 1), -1), *w[3], *nodes[7];
+    for (int i = 0; i < 3; i++) (w[i] = filled(tensor(type, 256, 256, 1), -1))->buffer = &engine;
+    for (int i = 0; i < 7; i++) nodes[i] = tensor(T_F32, 256, tokens, 1);
+    memcpy(node_of(OP_RMS_NORM, nodes[0], x, NULL)->op_params, &(float){1e-5f}, 4);
+    node_of(OP_MUL, nodes[1], nodes[0], filled(tensor(T_F32, 256, 1, 1), -1));
+    node_of(OP_MUL_MAT, nodes[2], w[0], nodes[1]), node_of(OP_MUL_MAT, nodes[3], w[1], nodes[1]);
+    node_of(OP_SWIGLU, nodes[4], nodes[2], nodes[3]), node_of(OP_MUL_MAT, nodes[5], w[2], nodes[4]), node_of(OP_ADD, nodes[6], nodes[5], x);
+    for (int i = 0; i < 7 && !fused; i++) nodes[i]->flags |= LS_FLAG_OUTPUT;
+    run(nodes, 7);
+    if (hook->program->step_count != (fused ? 4 : 9)) abort();
+    end(isa, fused ? "fused" : "apart", type, tokens, 0);
+}
+
 int main(void) {
-    engine.buffer_usage = usage, engine.buffer_name = name;
+    engine.op_name = op_name, engine.buffer_usage = usage, engine.buffer_name = name;
     engine.types[T_I32] = (ls_type){.block = 1, .block_bytes = 4};
     for (int type = 0; type < LS_TYPE_LIMIT; type++)
         if (ls_repacks(type))
@@ -136,16 +165,20 @@ int main(void) {
 #define X(name, bytes, unit) \
     engine.types[T_##name] = (ls_type){256, bytes, no_to_float, no_from_float, no_dot, T_F32, ls_has_signs(T_##name) ? sizes : values};
     LS_GRIDDED(X)
+#undef X
     for (int isa = 0; ls_isa_name(isa); isa++) {
         for (int type = 0; type < LS_TYPE_LIMIT; type++) {
             if (!ls_repacks(type) && !ls_expands(type)) continue;
-            for (const int *tokens = (int[]){1, 2, 3, 4, 5, 6, 15, 32, 35, 0}; *tokens; tokens++) product(isa, type, *tokens, 1, -1);
+            for (const int *tokens = (int[]){1, 2, 3, 4, 5, 6, 15, 17, 67, 0}; *tokens; tokens++) product(isa, type, *tokens, 1, -1);
             for (const int *pattern = (int[]){0x00, 0x7f, 0x80, 0xff, -1}; *pattern >= 0; pattern++) {
                 product(isa, type, 1, 1, *pattern);
                 product(isa, type, 9, 1, *pattern);
             }
             product(isa, type, 7, 3, -1);
         }
+        for (ls_op op = OP_SILU; op <= OP_SWIGLU_OAI; op++) rows(isa, op, op >= OP_SWIGLU);
+        for (const ls_op *op = (ls_op[]){OP_RMS_NORM, OP_NORM, OP_SOFT_MAX, OP_CPY, OP_NONE}; *op; op++) rows(isa, *op, false);
+        for (int i = 0; i < 8; i++) feed_forward(isa, i & 1 ? T_Q4_K : T_IQ3_S, i & 2 ? 70 : 1, i & 4);
         for (const int *size = (int[]){64, 72, 80, 96, 100, 128, 256, 512, 0}; *size; size++)
             for (const int *type = (int[]){T_F16, T_Q8_0, T_Q4_0, T_BF16, -1}; *type >= 0; type++) {
                 if (*size % engine.types[*type].block) continue;

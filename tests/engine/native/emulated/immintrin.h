@@ -8,7 +8,7 @@
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
 
-#include "portable.h"
+#include "maths.h"
 
 #undef LS_TARGET_BEGIN
 #undef LS_TARGET_END
@@ -38,6 +38,7 @@
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtph_ps
 #undef _mm256_cvtph_ps
+#undef _mm256_cvtps_ph
 #undef _mm256_fmadd_ps
 #undef _mm512_fmadd_ps
 #undef _mm256_dpbusd_avx_epi32
@@ -49,6 +50,8 @@ LANEWISE(_mm512_cvtepu16_epi32, __m512i, int32_t, __m256i, uint16_t, in[i])
 LANEWISE(_mm512_cvtepi32_ps, __m512, float, __m512i, int32_t, (float)in[i])
 LANEWISE(_mm512_cvtph_ps, __m512, float, __m256i, uint16_t, ls_from_half(in[i]))
 LANEWISE(_mm256_cvtph_ps, __m256, float, __m128i, uint16_t, ls_from_half(in[i]))
+LANEWISE(nearest_halves, __m128i, uint16_t, __m256, float, ls_to_half(in[i]))
+#define _mm256_cvtps_ph(floats, rounding) nearest_halves(floats)
 FUSED(_mm256_fmadd_ps, __m256)
 FUSED(_mm512_fmadd_ps, __m512)
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
