@@ -107,3 +107,21 @@ def test_a_model_too_large_to_repack_is_still_row_invariant(tiny, monkeypatch):
     with opened(tiny("qwen3moe", quant="q4_k_m")) as model:
         assert set(model.kernel_paths()["tensor_types"].values()) == {"row by row"}
         assert in_pieces(model, [1, 2, 9, 33]).tobytes() == in_pieces(model, []).tobytes()
+
+
+@pytest.mark.parametrize("arch", ["mamba", "lfm2", "qwen35", "nemotron_h"])
+def test_recurrent_layers_are_ours_and_agree_with_stock(tiny, arch):
+    with opened(tiny(arch)) as ours, opened(tiny(arch), stock=True) as stock:
+        together, expected = in_pieces(ours, []), in_pieces(stock, [])
+        assert in_pieces(ours, [1, 17, 1, 2]).tobytes() == together.tobytes()
+        assert ours.hook.portable
+    assert np.abs(together - expected).mean() < 2e-3 * expected.std()
+
+
+@pytest.mark.parametrize("cache", ["f32", "bf16", "q8_0", "q4_0", "q5_1"])
+def test_each_cache_type_agrees_with_stock(tiny, cache):
+    knobs = {"cache_type_k": cache, "cache_type_v": cache}
+    with opened(tiny(n_layer=1), **knobs) as ours, opened(tiny(n_layer=1), stock=True, **knobs) as stock:
+        together, expected = in_pieces(ours, []), in_pieces(stock, [])
+        assert ours.hook.portable == (cache != "q5_1")  # ggml rounds that one
+    assert np.abs(together - expected).mean() < 0.01 * expected.std()

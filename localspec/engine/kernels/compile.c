@@ -132,7 +132,7 @@ void ls_compile(ls_program *p, ls_tensor **nodes, int count) {
         const bool ours = product               ? ls_compile_product(p, node) || ls_compile_rows(p, node)
                           : attention           ? ls_compile_attention(p, node)
                           : node->op == OP_ROPE ? ls_compile_rope(p, node)
-                                                : ls_compile_rows(p, node);
+                                                : ls_compile_recurrent(p, node) || ls_compile_rows(p, node);
         if (hook->reports & LS_FAILED_MEMORY) return;
         if (!ours && (product || attention)) ls_report(hook, LS_DECLINED); /* ggml's depend on the batch */
         if (!ours) ls_compile_foreign(p, node);

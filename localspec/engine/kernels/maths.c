@@ -23,19 +23,19 @@ float ls_sigmoid(float x) {
 enum { PARTS = 32 };
 
 /* Interleaved partial sums, which compilers can vectorise without changing them, and then a fixed tree. */
-LS_INLINE float sum_of(const float *x, int64_t n, bool squares) {
+LS_INLINE float sum_of(const float *x, const float *y, int64_t n, bool products) {
     float parts[PARTS] = {0};
     int64_t at = 0;
     for (; at + PARTS <= n; at += PARTS)
-        for (int i = 0; i < PARTS; i++) parts[i] += squares ? x[at + i] * x[at + i] : x[at + i];
-    for (int i = 0; at + i < n; i++) parts[i] += squares ? x[at + i] * x[at + i] : x[at + i];
+        for (int i = 0; i < PARTS; i++) parts[i] += products ? x[at + i] * y[at + i] : x[at + i];
+    for (int i = 0; at + i < n; i++) parts[i] += products ? x[at + i] * y[at + i] : x[at + i];
     LS_UNROLL for (int level = 1; level <= 5; level++)
         for (int i = 0; i < PARTS >> level; i++) parts[i] += parts[i + (PARTS >> level)];
     return parts[0];
 }
 
-float ls_sum(const float *x, int64_t n) { return sum_of(x, n, false); }
-float ls_sum_of_squares(const float *x, int64_t n) { return sum_of(x, n, true); }
+float ls_sum(const float *x, int64_t n) { return sum_of(x, x, n, false); }
+float ls_dot(const float *x, const float *y, int64_t n) { return sum_of(x, y, n, true); }
 
 /* To the nearest, and to even on a tie. */
 uint16_t ls_to_half(float x) {
@@ -70,6 +70,8 @@ double ls_wide_exp(double x) {
     memcpy(&power, &bits, sizeof power);
     return series * power;
 }
+
+float ls_softplus(float x) { return x < 20 ? (float)ls_log(1 + ls_wide_exp(x)) : x; }
 
 void ls_turn(double angle, double *cosine, double *sine) {
     const double quarters = fabs(angle) < 1e15 ? nearest(angle * (2 / LS_PI)) : 0;

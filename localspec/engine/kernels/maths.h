@@ -21,11 +21,12 @@ LS_INLINE float ls_octave_above(float score) { return ceilf(score * LS_LOG2_E); 
 LS_INLINE float ls_score_of_octave(float octave, float top) { return LS_MAX(octave * (float)LS_LN2, top); }
 LS_INLINE float ls_octave_down(float octaves) { return octaves > -100 ? ls_from_bits((uint32_t)(127 + (int)octaves) << 23) : 0; }
 
-float ls_exp(float x); /* x <= 0 */
+float ls_exp(float x); /* x <= 80 */
 float ls_tanh(float x);
 float ls_sigmoid(float x);
 float ls_sum(const float *x, int64_t n);
-float ls_sum_of_squares(const float *x, int64_t n);
+float ls_dot(const float *x, const float *y, int64_t n);
+float ls_softplus(float x);
 uint16_t ls_to_half(float x);
 
 /* To about 1e-15, for rope's angles and the sampler's random numbers. */

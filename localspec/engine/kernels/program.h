@@ -8,7 +8,8 @@
     X(NONE) X(VIEW) X(RESHAPE) X(PERMUTE) X(TRANSPOSE) X(MUL_MAT) X(MUL_MAT_ID) X(FLASH_ATTN_EXT) X(RMS_NORM) X(NORM)   \
     X(L2_NORM) X(ROPE) X(ADD) X(SUB) X(MUL) X(DIV) X(ADD_ID) X(SCALE) X(CLAMP) X(SUM_ROWS) X(SOFT_MAX) X(ARGSORT)       \
     X(GET_ROWS) X(SET_ROWS) X(CPY) X(CONT) X(DUP) X(SILU) X(GELU) X(GELU_QUICK) X(SIGMOID) X(TANH) X(SWIGLU) X(GEGLU)   \
-    X(GEGLU_QUICK) X(SWIGLU_OAI) X(CONCAT) X(FILL) X(REPEAT) X(PAD) X(SQR) X(RELU) X(NEG)
+    X(GEGLU_QUICK) X(SWIGLU_OAI) X(CONCAT) X(FILL) X(REPEAT) X(PAD) X(SQR) X(RELU) X(NEG) X(EXP)      \
+    X(SOFTPLUS) X(GATED_DELTA_NET) X(SSM_SCAN) X(SSM_CONV)
 #define X(name) OP_##name,
 typedef enum { LS_OPS(X) OP_OTHER } ls_op;
 #undef X
@@ -82,6 +83,7 @@ void ls_compile_foreign(ls_program *p, ls_node *node);
 bool ls_compile_product(ls_program *p, ls_node *node);   /* product.c */
 bool ls_compile_attention(ls_program *p, ls_node *node); /* attention.c */
 bool ls_compile_rope(ls_program *p, ls_node *node);      /* rope.c */
+bool ls_compile_recurrent(ls_program *p, ls_node *node); /* recurrent.c */
 bool ls_compile_rows(ls_program *p, ls_node *node);      /* rows.c */
 
 /* rows.c */

@@ -45,7 +45,7 @@ void ls_normalise(ls_program *p, const ls_step *step, const int64_t at[4], int t
         for (int64_t i = 0; i < n; i++) y[i] = x[i] - mean;
         x = y;
     }
-    const float squares = ls_sum_of_squares(x, n);
+    const float squares = ls_dot(x, x, n);
     const float scale = 1 / (step->node->op == OP_L2_NORM ? LS_MAX(sqrtf(squares), epsilon) : sqrtf(squares / (float)n + epsilon));
     if (weight) for (int64_t i = 0; i < n; i++) y[i] = x[i] * scale * weight[i];
     else for (int64_t i = 0; i < n; i++) y[i] = x[i] * scale;
@@ -102,6 +102,8 @@ ROW_FUNCTION(adjust) {
     const int64_t n = t->ne[0];
     (void)p, (void)thread;
     if (step->node->op == OP_SUM_ROWS) y[0] = ls_sum(x, t->src[0]->ne[0]);
+    else if (step->node->op == OP_SOFTPLUS) for (int64_t i = 0; i < n; i++) y[i] = ls_softplus(x[i]);
+    else if (step->node->op == OP_EXP) for (int64_t i = 0; i < n; i++) y[i] = (float)ls_wide_exp(x[i]);
     else if (step->node->op == OP_CLAMP) for (int64_t i = 0; i < n; i++) y[i] = x[i] < first ? first : x[i] > second ? second : x[i];
     else for (int64_t i = 0; i < n; i++) y[i] = x[i] * first + second;
 }
@@ -240,7 +242,7 @@ static ls_row *row_function(const ls_node *node) {
     switch (node->op) {
     case OP_ADD: case OP_SUB: case OP_MUL: case OP_DIV: return ls_has_float_rows(b) && (b->ne[0] == t->ne[0] || b->ne[0] == 1) ? combine : NULL;
     case OP_ADD_ID: return ls_has_float_rows(b) ? add_by_id : NULL;
-    case OP_SCALE: case OP_CLAMP: case OP_SUM_ROWS: return adjust;
+    case OP_SCALE: case OP_CLAMP: case OP_SUM_ROWS: case OP_SOFTPLUS: case OP_EXP: return adjust;
     case OP_SOFT_MAX: return soft_max;
     case OP_RMS_NORM: case OP_NORM: case OP_L2_NORM: return ls_normalise;
     default: return ls_activation_of(node, &how) && (!b || ls_has_float_rows(b)) ? activate : NULL;
