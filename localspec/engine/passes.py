@@ -41,11 +41,14 @@ class Passes:
         with ggml.without_accelerators(), lazy_cache():
             return lib.llama_init_from_model(model, settings)
 
-    def run(self, rows: int, call: Callable[[], int], *, timed: bool = True) -> None:
-        """`call` runs a pass of `rows` and returns llama.cpp's status. `timed`: its cost is a usual one."""
+    def run(self, rows: int, call: Callable[[], int], *, timed: bool = True, graph: int = 0) -> None:
+        """`call` runs a pass of `rows` and returns llama.cpp's status.
+
+        timed: its cost is the usual one for these rows. graph: which one it runs, if there are several.
+        """
         hook = self.hook
         if hook:
-            hook.prepare(self.threads.choose(rows), self._interrupted)
+            hook.prepare(self.threads.choose((rows, graph)), self._interrupted)
         started = time.perf_counter()
         with captured_errors() as errors:
             status = call()
@@ -59,7 +62,7 @@ class Passes:
         if hook and hook.failed:
             raise EngineError(f"The kernels cannot run a pass of {self._name}. Its file may be damaged.")
         if hook and timed:
-            self.threads.observe(rows, seconds)
+            self.threads.observe((rows, graph), seconds)
 
     def interrupt(self, on: bool = True) -> None:
         """While on, passes end at once with CancelledError."""

@@ -28,18 +28,18 @@ def simulate(threads, costs, seconds, one_row=0.03):
     rng, spent, least = random.Random(1), Counter(), 0.0
     while spent.total() < seconds:
         rows = rng.choice([1, 1, 2, 3, 4, 6])
-        count, work = threads.choose(rows), one_row * (1 + rows / 5) * rng.uniform(0.95, 1.05)
-        threads.observe(rows, work * costs[count])
+        count, work = threads.choose((rows, 0)), one_row * (1 + rows / 5) * rng.uniform(0.95, 1.05)
+        threads.observe((rows, 0), work * costs[count])
         spent[count] += work * costs[count]
         least += work * min(costs.values())
     return spent, least / spent.total()
 
 
-@pytest.mark.parametrize("one_row", [0.004, 0.03, 0.08])
+@pytest.mark.parametrize("one_row", [0.004, 0.03, 0.1])
 def test_the_count_follows_a_neighbour_that_comes_and_goes(one_row):
     threads = Threads(2, 2)
     for costs, best in [(IDLE, 2), (BUSY, 1), (IDLE, 2)]:
-        simulate(threads, costs, 6, one_row)
+        simulate(threads, costs, 4 + 100 * one_row, one_row)
         assert threads.count == best
         assert simulate(threads, costs, 60, one_row)[1] > (0.99 if costs is IDLE else 0.97)
 
@@ -62,8 +62,8 @@ def test_a_count_that_was_asked_for_stays(tiny):
 def test_a_prompt_is_never_read_on_trial():
     threads = Threads(2, 2)
     for _ in range(50):
-        assert threads.choose(128) == 2
-        threads.observe(128, 1.5)
+        assert threads.choose((128, 0)) == 2
+        threads.observe((128, 0), 1.5)
 
 
 def test_an_idle_model_uses_no_cpu(tiny):

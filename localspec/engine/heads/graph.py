@@ -96,5 +96,5 @@ class Graph:
         hook = self._passes.hook
         assert hook
         nodes, count = (ggml.function(f"ggml_graph_{what}")(self._graph) for what in ("nodes", "n_nodes"))
-        # The graph's address stands for its size, since each has its own cost.
-        self._passes.run(self._graph, lambda: binding.library().ls_run_nodes(hook.pointer, nodes, count) or 0)
+        run = binding.library().ls_run_nodes
+        self._passes.run(1, lambda: run(hook.pointer, nodes, count) or 0, graph=self._graph)
