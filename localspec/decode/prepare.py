@@ -57,16 +57,14 @@ class RequestMaker:
         self, prompt: Prompt, options: RequestOptions, mode: str, functions: list[Function]
     ) -> ReplyParser | None:
         thinking, calling = prompt.thinking, None
-        if options.thinks is False and (functions or options.constraint):
-            thinking = None
         if functions:
             checked = self._checked(json.dumps(functions))
             several = options.parallel_tool_calls and mode != "function"
-            calling = Calling(self._prompts.call_format, checked, mode != "auto", several)
+            calling = Calling(self._prompts.dialect.tool_use.format, checked, mode != "auto", several)
         elif not thinking:
             return None
         answer = self._grammars.expression(options)
-        return ReplyParser(self._prompts.dialect.symbols, thinking, prompt.opened, calling, answer)
+        return ReplyParser(self._prompts.dialect.symbols, thinking, prompt.stage, calling, answer)
 
 
 def _checked(grammars: Grammars, functions: str) -> list[Function]:

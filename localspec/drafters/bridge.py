@@ -36,9 +36,9 @@ class Bridge:
         if not (self._prompts and conversation) or isinstance(conversation.prompt, str):
             return None
         options = conversation.options
-        if not self._prompts.dialect.thinking:
-            options = options.model_copy(update=dict.fromkeys(_THINKING_OPTIONS))
         try:
+            if not self._prompts.dialect.thinking:
+                options = options.model_copy(update=dict.fromkeys(_THINKING_OPTIONS))
             return self._prompts.encode(conversation.prompt, options).tokens
         except LocalSpecError:
             return None

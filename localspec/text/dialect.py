@@ -1,37 +1,63 @@
-"""How a model writes its reasoning and its tool calls, as far as its chat template tells."""
+"""How a model writes its reasoning and its tool calls, found by trying its chat template."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from localspec.grammar.lark import Marker
-from localspec.text.calls.formats import format_of
-from localspec.text.scanner import Markers
+from localspec.errors import PromptError
+from localspec.text.calls.base import CallFormat
+from localspec.text.calls.formats import FORMATS, TAUGHT
+from localspec.text.markup import Markers
+from localspec.text.reasoning import BLOCKS, Thinking
+from localspec.text.template import ChatTemplate
+from localspec.text.variables import TRIAL_TOOL, tool_variables
+
+Row = TypeVar("Row")
+
+_CALL = {"id": "trial0001", "type": "function", "function": {"name": "trial_call", "arguments": {"a": "b"}}}
+_QUESTION = {"role": "user", "content": "Hello"}
+_EXCHANGE = [
+    _QUESTION,
+    {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "trial_result", "tool_call_id": "trial0001", "name": "f"},
+]
 
 
-@dataclass(frozen=True)
-class Thinking:
-    """The form of a reasoning block."""
+class ToolUse(NamedTuple):
+    """A model's call format, and which parts of a conversation its template writes. We write the others."""
 
-    opener: Marker
-    label: str  # follows the opener
-    closer: Marker
-    gap: str  # the line breaks between the closer and the answer
+    format: CallFormat
+    tools: bool = False
+    calls: bool = False
+    results: bool = False
 
 
 class Dialect:
     """The markers and formats of one model."""
 
-    def __init__(self, template: str | None, control_ids: Mapping[str, int]) -> None:
-        markers = Markers(control_ids)
-        self.thinking = _thinking(template or "", markers)
-        self.calls = format_of(template or "", markers)  # None: the template has no format that we know
-        self.symbols = markers.symbols
+    def __init__(self, template: ChatTemplate, control_ids: Mapping[str, int]) -> None:
+        self._template, self._markers = template, Markers(control_ids)
+        self.symbols = self._markers.symbols
+        self._sample = self._trial(_EXCHANGE) or self._trial([_QUESTION])
+        # Quotes may be escaped inside Jinja's strings, and some templates piece their markers together.
+        self._signs = template.source.replace("\\", "") + self._sample
+        block = self._first(BLOCKS)
+        self.thinking = Thinking(block, self._markers) if block else None
+        self.tool_use = self._tool_use()
 
+    def _tool_use(self) -> ToolUse:
+        """The template's own format, if we know it and the template shows the model its tools."""
+        tools, calls, results = (f"trial_{what}" in self._sample for what in ("tool", "call", "result"))
+        syntax = self._first(FORMATS)
+        form = CallFormat(syntax, self._markers) if syntax and tools else None
+        if form and (calls or form.can_write):
+            return ToolUse(form, tools, calls, results)
+        return ToolUse(CallFormat(TAUGHT, self._markers))
 
-def _thinking(template: str, markers: Markers) -> Thinking | None:
-    if "<|channel>" in template:
-        return Thinking(markers("<|channel>"), "thought", markers("<channel|>"), "")
-    if "<think>" in template or "</think>" in template:
-        gap = "\n" if "<think></think>" in template else "\n\n"  # Nemotron; Qwen and the rest
-        return Thinking(markers("<think>"), "", markers("</think>"), gap)
-    return None
+    def _first(self, table: Sequence[tuple[tuple[str, ...], Row]]) -> Row | None:
+        return next((row for signs, row in table if all(sign in self._signs for sign in signs)), None)
+
+    def _trial(self, messages: Sequence[Mapping[str, Any]]) -> str:
+        try:
+            return self._template.text({"messages": messages, **tool_variables(self._template, [TRIAL_TOOL])})
+        except PromptError:
+            return ""

@@ -9,6 +9,8 @@ from localspec.errors import PromptError
 Message = dict[str, Any]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_PARTS = dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text")
+_PARTS |= dict.fromkeys(("thinking", "reasoning", "redacted_thinking"), "reasoning")
 
 
 def check_text(text: str, what: str = "The prompt") -> str:
@@ -46,23 +48,31 @@ def _message(message: object, name: str) -> Message:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or not role:
         raise PromptError(f"{name} needs a 'role', such as 'system', 'user' or 'assistant'.")
+    more = {}
     if isinstance(content, list | tuple):
-        content = "\n".join(_text_part(part, name) for part in content)
-    elif content is None and (role == "assistant" or message.get("tool_calls")):
+        parts = [_part(part, name) for part in content]
+        content = "\n".join(text for kind, text in parts if kind == "text")
+        if reasoning := "\n".join(text for kind, text in parts if kind == "reasoning"):
+            more["reasoning_content"] = reasoning
+    elif content is None and (role in ("assistant", "tool", "function") or message.get("tool_calls")):
         content = ""
     elif not isinstance(content, str):
         raise PromptError(f"{name} needs a 'content' that is a string or a list of text parts.")
+    if not content and isinstance(refusal := message.get("refusal"), str):
+        content = refusal
     try:
-        return dict(map_strings({**message, "content": content}, lambda text: check_text(text, name)))
+        return dict(map_strings({**message, **more, "content": content}, lambda text: check_text(text, name)))
     except RecursionError:
         raise PromptError(f"{name} is nested too deeply.") from None
 
 
-def _text_part(part: object, name: str) -> str:
-    if isinstance(part, Mapping):
-        kind, text = part.get("type"), part.get("text")
-        if kind == "text" and isinstance(text, str):
-            return text
-        if isinstance(kind, str) and kind != "text":
+def _part(part: object, name: str) -> tuple[str, str]:
+    """Whether a part is "text" or "reasoning", and its text."""
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    if isinstance(part, Mapping) and isinstance(kind, str):
+        if kind not in _PARTS:
             raise PromptError(f"{name} has a part of type {kind[:40]!r}; only text is supported.")
+        text = "" if kind == "redacted_thinking" else part.get(kind, part.get("text"))
+        if isinstance(text, str):
+            return _PARTS[kind], text
     raise PromptError(f"{name} has a content part that is not of the form {{'type': 'text', 'text': '...'}}.")

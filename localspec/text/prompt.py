@@ -9,11 +9,12 @@ from localspec.config.request import RequestOptions
 from localspec.config.tools import shown
 from localspec.errors import ContextFullError, PromptError
 from localspec.text import history
-from localspec.text.calls.base import CallFormat
-from localspec.text.calls.formats import Listed
-from localspec.text.dialect import Dialect, Thinking
+from localspec.text.dialect import Dialect
 from localspec.text.messages import Message, check_text, normalise
+from localspec.text.reasoning import Block, Stage, Thinking
+from localspec.text.repairs import fitted
 from localspec.text.template import ChatTemplate, Segment
+from localspec.text.variables import TRIAL_TOOL, OptionVariables, tool_variables
 
 if TYPE_CHECKING:
     from localspec.engine.vocabulary import Vocabulary
@@ -21,7 +22,16 @@ if TYPE_CHECKING:
 Messages = Sequence[Mapping[str, Any]]
 
 _LONGEST_TOKEN = 256  # characters; a prompt that cannot fit even so is refused without tokenising it
-_BLANK_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_CHAT_OPTIONS = (
+    "system",
+    "tools",
+    "enable_thinking",
+    "reasoning_effort",
+    "verbosity",
+    "chat_template_kwargs",
+)
+# After a turn with both text and calls, Gemma 4's template closes the turn and opens no other.
+_UNFINISHED = {"<turn|>\n": "<|turn>model\n"}
 
 
 class Tokenized(str):
@@ -32,110 +42,141 @@ class Tokenized(str):
 
 class Prompt(NamedTuple):
     tokens: list[int]
-    thinking: Thinking | None = None  # None if the reply has no reasoning to look for
-    opened: bool = False  # whether the prompt ends inside the reasoning block
+    thinking: Thinking | None = None  # None if the reply has no reasoning or markup to look for
+    stage: Stage = Stage.OVER
 
 
 class PromptEncoder:
+    """One model's maker of prompts. Threads may share one."""
+
     def __init__(self, vocabulary: "Vocabulary", context_length: int) -> None:
         self._vocabulary, self._context_length = vocabulary, context_length
         self._template = ChatTemplate(vocabulary.chat_template, vocabulary.bos_text, vocabulary.eos_text)
+        self._variables = OptionVariables(self._template)
         self._warned = False
 
     @cached_property
     def dialect(self) -> Dialect:
-        return Dialect(self._vocabulary.chat_template, self._vocabulary.control_ids)
-
-    @cached_property
-    def call_format(self) -> CallFormat:
-        """The template's own format, if a trial shows that it renders tools, calls and results."""
-        call = {"id": "a", "type": "function", "function": {"name": "trial_call", "arguments": {}}}
-        messages: list[Message] = [
-            {"role": "user", "content": "Hello"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "trial_result", "tool_call_id": "a", "name": "f"},
-        ]
-        tool = {"type": "function", "function": {"name": "trial_tool", **_BLANK_FUNCTION}}
-        text = self._trial(messages, [tool])
-        renders = all(f"trial_{what}" in text for what in ("tool", "call", "result"))
-        return self.dialect.calls if self.dialect.calls and renders else Listed()
+        return Dialect(self._template, self._vocabulary.control_ids)
 
     def encode(self, prompt: str | Messages, options: RequestOptions) -> Prompt:
         if isinstance(prompt, Tokenized):
             return Prompt(prompt.tokens)
         if isinstance(prompt, str):
             return Prompt(self._tokens(self._raw(prompt, options)))
-        segments, thinking, opened = self._chat(prompt, options), self.dialect.thinking, False
+        messages = self._messages(prompt, options)
+        begun = _to_continue(messages) if options.continue_final_message else None
+        segments, thinking, stage = self._chat(messages, options), self.dialect.thinking, Stage.OVER
         if thinking:
-            tail = segments[-1].text.rstrip() if segments and segments[-1].trusted else ""
-            opened = tail.endswith(thinking.opener.text + thinking.label)
-            if opened and options.thinks is False:  # some templates always open the block
-                segments.append(Segment(thinking.closer.text + thinking.gap, trusted=True))
-                thinking, opened = None, False
-            elif tail.endswith(thinking.closer.text):
-                thinking = None
-        elif options.thinks and not self._warned:
-            self._warned = True
-            logging.getLogger("localspec").warning(
-                "enable_thinking is set, but the chat template has no reasoning block of a known kind."
-            )
-        return Prompt(self._tokens(segments), thinking, opened)
+            stage = _settle_reasoning(segments, thinking, options.thinks, begun)
+            thinking = None if stage is Stage.OVER and not thinking.noise else thinking
+        if begun and stage is Stage.OVER:
+            segments.append(Segment(begun["content"], trusted=False))
+        return Prompt(self._tokens(segments), thinking, stage)
 
     def _tokens(self, segments: list[Segment]) -> list[int]:
         text, limit = "".join(segment.text for segment in segments), self._context_length
-        if (characters := len(text)) > _LONGEST_TOKEN * limit or self._vocabulary.overflows(text, limit):
-            raise ContextFullError(
-                f"The prompt has {characters} characters, too many for a context of {self._context_length} "
-                "tokens. Shorten it, or raise context_length.",
-                self._context_length,
-            )
+        if len(text) > _LONGEST_TOKEN * limit or self._vocabulary.overflows(text, limit):
+            raise self._too_many(len(text), "characters")
         return self._vocabulary.encode(segments)
 
+    def _too_many(self, size: int, unit: str) -> ContextFullError:
+        return ContextFullError(
+            f"The prompt has {size} {unit}, too many for a context of {self._context_length} "
+            "tokens. Shorten it, or raise context_length.",
+            self._context_length,
+        )
+
     def _raw(self, prompt: str, options: RequestOptions) -> list[Segment]:
-        for name in ("system", "tools", "enable_thinking"):
-            if getattr(options, name) not in (None, ()):
-                raise PromptError(f"{name} needs the chat template, which a raw prompt skips. Leave one out.")
+        given = [name for name in _CHAT_OPTIONS if getattr(options, name) not in (None, ())]
+        for name in given + ["continue_final_message"] * options.continue_final_message:
+            raise PromptError(f"{name} needs the chat template, which a raw prompt skips. Leave one out.")
         check_text(prompt, "The prompt")
         return [Segment(prompt, trusted=True)]
 
-    def _chat(self, prompt: Messages, options: RequestOptions) -> list[Segment]:
+    def _messages(self, prompt: Messages, options: RequestOptions) -> list[Message]:
         if options.raw:
             raise PromptError("raw skips the chat template, so it takes a string and not messages.")
-        messages = history.for_templates(normalise(prompt), self.dialect.thinking)
+        if isinstance(prompt, list | tuple) and len(prompt) > self._context_length:
+            raise self._too_many(len(prompt), "messages")
+        messages = normalise(prompt)
+        if (size := sum(len(each["content"]) for each in messages)) > _LONGEST_TOKEN * self._context_length:
+            raise self._too_many(size, "characters")
+        thinking = self.dialect.thinking
+        messages = history.for_templates(messages, thinking.block if thinking else None)
         if options.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": options.system})
-        tools = () if options.tool_choice == "none" else shown(options.tools)
-        uses_tools = tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)
-        form = self.call_format if uses_tools else None
-        if isinstance(form, Listed):
-            messages, tools = history.in_plain_text(messages, tools, self._takes_system), ()
-        elif form:
-            messages = form.arranged(messages)
-        variables = dict(options.chat_template_kwargs or {})
-        for name in ("reasoning_effort", "verbosity"):
-            if value := getattr(options, name):
-                variables[name] = value
-        if tools:
-            variables["tools"] = [{**tool, "function": _filled(tool["function"])} for tool in tools]
-        if options.thinks is not None:
-            variables["enable_thinking"] = options.thinks
-        segments = self._template.render(messages, self._vocabulary.special_pattern, variables)
-        if form and segments and segments[-1].trusted and (end := form.missing_end(segments[-1].text)):
-            segments.append(Segment(end, trusted=True))
+        return messages
+
+    def _chat(self, messages: list[Message], options: RequestOptions) -> list[Segment]:
+        variables = self._variables.of(options, can_think=bool(self.dialect.thinking))
+        variables["tools"] = () if options.tool_choice == "none" else shown(options.tools)
+        segments = self._template.render(
+            messages, self._vocabulary.special_pattern, variables, self._arranged
+        )
+        for end, missing in _UNFINISHED.items():
+            if segments and segments[-1].trusted and segments[-1].text.endswith(end):
+                segments.append(Segment(missing, trusted=True))
         return segments
 
-    @cached_property
-    def _takes_system(self) -> bool:
-        messages = [{"role": "system", "content": "trial_system"}, {"role": "user", "content": "Hello"}]
-        return "trial_system" in self._trial(messages, None)
+    def _arranged(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """The variables, with the messages and tools as this template needs them."""
+        template, messages, tools = self._template, variables.pop("messages"), variables.pop("tools")
+        use = self.dialect.tool_use
+        listed = tools if use.tools else []
+        trial = {**variables, **tool_variables(template, [TRIAL_TOOL] if listed else [])}
+        messages, whole = fitted(
+            history.in_plain_text(messages, tools, use),
+            lambda tried: template.text({**trial, "messages": tried}),
+            "trial_tool" if listed else "",
+        )
+        if not whole and not self._warned:
+            self._warned = True
+            logging.getLogger("localspec").warning(
+                "The model's chat template leaves out part of this conversation, however it is arranged."
+            )
+        return {**tool_variables(template, listed), **variables, "messages": messages}
 
-    def _trial(self, messages: Sequence[Mapping[str, Any]], tools: list[Any] | None) -> str:
-        try:
-            return "".join(part.text for part in self._template.render(messages, None, {"tools": tools}))
-        except PromptError:
-            return ""
+
+def _to_continue(messages: list[Message]) -> Message:
+    """Take the last message off the conversation."""
+    begun = messages.pop()
+    if begun["role"] != "assistant" or "tool_calls" in begun or not messages:
+        raise PromptError(
+            "continue_final_message needs an assistant's text as the last of two or more messages."
+        )
+    return begun
 
 
-def _filled(function: Message) -> Message:
-    """Templates take it for granted that a function has a description and parameters."""
-    return {**function, **{key: value for key, value in _BLANK_FUNCTION.items() if not function.get(key)}}
+def _settle_reasoning(
+    segments: list[Segment], thinking: Thinking, thinks: bool | None, begun: Message | None
+) -> Stage:
+    """Add what the options and a `begun` reply need of a reasoning block. Returns where that leaves it."""
+    block = thinking.block
+    tail = segments[-1].text.rstrip() if segments and segments[-1].trusted else ""
+    opened = tail.endswith(block.opener + block.label)
+    closed = tail.endswith(block.closer) and not thinking.noise  # where it ends any message, it says nothing
+    thought, answered = _begun_reasoning(begun, block) if begun else ("", False)
+    if not opened and (thought or (thinks is False and not block.switch)) and not (closed and answered):
+        segments.append(Segment(block.opener + block.label + "\n" * bool(block.label or block.gap), True))
+        opened = True
+    if opened and thought:
+        segments.append(Segment(thought, trusted=False))
+        if not answered:
+            return Stage.INSIDE
+    if opened and (answered or thinks is False):  # some templates always open the block
+        line_break = "\n" if thought and block.gap else ""
+        segments.append(Segment(line_break + block.closer + block.gap + block.turn, trusted=True))
+        opened, closed = False, True
+    if answered:
+        segments.append(Segment(block.lead, trusted=True))
+    if closed or answered:
+        return Stage.OVER
+    return Stage.OPENED if opened else Stage.BARRED if thinks is False else Stage.BEFORE
+
+
+def _begun_reasoning(begun: Message, block: Block) -> tuple[str, bool]:
+    """The reasoning of a reply that is to be continued, and whether its answer has begun."""
+    if "reasoning" not in begun and begun["content"].startswith(block.opener):  # a block that is still open
+        return begun["content"].removeprefix(block.opener).removeprefix(block.label).lstrip() or "\n", False
+    return begun.get("reasoning", ""), bool(begun["content"])

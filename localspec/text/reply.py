@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from localspec.config.tools import Function
 from localspec.grammar.lark import SOME, Lark, literal
-from localspec.text.calls.base import ArgumentReader, CallFormat
-from localspec.text.dialect import Thinking
+from localspec.text.calls.base import CallFormat, Calls, Entry
+from localspec.text.markup import SPACE
+from localspec.text.reasoning import Stage, Thinking
 from localspec.text.scanner import Reading, Scanner, Sink
 
 _SYMBOLS = re.compile("[\ud800-\udfff]")
+_MOST_NOISE = 4  # tags before an answer or a call
 
 
 class Part(NamedTuple):
@@ -31,7 +33,7 @@ class Calling(NamedTuple):
 class ReplyParser:
     """A reader of one reply: reasoning, if there is any, then text, then calls.
 
-    `thinking` is None if the reply cannot reason, and `opened` if the prompt has begun the block.
+    `thinking` is None if the reply cannot reason, and `stage` says where the prompt has left the block.
     `answer` is the Lark expression of a response format. `symbols` stand for control tokens that are markers.
     """
 
@@ -39,18 +41,28 @@ class ReplyParser:
         self,
         symbols: Mapping[int, str],
         thinking: Thinking | None,
-        opened: bool,
+        stage: Stage,
         calling: Calling | None,
         answer: str | None,
     ) -> None:
-        self._symbols, self._thinking, self._opened, self._calling = symbols, thinking, opened, calling
-        self._readers: dict[str, ArgumentReader] = {}
-        self._bare: list[str] = []
+        self._symbols, self._thinking, self._stage, self._answer = symbols, thinking, stage, answer
+        self._noise = thinking.noise if thinking else []
+        self._required = bool(calling and calling.required)
+        lark = Lark()
+        self._calls = Calls(lark, calling.format, calling.functions, calling.several) if calling else None
+        self._entries: list[Entry] = []  # into calls, from the text
         self._text_first = False  # whether text may come before a call
-        self.grammar = self._grammar(answer) if calling or answer else None
+        if self._calls:
+            self._text_first = not (self._required or answer or self._calls.bare)
+            # A bare call could not be told from a JSON answer, so with a response format it needs its marker.
+            self._entries = self._calls.entries + (self._calls.bare if self._required or not answer else [])
+        # Where the first characters decide what a reply is, the grammar and the parser must skip the same.
+        self._at_once = bool(answer or calling) and not (self._text_first or self._required)
+        self.grammar = lark.text(self._start(lark)) if calling or answer else None
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._scanner = Scanner()
         self._parts: list[Part] = []
+        self._before_calls = _Trimmed(self._sink("text"), start=False)
         self._reading = self._read()
 
     def push(self, token: int, piece: bytes, final: bool) -> list[Part]:
@@ -59,61 +71,86 @@ class ReplyParser:
         self._scanner.text += self._decoder.decode(piece, final or bool(symbol)) + symbol
         self._scanner.ended = final
         next(self._reading)
+        if final:
+            self._sink("text")(self._before_calls.held)
         parts, self._parts = self._parts, []
         return parts
 
-    def _grammar(self, answer: str | None) -> str:
-        lark = Lark()
-        body = self._with_calls(lark, self._calling, answer) if self._calling else lark.rule(str(answer))
-        if not (thinking := self._thinking):
-            return lark.text(body)
-        thought = f"{lark.through(thinking.closer)} {literal(thinking.gap)}"
-        return lark.text(
-            f"{thought} {body}" if self._opened else f"({lark.at_once(thinking.opener)} {thought})? {body}"
-        )
+    def _start(self, lark: Lark) -> str:
+        body, thinking, calls = self._body(lark), self._thinking, self._calls
+        if not thinking or self._stage is Stage.OVER:
+            return body
+        gap = literal(thinking.block.gap) if self._at_once else ""
+        if self._stage is Stage.BARRED:
+            ways = [f"{literal(thinking.block.label)} {SPACE} {thinking.closer.expression} {gap} {body}"]
+        else:
+            ways = [f"{thinking.closer.through(lark)} {gap} {body}"]
+            late = f"({SPACE} {thinking.closer.expression} {SPACE})?" if calls and calls.several else ""
+            ways += [f"{way.tag.through(lark)} {way.rest} {late}" for way in (calls.early if calls else ())]
+        if self._stage in (Stage.OPENED, Stage.INSIDE):
+            return lark.rule(*ways)
+        opener = lark.rule(*(tag.at_once(lark) for tag in thinking.openers))
+        return f"{opener} {lark.rule(*ways)} | {body}"
 
-    def _with_calls(self, lark: Lark, calling: Calling, answer: str | None) -> str:
-        form, each = calling.format, []
-        for function in calling.functions:
-            expression, self._readers[function["name"]] = form.call(lark, function)
-            each.append(expression)
-        calls = lark.rule(form.calls(lark, lark.rule(*each), calling.several))
-        bare = form.bare_beginnings(calling.functions)
-        # A bare call could not be told from a JSON answer, so with a response format it needs its marker.
-        self._bare = bare if calling.required or not answer else []
-        self._text_first = not (calling.required or answer or bare)
-        opener = lark.through(form.opener) if self._text_first else lark.at_once(form.opener)
-        choices = [f"{opener}{'?' if self._bare else ''} {calls}"]
-        if not calling.required:
-            choices.append(lark.rule(answer) if answer else f"{SOME}?")
-        return lark.rule(*choices)
+    def _body(self, lark: Lark) -> str:
+        """What follows the reasoning."""
+        if self._text_first:
+            noise = [tag.through(lark) for tag in self._noise if not tag.is_text]  # text needs no leave
+            choices = [f"{way.tag.through(lark)} {way.rest}" for way in self._entries]
+        else:
+            noise = [tag.at_once(lark) for tag in self._noise]
+            space = SPACE if self._required else ""
+            choices = [f"{space} {way.tag.at_once(lark)} {way.rest}" for way in self._entries]
+        if not self._required:
+            choices.append(lark.rule(self._answer) if self._answer else f"{SOME}?")
+        return f"{lark.rule(*noise)}{{0,{_MOST_NOISE}}} {lark.rule(*choices)}" if noise else lark.rule(*choices)
 
     def _read(self) -> Reading[None]:
         """Never returns: at the end of the reply it is left waiting."""
-        scanner, thinking, calling = self._scanner, self._thinking, self._calling
-        if thinking and (self._opened or (yield from scanner.take(thinking.opener.symbol))):
-            if thinking.label and not self._opened:
-                yield from scanner.take(thinking.label)
-            reasoning = _Trimmed(self._sink("reasoning"), start=True)
-            yield from scanner.until([thinking.closer.symbol], reasoning, flush=True)
-            for line_break in thinking.gap:
-                yield from scanner.take(line_break)
-        text = self._sink("text")
-        if calling and self._text_first:
-            trimmed = _Trimmed(text, start=False)
-            for _ in scanner.until([calling.format.opener.symbol], trimmed, flush=True):
-                if scanner.ended:
-                    text(trimmed.held)
-                yield
-        elif not calling or not (yield from scanner.starts([calling.format.opener.symbol, *self._bare])):
+        entry = (yield from self._read_reasoning()) or (yield from self._read_text())
+        assert self._calls
+        yield from self._calls.read(
+            entry, self._scanner, lambda name: self._parts.append(Part("call", name)), self._sink("arguments")
+        )
+
+    def _read_reasoning(self) -> Reading[Entry | None]:
+        """Returns the entry of a call that cuts the reasoning short."""
+        scanner, thinking, stage = self._scanner, self._thinking, self._stage
+        if not thinking or stage is Stage.OVER:
+            return None
+        if stage in (Stage.BEFORE, Stage.BARRED):
+            if not (opener := (yield from scanner.starts([tag.symbol for tag in thinking.openers]))):
+                return None
+            scanner.skip(len(opener))
+            yield from scanner.take(thinking.block.label)
+        early = {way.tag.symbol: way for way in self._calls.early} if self._calls else {}
+        reasoning = _Trimmed(self._sink("reasoning"), start=stage is not Stage.INSIDE)
+        end = yield from scanner.until([thinking.closer.symbol, *early], reasoning, flush=True)
+        if end in early:
+            return early[end]
+        for line_break in thinking.block.gap if self._at_once else "\n\n":
+            yield from scanner.take(line_break)
+        return None
+
+    def _read_text(self) -> Reading[Entry]:
+        scanner, text = self._scanner, self._sink("text")
+        entries = {way.tag.symbol: way for way in self._entries}
+        noise = [tag.symbol for tag in self._noise]
+        if self._required:
+            return entries[(yield from scanner.until(list(entries)))]
+        if self._at_once:  # a call can only be the whole reply
+            left = _MOST_NOISE
+            while found := (yield from scanner.starts([*entries, *(noise if left else ())])):
+                scanner.skip(len(found))
+                left -= 1
+                if found in entries:
+                    return entries[found]
             yield from scanner.until([], text)
-        assert calling
-        before, after = calling.format.around_name
+        sink = self._before_calls if entries else text
         while True:
-            yield from scanner.until([before])
-            name = yield from scanner.before(after)
-            self._parts.append(Part("call", name))
-            yield from self._readers[name](scanner, self._sink("arguments"))
+            if (found := (yield from scanner.until([*entries, *noise], sink, flush=True))) in entries:
+                self._before_calls.held = ""
+                return entries[found]
 
     def _sink(self, kind: str) -> Sink:
         def add(text: str) -> None:

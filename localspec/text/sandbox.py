@@ -168,7 +168,7 @@ def _through(name: str, node: Any) -> nodes.Filter:
 
 
 def _without_mutation(node: nodes.Assign) -> list[nodes.Assign] | None:
-    """`set x = ns.items.append(y)` and `.pop(0)`, which Kimi's templates use, as assignments to `ns.items`."""
+    """`set x = ns.items.append(y)` and `.pop(0)`, which Kimi's templates use, as assignments."""
     match node.node:
         case nodes.Call(
             node=nodes.Getattr(node=nodes.Getattr(node=nodes.Name(name=space), attr=field), attr=method),

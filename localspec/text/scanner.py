@@ -1,28 +1,14 @@
 """Lets a parser be written as straight code that waits, by yielding, for more text."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+import re
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
-from localspec.grammar.lark import Marker
 from localspec.text.stream import opening
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
-
-
-class Markers:
-    """The markers of one model."""
-
-    def __init__(self, control_ids: Mapping[str, int]) -> None:
-        self._control_ids = control_ids
-        self.symbols: dict[int, str] = {}  # by token id
-
-    def __call__(self, text: str) -> Marker:
-        token = self._control_ids.get(text)
-        if token is None:
-            return Marker(text)
-        return Marker(text, token, self.symbols.setdefault(token, chr(0xD800 + len(self.symbols))))
 
 
 class Scanner:
@@ -55,6 +41,23 @@ class Scanner:
         found = yield from self.starts([expected])
         self.skip(len(found or ""))
         return found is not None
+
+    def sees(self, expected: str) -> Reading[bool]:
+        """Whether `expected` comes next. If the reply ends before that is known, this never returns."""
+        while len(self.text) < len(expected) and expected.startswith(self.text):
+            yield
+        return self.text.startswith(expected)
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Skip and return the match of a pattern such as `[a-z]*`. If the reply ends in it, never returns."""
+        parts = []
+        while True:
+            found = characters.match(self.text)
+            parts.append(found[0] if found else "")
+            self.skip(len(parts[-1]))
+            if self.text:
+                return "".join(parts)
+            yield
 
     def until(self, ends: Sequence[str], sink: Sink = len, *, flush: bool = False) -> Reading[str]:
         """Pass on the text before the first of `ends`, and skip and return that.

@@ -3,6 +3,8 @@
 import logging
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -32,7 +34,7 @@ class ChatTemplate:
     """A model's template. It compiles on first use, so a missing or broken one still allows raw prompts."""
 
     def __init__(self, source: str | None, bos: str, eos: str) -> None:
-        self._source = source or ""
+        self.source = source or ""
         self._tokens = {"bos_token": bos, "eos_token": eos}
 
     def render(
@@ -49,7 +51,7 @@ class ChatTemplate:
         given = {**(variables or {}), "messages": normalise(messages)}
         stand_ins: dict[str, str] = {}
         if is_special is not None:
-            given, stand_ins = _hide(given, is_special, self._source + "".join(self._tokens.values()))
+            given, stand_ins = _hide(given, is_special, self.source + "".join(self._tokens.values()))
         text = check_text(self.text(arrange(given)), "The chat template's output")
         if stand_ins:
             text = _ESCAPED.sub(lambda found: c if (c := _unescaped(found)) in stand_ins else found[0], text)
@@ -58,7 +60,11 @@ class ChatTemplate:
 
     def text(self, variables: Mapping[str, Any]) -> str:
         """The output for these variables, with nothing checked or protected."""
-        fixed = {"add_generation_prompt": True, "tools": None, "documents": None}
+        if "tools" not in variables:
+            variables = {**variables, "tools": self._no_tools}
+        fixed: dict[str, Any] = {"add_generation_prompt": True, "documents": None}
+        if self.reads("datetime"):  # FireFunction's name for the date
+            fixed["datetime"] = datetime.now().strftime("%b %d %Y")
         return self._template.run({**fixed, **variables, **self._tokens})
 
     def reads(self, variable: str) -> bool:
@@ -66,12 +72,21 @@ class ChatTemplate:
 
     def quotes(self, word: str) -> bool:
         """Whether the template has this word as a string of its own."""
-        return f"'{word}'" in self._source or f'"{word}"' in self._source
+        return f"'{word}'" in self.source or f'"{word}"' in self.source
+
+    @cached_property
+    def _no_tools(self) -> list[Any] | None:
+        """Most templates want None. Those made only for tool use loop over it."""
+        for tools in (None, list[Any]()):
+            with suppress(PromptError):
+                self.text({"messages": [{"role": "user", "content": "Hello"}], "tools": tools})
+                return tools
+        return None
 
     @cached_property
     def _template(self) -> Program:
-        if self._source.strip():
-            return Program(self._source)
+        if self.source.strip():
+            return Program(self.source)
         logging.getLogger("localspec").warning(
             "The model has no chat template, so ChatML is used. A base model may do better with a raw prompt."
         )

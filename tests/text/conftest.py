@@ -8,17 +8,17 @@ from localspec.engine.worker import on_engine_thread
 
 @pytest.fixture(scope="session")
 def puppets(tmp_path_factory):
-    """`puppets(family)` takes a Family or the name of one."""
+    """`puppets(family)` takes a Family or the name of one. `context` limits prompts; the model never runs."""
     made, models = {}, []
 
-    def puppet(family):
+    def puppet(family, context=CONTEXT):
         family = FAMILIES.get(family, family)
-        if family not in made:
+        if (family, context) not in made:
             path = write_family(tmp_path_factory.mktemp("family") / "model.gguf", family)
-            knobs = Knobs(n_threads=1, context_length=CONTEXT)
+            knobs = Knobs(n_threads=1, context_length=256)
             models.append(on_engine_thread(lambda: LlamaModel(path, knobs)))
-            made[family] = Puppet(models[-1].vocabulary, family.style)
-        return made[family]
+            made[family, context] = Puppet(models[-1].vocabulary, family.style, context)
+        return made[family, context]
 
     yield puppet
     for model in models:

@@ -12,7 +12,7 @@ import tiny_vocab
 from localspec.config.request import RequestOptions
 from localspec.decode.prepare import RequestMaker
 
-CONTEXT = 2048
+CONTEXT = 4096
 _TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
 
 
@@ -51,6 +51,13 @@ GEMMA = _template(
     result="response:{{ m.name }} {{ m.content }}",
     thought="<|channel>thought\n{{ m.reasoning }}<channel|>",
 )
+GLM = _template(
+    "<tool_call>{{ f.name }}{% for k, v in f.arguments | items %}"
+    "<arg_key>{{ k }}</arg_key><arg_value>{{ v }}</arg_value>{% endfor %}</tool_call>"
+)
+MISTRAL = _template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}")
+LFM = _template("{# <|tool_call_start|> #}")  # like the real one, it leaves past calls out
+_GLM = ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 
 
 class Family(NamedTuple):
@@ -68,6 +75,10 @@ FAMILIES = {
     "llama": Family("llama", LLAMA, ("<|python_tag|>", "<|start_header_id|>"), gguf.TokenType.CONTROL),
     "gemma": Family("gemma", GEMMA, _GEMMA),
     "gemma-control": Family("gemma", GEMMA, _GEMMA, gguf.TokenType.CONTROL),
+    "glm": Family("glm", GLM, _GLM),
+    "glm-control": Family("glm", GLM, _GLM, gguf.TokenType.CONTROL),
+    "mistral": Family("mistral", MISTRAL, ("[TOOL_CALLS]", "[ARGS]"), gguf.TokenType.CONTROL),
+    "python": Family("python", LFM, ("<|tool_call_start|>", "<|tool_call_end|>"), gguf.TokenType.CONTROL),
     "plain": Family("listed", tiny.CHATML),
 }
 
@@ -104,6 +115,15 @@ def spell(style, calls):
     """How a model of this style writes (name, arguments) pairs."""
     if style == "gemma":
         return "".join(f"<|tool_call>call:{name}{_gemma(given)}<tool_call|>" for name, given in calls)
+    if style == "glm":
+        return "".join(
+            f"<tool_call>{name}{''.join(map(_glm, given.items()))}</tool_call>" for name, given in calls
+        )
+    if style == "mistral":
+        return "".join(f"[TOOL_CALLS]{name}[ARGS]{_dumps(given)}" for name, given in calls)
+    if style == "python":
+        each = [f"{name}({', '.join(map(_python, given.items()))})" for name, given in calls]
+        return f"<|tool_call_start|>[{', '.join(each)}]<|tool_call_end|>"
     key = "parameters" if style == "llama" else "arguments"
     each = [_dumps({"name": name, key: given}) for name, given in calls]
     if style == "llama":
@@ -133,6 +153,17 @@ def _xml(item):
     return f"<parameter={name}>\n{_dumps(value) if isinstance(value, dict | list) else value}\n</parameter>\n"
 
 
+def _glm(item):
+    name, value = item
+    text = value if isinstance(value, str) else _dumps(value)
+    return f"<arg_key>{name}</arg_key><arg_value>{text}</arg_value>"
+
+
+def _python(item):
+    name, value = item
+    return f"{name}={_dumps(value) if isinstance(value, str) else repr(value)}"
+
+
 def _gemma(value):
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_gemma(value[key])}" for key in sorted(value)) + "}"
@@ -141,12 +172,30 @@ def _gemma(value):
     return f'<|"|>{value}<|"|>' if isinstance(value, str) else _dumps(value)
 
 
+def result_of(chunks):
+    """The result, once it is seen to be the sum of the chunks."""
+    result, calls = chunks[-1].result, []
+    for delta in (delta for chunk in chunks for delta in chunk.tool_calls):
+        if delta.id:
+            calls.append([delta.id, delta.name, ""])
+        assert delta.index == len(calls) - 1 and bool(delta.id) == bool(delta.name)
+        calls[-1][2] += delta.arguments
+    assert calls == [[call.id, call.name, call.arguments] for call in result.tool_calls]
+    assert "".join(chunk.text for chunk in chunks) == result.text
+    assert "".join(chunk.reasoning for chunk in chunks) == result.reasoning
+    return result
+
+
+def calls_of(result):
+    return [(call.name, json.loads(call.arguments)) for call in result.tool_calls]
+
+
 class Puppet:
     """A real vocabulary, template, grammar and parser, with logits that the test supplies."""
 
-    def __init__(self, vocabulary, style):
+    def __init__(self, vocabulary, style, context):
         self.vocabulary, self.style = vocabulary, style
-        self.maker = RequestMaker(vocabulary, CONTEXT, True)
+        self.maker = RequestMaker(vocabulary, context, True)
 
     def request(self, messages=({"role": "user", "content": "Hi"},), **options):
         return self.maker.make(messages, RequestOptions(**{"temperature": 0, **options}))

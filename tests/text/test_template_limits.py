@@ -22,7 +22,7 @@ def repeated(step, start="'ab'"):
     [
         "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
         "{% set r = range(99999) %}{% for a in r %}{% for b in r if false %}{% endfor %}{% endfor %}",
-        "{% macro f(n) %}{% if n %}{% set a = f(n - 1) %}{% set b = f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% macro f(n) %}{% if n %}{% set a = f(n - 1) + f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}",
         "{% set r = range(50000) | list %}{{ r | select('in', r) | list | length }}",
         "{{ ([[1]] * 30000) | sum(start=[0] * 30000) | length }}",
         BIG + "{{ big.strip('y' * 900000 + 'x') }}",
@@ -103,7 +103,8 @@ def test_what_cannot_be_weighed_is_refused(source, cause):
 
 def test_text_that_is_built_up_step_by_step_counts_once():
     source = (
-        "{% set n = namespace(text='', seen=[]) %}{% for m in messages %}{% set n.text = n.text + m.content %}"
+        "{% set n = namespace(text='', seen=[]) %}{% for m in messages %}"
+        "{% set n.text = n.text + m.content %}"
         "{% set _ = n.seen.append(loop.index) %}{% endfor %}"
         "{% set first = n.seen.pop(0) %}{{ n.text | length }} {{ first }} {{ n.seen | length }}"
     )

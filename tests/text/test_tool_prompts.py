@@ -55,7 +55,7 @@ def test_history_is_written_as_the_model_would_write_it(puppet):
     assert messages == before
     assert "Today's weather" in prompt and "system\nBe brief." in prompt and "Unused" not in prompt
     calls = [("weather", {"city": city}) for city in ("Paris", "Rome")]
-    for written in [calls] if puppet.style == "listed" else [[one] for one in calls]:
+    for written in [calls] if puppet.style in ("listed", "python") else [[one] for one in calls]:
         assert spell(puppet.style, written) in prompt
     assert "sun" in prompt and "rain" in prompt
     if puppet.style == "llama":
@@ -150,9 +150,7 @@ def test_bad_tools_are_named(puppets, options, cause):
         ({"tool_calls": "weather"}, "assistant's list"),
         ({"tool_calls": [call("a")], "role": "user"}, "assistant's list"),
         ({"tool_calls": [{"function": {}}]}, "without a function's 'name'"),
-        ({"tool_calls": [{"function": {"name": "f", "arguments": '{"city": "Pa'}}]}, "cut short"),
-        ({"tool_calls": [{"function": {"name": "f", "arguments": "[" * 10**5}}]}, "not a JSON object"),
-        ({"tool_calls": [{"function": {"name": "f", "arguments": '{"a": "\\ud800"}'}}]}, "lone surrogate"),
+        ({"tool_calls": [{"function": {"name": "f", "arguments": nested(70)}}]}, "nested too deeply"),
         ({"reasoning": 3}, "not a string"),
     ],
 )
@@ -161,7 +159,10 @@ def test_bad_history_is_named(puppets, message, cause):
         puppets("hermes").request([{"role": "assistant", "content": "", **message}])
 
 
-@pytest.mark.parametrize("options", [{"tools": TOOLS}, {"enable_thinking": False}])
+@pytest.mark.parametrize(
+    "options",
+    [{"tools": TOOLS}, {"enable_thinking": False}, {"verbosity": "low"}, {"continue_final_message": True}],
+)
 def test_chat_options_with_a_raw_prompt_are_refused(puppets, options):
     with pytest.raises(PromptError, match="needs the chat template"):
         puppets("hermes").request("Hi", **options)

@@ -1,11 +1,12 @@
 """Replies in every family's format, through the real grammar and parser."""
 
 import json
+from itertools import permutations
 
 import jsonschema
 import numpy as np
 import pytest
-from families import FAMILIES, HERMES, Family, spell, think, tool
+from families import FAMILIES, HERMES, Family, calls_of, result_of, spell, think, tool
 from tiny import EOS, FIRST_BYTE
 
 from localspec.config.request import RequestOptions
@@ -34,24 +35,6 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
-def result_of(chunks):
-    """The result, once it is seen to be the sum of the chunks."""
-    result, calls = chunks[-1].result, []
-    for delta in (delta for chunk in chunks for delta in chunk.tool_calls):
-        if delta.id:
-            calls.append([delta.id, delta.name, ""])
-        assert delta.index == len(calls) - 1 and bool(delta.id) == bool(delta.name)
-        calls[-1][2] += delta.arguments
-    assert calls == [[call.id, call.name, call.arguments] for call in result.tool_calls]
-    assert "".join(chunk.text for chunk in chunks) == result.text
-    assert "".join(chunk.reasoning for chunk in chunks) == result.reasoning
-    return result
-
-
-def calls_of(result):
-    return [(call.name, json.loads(call.arguments)) for call in result.tool_calls]
-
-
 def test_reasoning_text_and_several_calls(puppet):
     thought, preface = (
         think(puppet.style, "Use <tool_call>.\n\nYes."),
@@ -69,13 +52,30 @@ def test_reasoning_text_and_several_calls(puppet):
     assert json.loads(json.dumps(result.to_dict()))["tool_calls"][2]["arguments"] == "{}"
 
 
+def test_arguments_come_in_any_order(puppet):
+    read = tool("read", ["path"], path=STRING, offset={"type": "integer"}, limit={"type": "integer"})
+    for order in permutations({"path": "a", "offset": 300, "limit": 20}.items()):
+        calls = [("read", dict(order))]
+        reply = think(puppet.style, "Hm") + spell(puppet.style, calls)
+        assert calls_of(result_of(puppet.say(reply, tools=[read]))) == calls
+
+
+@pytest.mark.parametrize("family", ["hermes", "hermes-control", "xml", "gemma", "gemma-control"])
+@pytest.mark.parametrize("options", [{}, {"tool_choice": "required"}, {"json_object": True}])
+def test_a_call_ends_the_reasoning(puppets, family, options):
+    puppet = puppets(family)
+    begun, _, _ = think(puppet.style, "Hm.|").partition(".|")
+    result = result_of(puppet.say(begun + spell(puppet.style, PARIS), tools=TOOLS, **options))
+    assert (result.reasoning, result.text, calls_of(result)) == ("Hm", "", PARIS)
+
+
 @pytest.mark.parametrize("text", [" Fine <tool \n", '{"name": "Ada"}', "<thin", ""])
 def test_auto_lets_the_model_answer_in_text(puppet, text):
     result = result_of(puppet.say(think(puppet.style, "Hm") + text, tools=TOOLS))
     assert (result.text, result.tool_calls, result.finish_reason) == (text, [], "stop")
 
 
-@pytest.mark.parametrize("family", ["hermes", "xml", "llama", "gemma", "plain"])
+@pytest.mark.parametrize("family", ["hermes", "xml", "llama", "gemma", "glm", "plain"])
 def test_the_parts_do_not_depend_on_where_chunks_break(puppets, family):
     puppet = puppets(family)
     preface = "Well <t \n" * (puppet.style != "llama")
@@ -235,7 +235,7 @@ SCHEMAS = [
 ]
 
 
-@pytest.mark.parametrize("family", ["hermes", "xml", "gemma", "gemma-control"])
+@pytest.mark.parametrize("family", ["hermes", "xml", "gemma", "gemma-control", "glm-control", "python"])
 def test_whatever_the_model_wants_arguments_satisfy_the_schema(puppets, family):
     puppet, random = puppets(family), np.random.default_rng(5)
     closers = [FIRST_BYTE + byte for byte in b'"]}<|>/\n,'] + list(range(384, puppet.vocabulary.size))

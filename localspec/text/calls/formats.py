@@ -1,100 +1,117 @@
-"""The table of tool-call formats, and those in which a call is a JSON object with a name and arguments."""
+"""The table of tool-call formats."""
 
-from collections.abc import Callable, Sequence
+# ruff: noqa: RUF001 (DeepSeek's markers are made of wide bars)
+
 from functools import partial
 
-from localspec.config.tools import Function
-from localspec.grammar.lark import Lark, Marker, literal
-from localspec.text.calls.base import ArgumentReader, CallFormat, read_object, tagged_calls
+from localspec.text.calls.base import Syntax
 from localspec.text.calls.gemma_format import Gemma
-from localspec.text.calls.schema import Parameters
+from localspec.text.calls.python_format import Python
 from localspec.text.calls.xml_format import Xml
-from localspec.text.messages import Message
-from localspec.text.scanner import Markers
+
+_OBJECT = '{~"name": "$name", "arguments": $arguments}'
+_WITH_ID = '{~"name": "$name", "arguments": $arguments((, "id": "$id"))}'
 
 
-class _JsonFormat(CallFormat):
-    around_name = ('"name": "', '"')
-    key = "arguments"
-
-    def call(self, lark: Lark, function: Function) -> tuple[str, ArgumentReader]:
-        name = literal(f'{{"name": "{function["name"]}"')
-        return f"{name} {self._after_name(lark, function)}", read_object
-
-    def _after_name(self, lark: Lark, function: Function) -> str:
-        key = literal(f', "{self.key}": ')
-        return f'{key} {lark.rule(Parameters(function).json())} "}}"'
+def _listed(opener: str, closer: str = "", call: str = _OBJECT) -> Syntax:
+    return Syntax(call, f"{opener}~[~", ",((\n)) ", f"~]~{closer}" if closer else "~]")
 
 
-class Tagged(_JsonFormat):
-    """Each object on its own line between two tags, with its arguments under `key`."""
-
-    def __init__(self, opener: str, closer: str, key: str, markers: Markers) -> None:
-        self.opener, self._closer, self.key = markers(opener), markers(closer), key
-
-    def calls(self, lark: Lark, call: str, several: bool) -> str:
-        return tagged_calls(call, several, self.opener, self._closer)
-
-
-class Listed(_JsonFormat):
-    """One list between `<tool_call>` tags. SmolLM2 was trained on it, and other models are taught it."""
-
-    opener = Marker("<tool_call>")
-
-    def calls(self, lark: Lark, call: str, several: bool) -> str:
-        more = f"(/,[ \\n]/ {call})*" if several else ""
-        return f'/\\[\\n?/ {call} {more} "\\n"? "]</tool_call>"'
+def _invoked(section: str, prefix: str = "", attributes: str = "") -> Syntax:
+    return Syntax(
+        f'<{prefix}invoke name="$name">\n$arguments\n</{prefix}invoke>',
+        start=f"<{section}>\n",
+        end=f"\n</{section}>",
+        arguments=partial(Xml, f'<{prefix}parameter·name="$key"{attributes}>$value</{prefix}parameter>'),
+    )
 
 
-class Llama(_JsonFormat):
-    """Llama 3.x: the object is the whole reply, with or without `<|python_tag|>` before it."""
-
-    key = "parameters"
-
-    def __init__(self, markers: Markers) -> None:
-        self.opener = markers("<|python_tag|>")
-
-    def call(self, lark: Lark, function: Function) -> tuple[str, ArgumentReader]:
-        names = lark.rule(*(lark.at_once(Marker(text)) for text in _beginnings(function)))
-        return f"{names} {self._after_name(lark, function)}", read_object
-
-    def calls(self, lark: Lark, call: str, several: bool) -> str:
-        return f'{call} ("; " {call})*' if several else call
-
-    def bare_beginnings(self, functions: Sequence[Function]) -> list[str]:
-        return [text for function in functions for text in _beginnings(function)]
-
-    def arranged(self, messages: list[Message]) -> list[Message]:
-        """Each call followed by its own result: the templates refuse several calls in a message."""
-        done: list[Message] = []
-        waiting: list[Message] = []
-        for message in messages:
-            if message["role"] == "tool" and waiting:
-                ids = [turn["tool_calls"][0].get("id") for turn in waiting]
-                wanted = message.get("tool_call_id")
-                done.append(waiting.pop(ids.index(wanted) if wanted in ids else 0))
-            else:
-                done += waiting
-                waiting = [{**message, "tool_calls": [call]} for call in message.get("tool_calls", ())]
-            if "tool_calls" not in message:
-                done.append(message)
-        return done + waiting
+def _keyed(tag: str = "{}", after_name: str = "", *, section: bool = False) -> Syntax:
+    call, calls, key, value = map(tag.format, ("tool_call", "tool_calls", "arg_key", "arg_value"))
+    return Syntax(
+        f"<{call}>~$name{after_name}~$arguments~</{call}>",
+        start=f"<{calls}>\n" * section,
+        end=f"\n</{calls}>" * section,
+        arguments=partial(Xml, f"<{key}>$key</{key}>~<{value}>$value</{value}>"),
+    )
 
 
-def _beginnings(function: Function) -> list[str]:
-    return [f'{{{kind}"name": "{function["name"]}"' for kind in ("", '"type": "function", ')]
+# SmolLM2 was trained on this, and a model whose own format we do not know is taught it.
+TAUGHT = _listed("<tool_call>", "</tool_call>")
 
+_QWEN_XML = Syntax(
+    "<tool_call>\n<function=$name>\n$arguments\n</function>\n</tool_call>",
+    arguments=partial(Xml, "<parameter=$key>$value</parameter>", pad="\n"),
+    also=("<function=",),
+)
+_SEED = Syntax(
+    "<seed:tool_call>\n<function=$name>\n$arguments\n</function>\n</seed:tool_call>",
+    arguments=partial(Xml, "<parameter=$key>$value</parameter>"),
+)
+_LLAMA = Syntax(
+    '{~(("type": "function", ))"name": "$name", "parameters": $arguments}',
+    start="<|python_tag|>",
+    between="; ",
+    bare=tuple(
+        f'{{{kind}"name": "$name",'.replace(" ", space)
+        for kind in ("", '"type": "function", ')
+        for space in (" ", "")
+    ),
+)
+_HARMONY = Syntax(
+    "<|channel|>commentary·to=functions.$name((<|channel|>commentary))(( <|constrain|> json))((·json))"
+    "<|message|>$arguments",
+    between=None,
+    also=("<|channel|>analysis to=functions.", "to=functions."),
+)
+_LFM = Syntax("$name$arguments", "<|tool_call_start|>~[", ", ", "]<|tool_call_end|>", Python)
+_KIMI = Syntax(
+    "<|tool_call_begin|>~functions.$name:$id<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
+    start="<|tool_calls_section_begin|>~",
+    end="~<|tool_calls_section_end|>",
+)
+_COHERE = Syntax(
+    '{"tool_call_id": "$id", "tool_name": "$name", "parameters": $arguments}',
+    "<|START_ACTION|>~[\n    ",
+    ",\n    ",
+    "\n]<|END_ACTION|>",
+)
+_SOLAR = Syntax(
+    "<|tool_call:begin|>$id<|tool_call:name|>$name<|tool_call:args|>$arguments<|tool_call:end|>",
+    "<|tool_calls|>~",
+)
 
-# The first row whose signs all occur in a chat template gives its format.
-FORMATS: list[tuple[tuple[str, ...], Callable[[Markers], CallFormat]]] = [
-    (("<|tool_call>", "call:"), Gemma),
-    (("<tool_call>", "<function=", "<parameter="), Xml),
-    (("<tool_call>", '"arguments"'), partial(Tagged, "<tool_call>", "</tool_call>", "arguments")),  # Qwen
-    (("<|start_header_id|>", '"parameters"'), Llama),
+# The first row whose signs all occur in a chat template, or in its output, gives its format.
+FORMATS: list[tuple[tuple[str, ...], Syntax]] = [
+    (("<|tool_call>", "call:"), Syntax("<|tool_call>~call:$name$arguments<tool_call|>", arguments=Gemma)),
+    (("<|channel|>commentary", "functions."), _HARMONY),  # gpt-oss
+    (("[TOOL_CALLS]", "[CALL_ID]"), Syntax("[TOOL_CALLS]~$name(([CALL_ID]$id))[ARGS]$arguments")),
+    (("[TOOL_CALLS]", "[ARGS]"), Syntax("[TOOL_CALLS]~$name[ARGS]$arguments")),
+    (("[TOOL_CALLS]",), _listed("[TOOL_CALLS]", call=_WITH_ID)),  # Mistral before 3.2
+    (("<seed:tool_call>",), _SEED),
+    (("<tool_call>", "<function=", "<parameter="), _QWEN_XML),
+    (("<tool_call>", "<arg_key>"), _keyed()),  # GLM
+    (("<ifm|arg_key>",), _keyed("ifm|{}", section=True)),
+    (("<arg_key:opensource>",), _keyed("{}:opensource", "<tool_sep:opensource>", section=True)),  # Hunyuan
+    (("<minimax:tool_call>",), _invoked("minimax:tool_call")),
+    (("<｜DSML｜function_calls>",), _invoked("｜DSML｜function_calls", "｜DSML｜", ' string="$id"')),
+    (("<｜DSML｜tool_calls>",), _invoked("｜DSML｜tool_calls", "｜DSML｜", ' string="$id"')),
+    (("<|tool_call_start|>",), _LFM),
+    (("List of tools: ", "<|im_start|>"), _LFM),
+    (("<|tool_calls_section_begin|>",), _KIMI),
+    (("<|START_ACTION|>",), _COHERE),
+    (("<|tool_call:begin|>",), _SOLAR),
+    (
+        ("<|tools_prefix|>",),
+        _listed("<|tools_prefix|>", "<|tools_suffix|>", '{"$name": $arguments}'),
+    ),  # Apertus
+    (("<TOOLCALL>",), _listed("<TOOLCALL>", "</TOOLCALL>")),  # Nemotron Nano 2
+    (("<tool_calls>[",), _listed("<tool_calls>", "</tool_calls>", _WITH_ID)),  # Apriel
+    (('<tool_calls>\n{"name"',), Syntax(_OBJECT, "<tool_calls>\n", end="\n</tool_calls>")),  # MiniMax M1
+    (("<|function_call|>",), Syntax(f"<|function_call|>~{_OBJECT}", between=None)),  # GigaChat 3.1
+    (("<|tool_call|>", "JSON list"), _listed("<|tool_call|>")),  # Granite 3
+    (("functools[",), Syntax(_OBJECT, "functools[~", ", ", "]")),  # FireFunction
+    (("<function=", "<|eom_id|>"), Syntax("<function=$name>$arguments</function>")),  # Functionary 3.1
+    (("<tool_call>", '"arguments"'), Syntax(f"<tool_call>\n{_OBJECT}\n</tool_call>")),  # Qwen, SmolLM3
+    (("<|start_header_id|>", '"parameters"'), _LLAMA),
 ]
-
-
-def format_of(template: str, markers: Markers) -> CallFormat | None:
-    """The format that a chat template writes, if it is a known one."""
-    text = template.replace("\\", "")  # quotes may be escaped inside Jinja's strings
-    return next((make(markers) for signs, make in FORMATS if all(sign in text for sign in signs)), None)

@@ -94,6 +94,12 @@ def members(branch: Mapping[str, Any]) -> list[tuple[str, Schema, bool]] | None:
     return [(name, schema, name in required) for name, schema in properties.items() if schema is not False]
 
 
+def listed_arguments(parameters: Parameters) -> list[tuple[str, Schema, bool]] | None:
+    """The `members` of a function's parameters, if they are a plain list."""
+    branches = parameters.branches(parameters.root)
+    return members(branches[0]) if len(branches) == 1 else None
+
+
 def bounds(branch: Mapping[str, Any], kind: str) -> tuple[int, int | None] | None:
     """The limits on the length of a "string" or an "array", if the branch is one with no other rule."""
     low, high, *others = ("minLength", "maxLength") if kind == "string" else ("minItems", "maxItems", "items")
