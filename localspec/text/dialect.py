@@ -15,7 +15,7 @@ Row = TypeVar("Row")
 
 _CALL = {"id": "trial0001", "type": "function", "function": {"name": "trial_call", "arguments": {"a": "b"}}}
 _QUESTION = {"role": "user", "content": "Hello"}
-_EXCHANGE = [
+_EXCHANGE: list[dict[str, Any]] = [
     _QUESTION,
     {"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "trial_result", "tool_call_id": "trial0001", "name": "f"},

@@ -38,8 +38,8 @@ def fitted(
         return labels - len(set(_LABEL.findall(text))) + (tool not in text)
 
     best: list[Repair] = []
-    least = lost(outline)
-    applied, current = [], outline
+    applied: list[Repair] = []
+    least, current = lost(outline), outline
     for repair in _REPAIRS:
         if least and (changed := repair(current)) != current:
             applied, current = [*applied, repair], changed

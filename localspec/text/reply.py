@@ -103,7 +103,9 @@ class ReplyParser:
             choices = [f"{space} {way.tag.at_once(lark)} {way.rest}" for way in self._entries]
         if not self._required:
             choices.append(lark.rule(self._answer) if self._answer else f"{SOME}?")
-        return f"{lark.rule(*noise)}{{0,{_MOST_NOISE}}} {lark.rule(*choices)}" if noise else lark.rule(*choices)
+        return (
+            f"{lark.rule(*noise)}{{0,{_MOST_NOISE}}} {lark.rule(*choices)}" if noise else lark.rule(*choices)
+        )
 
     def _read(self) -> Reading[None]:
         """Never returns: at the end of the reply it is left waiting."""

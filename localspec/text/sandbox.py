@@ -106,7 +106,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         budget.before_operator(operator, left, right)
         return budget.keep(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         method = (
             function if isinstance(function, jinja2.Undefined) else getattr(function, "__wrapped__", function)
