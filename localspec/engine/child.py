@@ -56,12 +56,15 @@ def call(
 
     With `reuse`, the child may be one that an earlier call left, and is left for the next.
     """
-    job = pickle.dumps((dict(os.environ), str(Path.cwd()), function, arguments))
+    folder = os.curdir
+    with suppress(OSError):  # it may have been deleted
+        folder = str(Path.cwd())
+    job = pickle.dumps((dict(os.environ), folder, function, arguments))
     while True:
-        child, used = None, False
+        used = None
         with suppress(IndexError):
-            child, used = (_idle.pop(), True) if reuse else (None, False)
-        child, keep = child or _Child.start(tick), False
+            used = _idle.pop() if reuse else None
+        child, keep = used or _Child.start(tick), False
         try:
             error = child.ask(job, seconds, tick)
             keep = reuse and child.process is not None
@@ -92,7 +95,7 @@ class _Child:
 
     @classmethod
     def start(cls, tick: Callable[[], None]) -> "_Child":
-        """In an embedded Python `sys.executable` may be anything, so a fork is also the second try."""
+        """Where it is safe, a fork is also the second try."""
         frozen = getattr(sys, "frozen", False)
         cause: Exception | None = None
         for fork in [False] * (not (frozen and _CAN_FORK)) + [True] * _CAN_FORK:
@@ -111,8 +114,10 @@ class _Child:
 
     def _spawn(self) -> tuple[IO[bytes], IO[bytes]]:
         frozen = getattr(sys, "frozen", False)
+        if not frozen and not Path(sys.executable or "").name.lower().startswith(("python", "pypy")):
+            raise OSError("it has no Python of its own to run")  # that is the program that embeds us
         self.process = process = subprocess.Popen(
-            [sys.executable] if frozen else [sys.executable or "", "-c", _START, *map(str, sys.path)],
+            [sys.executable] if frozen else [sys.executable, "-c", _START, *map(str, sys.path)],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -133,11 +138,12 @@ class _Child:
                 logging.disable()
                 signal.set_wakeup_fd(-1)
                 os.setsid()
-                for number, descriptor in enumerate((job_out, answer_in, self._words.fileno())):
+                # Copies first: in a host without standard streams, these have the streams' numbers.
+                streams = [os.dup(each) for each in (job_out, answer_in, self._words.fileno())]
+                os.close(job_in)
+                os.close(answer_out)
+                for number, descriptor in enumerate(streams):
                     os.dup2(descriptor, number)
-                for descriptor in (job_in, answer_out):
-                    if descriptor > 2:
-                        os.close(descriptor)
                 serve()
             finally:
                 os._exit(1)
@@ -182,7 +188,10 @@ class _Child:
         lines = [line for line in self._words.read().decode(errors="replace").splitlines() if line.strip()]
         if lines:
             return " ".join(lines[-1].split())
-        return f"the process ended with status {self.process.wait()}" if self.process else "the process ended"
+        with suppress(subprocess.TimeoutExpired):
+            if self.process:
+                return f"the process ended with status {self.process.wait(1)}"
+        return "the process ended"
 
     def rest(self) -> None:
         def expire() -> None:

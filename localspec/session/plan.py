@@ -117,6 +117,14 @@ class Plan:
                 draft.name,
             )
 
+    def drop_recommended_draft(self, reason: str) -> bool:
+        """Give up a draft that nobody asked for, with a notice. Returns whether there was one."""
+        if not self.draft or self._asked_for:
+            return False
+        log.warning("The recommended draft model is not used. %s", reason)
+        self.draft = self.source = None
+        return True
+
     def run_plainly(self, reason: str) -> None:
         """Give up speculation, with a notice."""
         log.warning("%s Running without speculation.", reason)
@@ -157,9 +165,8 @@ class Plan:
         needed = self._estimate(context, slots)
         if needed.total <= free or (knobs.gpu_layers and params.has_gpu()):
             return
-        if self.draft and not self._asked_for:
-            log.warning("The recommended draft model is not used, because memory is short.")
-            self.settings, self.draft, self.source = settings, None, None
+        if self.drop_recommended_draft("Memory is short."):
+            self.settings = settings
             return self.fit()
         short = f"{name} needs {gigabytes(needed.total)} of memory, and {gigabytes(free)} are free."
         if needed.total - needed.weights > free:

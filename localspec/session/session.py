@@ -18,7 +18,7 @@ from localspec.engine.header import read_header
 from localspec.engine.model import LlamaModel, graph_facts, require_trial
 from localspec.engine.watch import Watch
 from localspec.engine.worker import later, on_engine_thread
-from localspec.errors import IncompatibleError, LocalSpecError
+from localspec.errors import IncompatibleError, LocalSpecError, ModelFileError
 from localspec.heads import target_needs
 from localspec.models.progress import Progress, silent
 from localspec.session.plan import Plan
@@ -61,7 +61,11 @@ def _require_trials(plan: Plan) -> None:
     load_mtp = bool(source and target_needs(source.method, source.path, plan.path)[1])
     require_trial(target, knobs, False, load_mtp, plan.repack)
     if source and source.method in DRAFT_MODELS:
-        require_trial(read_header(source.path), source.knobs, False, False, plan.repack)
+        try:
+            require_trial(read_header(source.path), source.knobs, False, False, plan.repack)
+        except ModelFileError as error:
+            if not plan.drop_recommended_draft(str(error)):
+                raise
     elif source:
         facts = source.method, graph_facts(knobs, False), graph_facts(source.knobs, False)
         trial.require([target, read_header(source.path)], facts, _try_head, plan)

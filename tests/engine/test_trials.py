@@ -18,6 +18,7 @@ from localspec.engine import child, header, probe, trial
 from localspec.engine.header import Array, read_header
 from localspec.engine.quantize import quantize
 from localspec.engine.tokenizer import Tokenizer
+from localspec.models.ref import resolve
 
 PYTHON = sys.executable
 SMALL = damaged_models.SMALL
@@ -79,6 +80,13 @@ def test_what_llama_cpp_cannot_run_is_a_short_error(tiny, tmp_path, frozen, arch
 def test_a_new_python_tries_a_draft(tiny, tmp_path):
     bad = edited(tiny("qwen3moe", **SMALL), tmp_path / "bad.gguf", {"qwen3moe.expert_used_count": 0})
     assert "n_expert_used" in refused(lambda: Runner(tiny(**SMALL), speculative_config={"model": bad}), bad)
+
+
+def test_a_damaged_draft_that_nobody_asked_for_is_left_out(tiny, tmp_path, frozen, monkeypatch, caplog):
+    bad = edited(tiny("qwen3moe", **SMALL), tmp_path / "bad.gguf", {"qwen3moe.expert_used_count": 0})
+    monkeypatch.setattr("localspec.config.settings.helpful_draft", lambda _: resolve(str(bad)))
+    with Runner(tiny(**SMALL), speculative_config={"method": "auto"}, n_threads=1) as runner:
+        assert runner.describe()["draft"] is None and "in a trial" in caplog.text
 
 
 @linux

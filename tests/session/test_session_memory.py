@@ -6,6 +6,8 @@ import pytest
 from localspec import ConfigError, Runner
 from localspec.config.build import from_keywords
 from localspec.engine import machine
+from localspec.engine.native import lib
+from localspec.models.ref import resolve
 from localspec.session import plan as planning
 from localspec.session.plan import Plan
 
@@ -34,15 +36,26 @@ def test_weights_that_do_not_fit_stay_mapped(tiny, free, caplog):
     def paths(size):
         free(size)
         with Runner(path, speculative_config={"model": path}, n_threads=1) as runner:
-            assert runner.generate("Hello", max_tokens=3).exact
+            result = runner.generate("Hello", max_tokens=3, temperature=0)
+            digests.add(result.exact and result.logits_digest)
             return {
                 runner.describe()[role]["kernels"]["tensor_types"]["Q8_0"] for role in ("target", "draft")
             }
 
-    path = tiny(quant="q8_0")
+    path, digests = tiny(quant="q8_0"), set()
     needed = Plan(from_keywords(path, {"model": path})).fetch().memory_bytes
     assert paths(needed) == {"repacked tiles"} and not caplog.messages
     assert "repacked tiles" not in paths(needed - 1) and "stay in their file" in caplog.text
+    assert len(digests) == 1 and all(digests)
+
+
+def test_a_recommended_draft_goes_before_speed_does(tiny, free, monkeypatch):
+    monkeypatch.setattr("localspec.config.settings.helpful_draft", lambda _: resolve(str(tiny(seed=1))))
+    plan = Plan(from_keywords(tiny(), {"method": "auto"})).fetch()
+    assert plan.source
+    free(plan.memory_bytes - 1)
+    plan.fit()
+    assert (plan.source, plan.repack) == (None, True)
 
 
 def test_a_refusal_names_the_setting_to_lower(tiny, free):
@@ -81,8 +94,6 @@ def test_a_server_chooses_a_context_for_agents(tiny, free):
 
 def test_a_cache_costs_memory_only_as_it_fills(tiny, monkeypatch):
     """Resident pages are counted right after llama.cpp makes the cache, before any pass."""
-    from localspec.engine.native import lib
-
     grown, make = [], lib.llama_init_from_model
 
     def measured(*arguments):
