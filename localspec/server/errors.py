@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from localspec.config.validation import SettingError
-from localspec.errors import ContextFullError, InputError, LocalSpecError
+from localspec.errors import ContextFullError, InputError, LocalSpecError, ModelFileError
 
 log = logging.getLogger("localspec")
 
@@ -84,7 +84,7 @@ def explain(error: Exception, names: Mapping[str, str]) -> ApiError:
         return bad(names.get(error.key, error.key), error.problem)
     if isinstance(error, ContextFullError):
         return _ContextFull(error, names.get("prompt"))
-    if isinstance(error, InputError):
+    if isinstance(error, InputError) and not isinstance(error, ModelFileError):  # that one is the server's
         return ApiError(400, str(error))
     return internal("The request failed", error)
 
