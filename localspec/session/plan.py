@@ -174,7 +174,11 @@ class Plan:
             raise ConfigError(f"{short} Lower context_length ({context}){times}, or quantise the cache.")
         if knobs.use_mlock:
             raise ConfigError(f"{short} Turn use_mlock off, or lower context_length ({context}).")
-        log.warning("%s Its weights stay in their file, which is slower. Try a lower context_length.", short)
+        log.warning(
+            "%s Its weights stay in their file, which is slower and rounds differently. %s",
+            short,
+            "A lower context_length may avoid that.",
+        )
         self.repack = False
 
     def _headers(self) -> list[Header]:

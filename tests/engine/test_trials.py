@@ -14,6 +14,7 @@ import pytest
 from fuzzing import fuzz, mutate_bytes
 
 from localspec import LocalSpecError, ModelFileError, Runner
+from localspec.config.settings import ModelSettings, SpeculativeSettings
 from localspec.engine import child, header, probe, trial
 from localspec.engine.header import Array, read_header
 from localspec.engine.quantize import quantize
@@ -84,7 +85,8 @@ def test_a_new_python_tries_a_draft(tiny, tmp_path):
 
 def test_a_damaged_draft_that_nobody_asked_for_is_left_out(tiny, tmp_path, frozen, monkeypatch, caplog):
     bad = edited(tiny("qwen3moe", **SMALL), tmp_path / "bad.gguf", {"qwen3moe.expert_used_count": 0})
-    monkeypatch.setattr("localspec.config.settings.helpful_draft", lambda _: resolve(str(bad)))
+    recommended = ModelSettings(ref=resolve(str(bad)))
+    monkeypatch.setattr(SpeculativeSettings, "draft_for", lambda *_: recommended)
     with Runner(tiny(**SMALL), speculative_config={"method": "auto"}, n_threads=1) as runner:
         assert runner.describe()["draft"] is None and "in a trial" in caplog.text
 

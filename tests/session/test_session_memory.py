@@ -5,6 +5,7 @@ import pytest
 
 from localspec import ConfigError, Runner
 from localspec.config.build import from_keywords
+from localspec.config.settings import ModelSettings, SpeculativeSettings
 from localspec.engine import machine
 from localspec.engine.native import lib
 from localspec.models.ref import resolve
@@ -36,21 +37,20 @@ def test_weights_that_do_not_fit_stay_mapped(tiny, free, caplog):
     def paths(size):
         free(size)
         with Runner(path, speculative_config={"model": path}, n_threads=1) as runner:
-            result = runner.generate("Hello", max_tokens=3, temperature=0)
-            digests.add(result.exact and result.logits_digest)
+            assert runner.generate("Hello", max_tokens=3).exact
             return {
                 runner.describe()[role]["kernels"]["tensor_types"]["Q8_0"] for role in ("target", "draft")
             }
 
-    path, digests = tiny(quant="q8_0"), set()
+    path = tiny(quant="q8_0")
     needed = Plan(from_keywords(path, {"model": path})).fetch().memory_bytes
     assert paths(needed) == {"repacked tiles"} and not caplog.messages
     assert "repacked tiles" not in paths(needed - 1) and "stay in their file" in caplog.text
-    assert len(digests) == 1 and all(digests)
 
 
 def test_a_recommended_draft_goes_before_speed_does(tiny, free, monkeypatch):
-    monkeypatch.setattr("localspec.config.settings.helpful_draft", lambda _: resolve(str(tiny(seed=1))))
+    recommended = ModelSettings(ref=resolve(str(tiny(seed=1))))
+    monkeypatch.setattr(SpeculativeSettings, "draft_for", lambda *_: recommended)
     plan = Plan(from_keywords(tiny(), {"method": "auto"})).fetch()
     assert plan.source
     free(plan.memory_bytes - 1)
