@@ -1,4 +1,5 @@
 # Two localspec servers behind LiteLLM's router: litellm --config litellm.yaml --host 127.0.0.1 --port 7740
+# It starts only with a key for its clients, in LITELLM_MASTER_KEY: sk- and a long random text.
 model_list:
   - model_name: default
     litellm_params: {model: openai/default, api_base: "http://127.0.0.1:7741/v1", api_key: none}

@@ -1,6 +1,7 @@
 """The examples of replicas: two server processes behind each proxy that is installed."""
 
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -63,9 +64,10 @@ def test_a_conversation_stays_on_one_replica_and_outlives_it(tiny, tmp_path, pro
             text = text.replace(f"127.0.0.1:{written}", f"127.0.0.1:{ours}")
         (tmp_path / file).write_text(text)
         environment = os.environ | {f"LITELLM_LOCAL_{name}": "True" for name in OFFLINE}
+        key = environment["LITELLM_MASTER_KEY"] = f"sk-{secrets.token_hex(32)}"
         proxy = start([found, *flags.format(port).split()], signal.SIGTERM, cwd=tmp_path, env=environment)
         wait_until(lambda: is_listening(port) or proxy.poll() is not None, patience=300)
-        front = Site(f"http://127.0.0.1:{port}")
+        front = Site(f"http://127.0.0.1:{port}", key)
 
         def ask(session, site=front, **fields):
             return site.chat("default", HELLO, seed=1, extra_headers={header: f"session-{session}"}, **fields)
