@@ -25,6 +25,9 @@ import openai
 import psutil
 from serving import Running, serving
 
+from localspec.models.fetch import fetch
+from localspec.models.ref import resolve
+
 Json = dict[str, Any]
 
 KINDS = {
@@ -255,6 +258,8 @@ def main() -> None:
         except (OSError, http.client.HTTPException, openai.OpenAIError, psutil.Error) as error:
             faults.append(f"request {number} ({kind}): {error!r}")
 
+    for name in filter(None, (options.model, options.embedder)):
+        fetch(resolve(name))  # or the server would log the download
     draft = ["-d", options.draft] if options.draft else ["--method", "auto"]
     with tiers(options, {}) as config, serving("-c", config, *draft, *flags) as server:
         lacking = {"embeddings"} if not options.embedder else set()

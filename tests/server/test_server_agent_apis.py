@@ -10,6 +10,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from server_support import (
     CHAT,
     HELLO,
+    LEGACY,
     MESSAGES,
     RESPONSES,
     THINKING,
@@ -237,6 +238,27 @@ def test_thinking_can_be_turned_off(site, monkeypatch):
     assert message(site, model="thinker", thinking={"type": "disabled"}).content[0].text == "Yes"
     assert message(site, model="thinker", thinking={"type": "adaptive"}).content[0].thinking == "Yes"
     assert respond(site, model="thinker", input="Hi", reasoning={"effort": "none"}).output_text == "Yes"
+
+
+def test_a_last_message_of_the_assistant_is_continued(site):
+    messages = [*HELLO, {"role": "assistant", "content": "Well"}]
+    raw = "<|im_start|>user\nHello world<|im_end|>\n<|im_start|>assistant\nWell"
+    expected = site.post(LEGACY, {"prompt": raw, "max_tokens": 4, **SEED})["logits_digest"]
+    body = {"messages": messages, "max_tokens": 4, **SEED}
+    continued = site.post(CHAT, body | {"continue_final_message": True, "add_generation_prompt": False})
+    assert continued["logits_digest"] == site.post(MESSAGES, body)["logits_digest"] == expected
+    assert site.post(CHAT, body)["logits_digest"] != expected
+
+
+def test_the_templates_fields_reach_the_template(tiny):
+    template = "{{ reasoning_effort }} {{ verbosity }} {{ style }} {{ messages[0].content }}"
+    with serving({"plain": settings(tiny(quant="q8_0", chat_template=template))}) as site:
+        shared = {"max_tokens": 1, "chat_template_kwargs": {"style": "terse"}}
+        chat = site.post(CHAT, {"messages": HELLO, "reasoning_effort": "low", "verbosity": "high", **shared})
+        own = {"reasoning": {"effort": "low"}, "text": {"verbosity": "high"}}
+        response = site.post(RESPONSES, {"input": HELLO, **own, **shared})
+        raw = site.post(LEGACY, {"prompt": "low high terse Hello world", "max_tokens": 1})
+    assert chat["logits_digest"] == response["logits_digest"] == raw["logits_digest"]
 
 
 def test_custom_and_namespaced_tools_come_back_as_they_were_declared(site, monkeypatch):

@@ -74,6 +74,7 @@ def test_suffix_and_infill_build_the_models_own_prompt(site):
     assert site.post("/infill", GAP | {"input_extra": files})["logits_digest"] == digest(
         site, [BOS, *kept, *gap]
     )
+    assert site.post("/infill", GAP | {"max_tokens": "8"})["tokens"] == whole["tokens"]
     assert site.refusal("/infill", GAP | {"model": "plain"})[1]["code"] == "unsupported_parameter"
 
 

@@ -33,7 +33,8 @@ def read_infill(given: Json, model: Served) -> Job:
     if not any(map(body.has, ("n_predict", "max_tokens", "max_completion_tokens"))):
         limit = {"n_predict": model.settings.request.max_tokens or -1}
     call = translated(body.given, {"prompt": prefix, **limit}, model, {"prompt": "input_prefix"})
-    prompt = partial(fill_in, prefix, suffix, "input_suffix", files=files, room=call.options["max_tokens"])
+    room = model.settings.request.merged(**call.options).max_tokens
+    prompt = partial(fill_in, prefix, suffix, "input_suffix", files=files, room=room)
     return Generation(replace(call, prompts=[prompt]), partial(InfillReply, only_read))
 
 
