@@ -1,7 +1,6 @@
 """The one thread that runs llama.cpp.
 
-OpenMP keeps a team of threads for each thread that calls it, and once those outnumber the cores it stops
-spinning at barriers, which slows every pass. One caller also leaves the main thread free to take Ctrl-C.
+One caller leaves the main thread free to take Ctrl-C. With the kernels off it also keeps OpenMP to one team.
 
 Only `SimpleQueue` passes work and results. The locks of an executor and its futures are taken in Python code,
 where Ctrl-C can leave them held for good.
