@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 BASE_SECONDS, BASE_ROOM = 2.0, 4_000_000  # of the thread's CPU time; characters
 _SECONDS_PER_CHARACTER, _ROOM_PER_CHARACTER = 5e-6, 32  # of the input's weight
+_SECONDS_PER_PAIR = 2e-5  # of messages: Gemma 4's template compares each with the others
 _OBJECT = 32  # the weight of an object, beside its contents
 _MOST_BITS = 10_000
 _MOST_COMPARISONS = 10**9
@@ -27,15 +28,16 @@ _INDIRECT_WIDTH = re.compile(r"%[^a-zA-Z%]*\*|\)[^a-zA-Z%]*\*|:[^{}]*\{")
 
 
 class Budget:
-    """What is left to one run. It grows in proportion to the input."""
+    """What is left to one run. It grows with the input."""
 
-    def __init__(self, given: object) -> None:
+    def __init__(self, given: Mapping[str, Any]) -> None:
         self._held: dict[int, tuple[object, int]] = {}  # the values that may be alive, with their weights
         self._given: dict[int, int] = {}  # the weights of the input's containers, which outlive the run
         self._total = self._written = 0
         size = self._weight(given, self._given)
         self._room = BASE_ROOM + _ROOM_PER_CHARACTER * size
         self._deadline = time.thread_time() + BASE_SECONDS + _SECONDS_PER_CHARACTER * size
+        self._deadline += _SECONDS_PER_PAIR * len(given["messages"]) ** 2
         self._next_look = 0.0
 
     def tick(self, value: T) -> T:
