@@ -139,13 +139,13 @@ class Lookup(Drafter):
 class Rig:
     """A target whose one-row pass takes 1 s, with a planner. `draft` is a ScriptedModel's arguments."""
 
-    def __init__(self, *free, extra_row=0.1, draft=None, slots=1, **limits):
+    def __init__(self, *free, extra_row=0.1, draft=None, slots=1, vetted=False, **limits):
         self.clock = Clock()
         self.target = ScriptedTarget(self.clock, extra_row, slots)
         drafts = [draft and ScriptedModel(self.clock, *draft) for _ in range(slots)]
         self.draft = drafts[0]
         teams = [[*free, DraftModel(model, VOCAB, model.first)] if model else free for model in drafts]
-        self.planner = Planner(teams, 1.0, Limits(**limits), clock=self.clock)
+        self.planner = Planner(teams, 1.0, Limits(**limits), vetted=vetted, clock=self.clock)
         self.decoder = Decoder(self.target, self.planner, slots=slots, prompt_chunk=1000, clock=self.clock)
         self.requests = 0
 

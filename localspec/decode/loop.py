@@ -94,7 +94,7 @@ class Decoder:
     def _after_reading(self, part: Part, request: Request, scored: Scored) -> None:
         done = len(self.target.cached[part.slot])
         if self.planner:
-            self.planner.read(part.slot, request, done, scored.states)
+            self.planner.read(part.slot, request, done, scored)
         if not request.generated:
             request.progress.append(done)
         if part.rows:

@@ -44,8 +44,11 @@ class Drafter(ABC):
         Within a round the branches come in any order, each after those that it extends.
         """
 
-    def observe(self, contexts: Sequence[tuple[int, int]], logits: Logits) -> None:  # noqa: B027 (optional)
-        """The target's logits, [len(contexts), n_vocab], for every row of a round, after these two tokens."""
+    def observe(self, contexts: Sequence[tuple[int, ...]], logits: Logits) -> None:  # noqa: B027 (optional)
+        """The target's logits, [len(contexts), n_vocab], for every row of a round, after these few tokens.
+
+        Rounds that the planner leaves plain may be skipped, and so may those in which this drafter rests.
+        """
 
     def absorb(self, start: int, states: States) -> None:  # noqa: B027 (optional)
         """The target's hidden states at verified positions from `start` on, if it has a `Tap`.

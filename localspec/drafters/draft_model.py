@@ -53,7 +53,7 @@ class DraftModel(CostlyDrafter):
     def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
         return self._advance(tokens, pending, sampler)
 
-    def observe(self, contexts: Sequence[tuple[int, int]], logits: Logits) -> None:
+    def observe(self, contexts: Sequence[tuple[int, ...]], logits: Logits) -> None:
         if self._vocabulary:
             self._vocabulary.observe(logits)
 

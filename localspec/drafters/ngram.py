@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from localspec.config.settings import SpeculativeSettings
 from localspec.drafters.base import Drafter, Guess
 from localspec.drafters.index import MAX_WIDTH, ContextIndex, match_confidence
+from localspec.drafters.phrases import TokenText
 from localspec.sampling.sampler import Sampler
 
 
@@ -38,5 +39,5 @@ class Ngram(Drafter):
         return Guess(token, match_confidence(match.length, agreeing, len(found)))
 
 
-def for_slots(settings: SpeculativeSettings, slots: int) -> list[Drafter]:
+def for_slots(settings: SpeculativeSettings, slots: int, vocabulary: TokenText) -> list[Drafter]:
     return [Ngram(settings.prompt_lookup_min, settings.prompt_lookup_max) for _ in range(slots)]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from localspec.config.settings import SpeculativeSettings, SuffixSettings
 from localspec.drafters.base import Drafter, Guess
 from localspec.drafters.index import MAX_WIDTH, ContextIndex, Match, match_confidence
+from localspec.drafters.phrases import TokenText
 from localspec.sampling.sampler import Sampler
 
 MAX_CACHED_TOKENS = 200_000
@@ -117,6 +118,6 @@ class Suffix(Drafter):
         return factor is None or drafted + 1 <= factor * (length - drafted)
 
 
-def for_slots(settings: SpeculativeSettings, slots: int) -> list[Drafter]:
+def for_slots(settings: SpeculativeSettings, slots: int, vocabulary: TokenText) -> list[Drafter]:
     replies = Replies(settings.suffix)
     return [Suffix(settings.suffix, replies) for _ in range(slots)]

@@ -128,7 +128,7 @@ class Universal(CostlyDrafter):
         self._expected[tuple((tokens[-2:] + pending)[-2:])] = ranked
         return self._vocabulary.discount(guess) if self._vocabulary and self._vocabulary.trims else guess
 
-    def observe(self, contexts: Sequence[tuple[int, int]], logits: Logits) -> None:
+    def observe(self, contexts: Sequence[tuple[int, ...]], logits: Logits) -> None:
         if not self._expected:
             return
         for row, context in enumerate(contexts):

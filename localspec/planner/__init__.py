@@ -9,5 +9,6 @@ tokens per second, turns a time into a `price` in tokens, so a surplus is what r
 draft, which is plain decoding, scores 0.
 
 `search` maximises this greedily. `calibration` supplies the chances and `costs` the seconds. `budget` weighs
-a costly guess before it is known, and `tuning` keeps timings between runs.
+a costly guess before it is known, and `ledger` bounds what wrong estimates can lose. `memory` and `tuning`
+keep what was learned between runs.
 """

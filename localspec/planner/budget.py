@@ -1,8 +1,9 @@
 """The budget of a draft model or head: whether its next guess, or reading a prompt, repays its time."""
 
+import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from localspec.drafters.base import CostlyDrafter, Guess
 from localspec.planner.calibration import log_odds, sigmoid
@@ -11,20 +12,23 @@ from localspec.planner.draft import Decoding
 
 # A drafter that is never asked is never found to be good, so it gets trials whatever the estimates say.
 TRIAL_ROUNDS = 3
-FIRST_TRIAL_TOKENS = 128  # the most that an untried drafter reads just to find out: more would delay a reply
 TRIAL_SHARE = 0.005  # of decoding time goes to later trials, which bounds what a useless drafter costs
+_LONG_SHOT = 0.25  # of the stake: the most for a first trial that even the optimistic prior expects to lose
+_REST_ROUNDS = 8  # for which a drafter that does not pay is left out of the search
 # A guess adds less where the free drafters are already sure, so outcomes are bucketed by their best chance.
 _BUCKET_EDGES = (0.3, 0.55, 0.8)
-_BUCKET_SIZE = 24  # outcomes: few, to follow a change of subject and because each decision sums them
+BUCKETS = len(_BUCKET_EDGES) + 1
+BUCKET_SIZE = 24  # outcomes: few, to follow a change of subject
 _PRIOR_OUTCOMES = (0.2, 0.45, 0.65, 0.8, 0.9, 0.96, 0.98, 0.99)  # optimistic, so that a new drafter is asked
 # The prior's weight fades with each outcome in a bucket, and returns with each round so that none dies out.
 _PRIOR_KEPT, _PRIOR_REGAINED = 0.85, 0.002
+_QUANTILES = 6  # stand for a bucket's outcomes in each decision
 _PROFIT_MEMORY = 128  # tokens: about a reply, since a catch-up must be repaid over one
-# A guess also opens the position after it. A free drafter may fill that, which halves the price of a cheap
-# step. A step that costs _COSTLY_STEP tokens or more must pay without such luck.
-_NEXT_CHANCE, _COSTLY_STEP = 0.8, 0.4
+_FREE_MEMORY = 64  # positions, for how often the free drafters' best chance is in each bucket
 _PRIOR_REPLY, _REPLY_MEMORY = 200.0, 8  # tokens; replies. Their usual length says how long a catch-up pays.
 _READ_ROWS = 8  # reading is batched, so a token costs an extra row past those that overlap with memory waits
+# Reading half as much of a text loses this share of the profit, down to what the last few tokens give.
+_HALVING_LOSS, _TAIL_PROFIT, LEAST_WINDOW = 0.25, 0.4, 32
 
 
 class Budget:
@@ -32,20 +36,24 @@ class Budget:
 
     def __init__(self, step_seconds: float, clock: Callable[[], float] = time.perf_counter) -> None:
         self.costs = Costs(step_seconds)
-        self.trial = 0  # rounds left
-        self.asked_seconds = 0.0  # in this round, without long catch-ups and stalls
-        self._clock = clock
-        self._tried = False
-        self._idle_seconds = 0.0
-        self._profit: float | None = None  # what having the drafter up to date gains for each token
-        self._round_profit, self._tokens_seen = 0.0, 0
+        self.trial = self.rest = 0  # rounds left
+        self.asked_seconds = self.read_seconds = 0.0  # in this round, without stalls
+        self.tried, self.idle_seconds = False, 0.0
+        self.profit: float | None = None  # what having the drafter up to date gains for each token
+        self.usual_reply = _PRIOR_REPLY
         # For each bucket, the log-odds of the best guess after each recent answer, less the trust then.
         # So when the drafter turns out better or worse than was thought, every outcome follows at once.
-        self._trust = 0.0
-        self._outcomes: list[deque[float]] = [deque(maxlen=_BUCKET_SIZE) for _ in (0, *_BUCKET_EDGES)]
-        self._prior = [log_odds(chance) for chance in _PRIOR_OUTCOMES]
-        self._prior_weights = [1.0] * len(self._outcomes)
-        self._usual_reply = _PRIOR_REPLY
+        self.trust = 0.0
+        self.outcomes: list[deque[float]] = [deque(maxlen=BUCKET_SIZE) for _ in range(BUCKETS)]
+        self.prior_weights = [1.0] * BUCKETS
+        self._clock = clock
+        self._round_profit, self._tokens_seen = 0.0, 0
+        self._weighed = self._wanted = False  # in this round
+        self._shares = [1 / BUCKETS] * BUCKETS
+        self._free = [
+            (low + high) / 2 for low, high in zip((0, *_BUCKET_EDGES), (*_BUCKET_EDGES, 1), strict=True)
+        ]
+        self._quantiles: list[list[float]] = []  # of each bucket; empty when they are out of date
 
     def value(
         self, chance: float, reach: float, row_prices: tuple[float, float], speed: float, cached: int
@@ -55,66 +63,125 @@ class Budget:
         chance: of the best free guess. reach: that the draft so far is accepted.
         row_prices: of the next row of the target's pass, and of the one after it.
         """
-        # A token that the drafter skips must still be read later, so asking costs only the difference.
-        price = speed * max(self.costs.seconds(1, cached) - reach * self._per_token(cached), 0)
-        next_price = price / 2 if price < _COSTLY_STEP else price
+        step, catch_up = speed * self.costs.seconds(1, cached), speed * self._per_token(cached)
+        quantiles = self._quantiles = self._quantiles or [self._summarise(b) for b in range(BUCKETS)]
+        nexts = list(
+            zip(self._shares, self._free, (sum(each) / _QUANTILES for each in quantiles), strict=True)
+        )
+        first, second = row_prices
 
-        def worth(chance: float) -> float:
-            now = reach * chance - row_prices[0]
-            later = max(0.0, reach * chance * _NEXT_CHANCE - row_prices[1] - next_price)
-            return now + later if now > 0 else 0
+        def price(reach: float) -> float:
+            """A token that the drafter skips must still be read later, so asking costs the difference."""
+            return max(step - reach * catch_up, 0.0)
 
-        def total(outcomes: Iterable[float]) -> float:
-            return sum(worth(sigmoid(odds + self._trust)) for odds in outcomes)
+        def worth(reach: float) -> float:
+            """Of drafting a token. It opens the next position: to a free guess, a paid one, or neither."""
+            if reach <= first:
+                return 0.0
+            fee = price(reach)
+            later = (share * max(reach * free, reach * paid - fee, second) for share, free, paid in nexts)
+            return reach - first + sum(later) - second
 
-        outcomes, weight = self._outcomes[bucket := _bucket(chance)], self._prior_weights[bucket]
-        after = (total(outcomes) + weight * total(self._prior)) / (len(outcomes) + weight * len(self._prior))
-        return after - worth(chance) - price
+        after = sum(worth(reach * outcome) for outcome in quantiles[_bucket(chance)]) / _QUANTILES
+        return after - worth(reach * chance) - price(reach)
 
-    def should_catch_up(self, request: Decoding, unread: int, speed: float, value: float) -> bool:
-        """Whether the rest of the reply will repay reading `unread` tokens. Starts a trial if one is due."""
-        cached, done, usual = len(request.tokens), request.generated, self._usual_reply
+    def _summarise(self, bucket: int) -> list[float]:
+        """The mean chance in each equal share of a bucket's outcomes and its prior."""
+        weighted = [(sigmoid(odds + self.trust), 1.0) for odds in self.outcomes[bucket]]
+        weighted += [(sigmoid(log_odds(p) + self.trust), self.prior_weights[bucket]) for p in _PRIOR_OUTCOMES]
+        size = sum(weight for _, weight in weighted) / _QUANTILES
+        means, at, room = [0.0] * _QUANTILES, 0, size
+        for chance, weight in sorted(weighted):
+            while weight > room and at < _QUANTILES - 1:
+                means[at] += chance * room / size
+                weight, at, room = weight - room, at + 1, size
+            means[at] += chance * weight / size
+            room -= weight
+        return means
+
+    def window(
+        self, request: Decoding, unread: int, can_skip: bool, speed: float, value: float, stake: float
+    ) -> int:
+        """How many of `unread` tokens to read for the rest of the reply, or 0. Starts a trial if one is due.
+
+        value: of asking now. stake: the seconds that may be lost.
+        """
+        done, usual, cached = request.generated, self.usual_reply, len(request.tokens)
         to_come = min(request.remaining, max(usual - done, done, usual / 2))  # a long reply tends to go on
-        seconds = (unread - 1) * self._per_token(cached)
-        trial_seconds = seconds + TRIAL_ROUNDS * self.costs.seconds(1, cached)
-        untried = not self._tried and unread <= FIRST_TRIAL_TOKENS
-        if not self.trial and (untried or self._idle_seconds * TRIAL_SHARE > trial_seconds):
-            self.trial, self._tried, self._idle_seconds = TRIAL_ROUNDS, True, 0.0
-        profit = (value if self._profit is None else self._profit) - speed * self._per_token(cached)
-        return self.trial > 0 or profit * to_come > speed * seconds
+        least = min(unread, LEAST_WINDOW) if can_skip else unread
+        # What is left out is not attended to either.
+        each, step = (
+            self._per_token(cached - unread + least // 2),
+            self.costs.seconds(1, cached - unread + least),
+        )
+        profit = value / (1 + abs(value)) if self.profit is None else self.profit  # for each token
+        gain = (profit - speed * each) * to_come
+        affordable = (stake - step) / each + 1
+        best = _HALVING_LOSS / math.log(2) * gain / (speed * each)  # where one more token just repays itself
+        keep = int(min(max(min(best, affordable), least), unread))
+        if (quality := 1 - _HALVING_LOSS * math.log2(unread / keep)) < _TAIL_PROFIT:
+            keep, quality = least, _TAIL_PROFIT
+        pays = gain * quality > speed * each * (keep - 1)
+        trial_seconds = (least - 1) * each + TRIAL_ROUNDS * step
+        first = not self.tried and (pays or trial_seconds < _LONG_SHOT * stake)
+        due = first or self.idle_seconds * TRIAL_SHARE > trial_seconds
+        if due and not self.trial and least <= affordable:
+            self.trial, self.tried, self.idle_seconds = TRIAL_ROUNDS, True, 0.0
+        wanted = keep if pays and keep <= max(affordable, _READ_ROWS) else least if self.trial else 0
+        self._weighed, self._wanted = True, self._wanted or pays or wanted > 0
+        return wanted
 
     def ask(self, drafter: CostlyDrafter, request: Decoding, pending: list[int], unread: int) -> Guess | None:
         tokens, started = request.tokens, self._clock()
         guess = drafter.guess(tokens, pending, request.sampler)
-        self.costs.observe(unread, len(tokens) + len(pending) - unread, self._clock() - started)
-        self.asked_seconds += min(self._clock() - started, 2 * self.costs.seconds(1, len(tokens)))
-        self._idle_seconds, self._tried = 0.0, True
+        seconds = self._timed(started, unread, len(tokens) + len(pending))
+        step = min(seconds, 2 * self.costs.seconds(1, len(tokens)))
+        self.asked_seconds, self.read_seconds = self.asked_seconds + step, self.read_seconds + seconds - step
+        self.idle_seconds, self.tried = 0.0, True
         return guess
 
     def read(self, drafter: CostlyDrafter, tokens: list[int], unread: int) -> None:
         started = self._clock()
         drafter.read(tokens)
-        self.costs.observe(unread, len(tokens) - unread, self._clock() - started)
+        self.read_seconds += self._timed(started, unread, len(tokens))
+
+    def _timed(self, started: float, rows: int, length: int) -> float:
+        seconds, cached = self._clock() - started, max(length - rows, 0)
+        self.costs.observe(rows, cached, seconds)
+        return min(seconds, 2 * self.costs.seconds(rows, cached))
+
+    def note_position(self, chance: float, value: float) -> None:
+        """The best free chance at one position of this round, and what asking was expected to gain there."""
+        self._round_profit += max(value, 0.0)
+        bucket = _bucket(chance)
+        self._shares = [
+            share + ((b == bucket) - share) / _FREE_MEMORY for b, share in enumerate(self._shares)
+        ]
+        self._free[bucket] += (chance - self._free[bucket]) / _FREE_MEMORY
 
     def note_answer(self, chance_before: float, chance_after: float) -> None:
-        self._outcomes[bucket := _bucket(chance_before)].append(log_odds(chance_after) - self._trust)
-        self._prior_weights[bucket] *= _PRIOR_KEPT
-
-    def note_value(self, value: float) -> None:
-        """What asking was expected to gain at one position of this round, whether or not it was asked."""
-        self._round_profit += max(value, 0.0)
+        self.outcomes[bucket := _bucket(chance_before)].append(log_odds(chance_after) - self.trust)
+        self.prior_weights[bucket] *= _PRIOR_KEPT
 
     def note_reply(self, tokens: int) -> None:
-        self._usual_reply += (tokens - self._usual_reply) / _REPLY_MEMORY
+        self.usual_reply += (tokens - self.usual_reply) / _REPLY_MEMORY
 
-    def end_round(self, tokens: int, seconds: float, trust: float) -> None:
-        """`trust`: the log-odds by which the drafter has proved better than assumed."""
+    def end_round(self, tokens: int, seconds: float, trust: Callable[[], float]) -> None:
+        """`trust` gives the log-odds by which the drafter has proved better than assumed."""
+        self.idle_seconds += seconds
+        self.rest = max(self.rest - 1, 0)
+        if not self._weighed:
+            return
+        if self.profit is not None and not self._tokens_seen:  # an earlier process learned it
+            self._tokens_seen = _PROFIT_MEMORY // 2
         self._tokens_seen += tokens
         share = min(tokens / min(self._tokens_seen, _PROFIT_MEMORY), 1.0)
-        self._profit = (1 - share) * (self._profit or 0.0) + share * self._round_profit / tokens
-        self._round_profit, self.asked_seconds, self._trust = 0.0, 0.0, trust
-        self._idle_seconds += seconds
-        self._prior_weights = [min(weight + _PRIOR_REGAINED, 1.0) for weight in self._prior_weights]
+        self.profit = (1 - share) * (self.profit or 0.0) + share * self._round_profit / tokens
+        self.rest = 0 if self._wanted else _REST_ROUNDS
+        regained = _PRIOR_REGAINED * (1 + self.rest)
+        self.prior_weights = [min(weight + regained, 1.0) for weight in self.prior_weights]
+        self._round_profit, self.trust, self._quantiles = 0.0, trust(), []
+        self._weighed = self._wanted = False
         self.trial = max(self.trial - 1, 0)
 
     def _per_token(self, cached: int) -> float:

@@ -1,6 +1,6 @@
 """The cost model: how long a pass takes, by its rows and its cached tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import mul
 
 import numpy as np
@@ -8,29 +8,66 @@ from numpy.typing import NDArray
 
 Timing = tuple[int, int, float]  # rows, cached tokens, seconds
 
-# In units of a one-row pass: the base, each extra row, what rows up to the second, fourth and sixth save by
-# overlapping with the wait for memory, and attention for each 1,000 cached tokens: once, and for each row.
-_PRIOR = np.array([1.0, 0.25, -0.07, -0.04, -0.03, 0.1, 0.03])
-_PRIOR_SPREAD = np.array([0.3, 0.2, 0.1, 0.06, 0.05, 0.15, 0.04])  # wide, since CPUs and weight types differ
-_NOISE = 0.08  # of one timing, relative to it
+# In units of a one-row pass, with spreads that are wide since CPUs and weight types differ. The first rows
+# are priced low: a price that is too low corrects itself, and one that is too high is never paid.
+_PRIOR, _PRIOR_SPREAD = np.array(
+    [
+        (1.0, 0.3),  # the base
+        (0.25, 0.25),  # each extra row
+        (-0.05, 0.07),  # what the second saves by overlapping with the wait for memory
+        (-0.05, 0.06),  # and those up to the third,
+        (-0.03, 0.06),  # the fourth,
+        (0.0, 0.06),  # the fifth, which may start a second tile,
+        (-0.02, 0.05),  # and the eighth
+        (-0.03, 0.1),  # what each row past _BULK saves: those are a prompt's, and need no logits
+        (0.1, 0.15),  # attention for each 1,000 cached tokens: once,
+        (0.03, 0.04),  # and for each extra row
+    ]
+).T
+TERMS = len(_PRIOR)
+_BULK = 16
+_NOISE, _LEAST_NOISE, _NOISE_MEMORY = 0.08, 0.04, 32  # of one timing, relative to it; timings
 _DRIFT = 0.01  # of the machine's speed from one pass to the next
-_OUTLIER = 3  # standard deviations at which a timing is clipped: a stall says little about the next pass
+_OUTLIER = 2.5  # standard deviations at which a timing is clipped: a stall says little about the next pass
+_SHIFT = 3  # outliers in a row that mean a new speed, as when the threads or the machine's load have changed
+_STORED_SPREAD = 0.4  # of the prior's, for the shape that an earlier process found
 
 
 def _features(rows: int, cached: int) -> tuple[float, ...]:
     extra, length = rows - 1, (cached + (rows - 1) / 2) / 1000
-    return 1.0, extra, min(extra, 1), min(extra, 3), min(extra, 5), length, extra * length
+    early = min(extra, 1), min(extra, 2), min(extra, 3), min(extra, 4), min(extra, 7)
+    return 1.0, extra, *early, max(extra - _BULK, 0), length, extra * length
 
 
 class Costs:
     """A Kalman filter over a few coefficients, so that every timing informs every row count."""
 
     def __init__(self, one_row_seconds: float, timings: Iterable[Timing] = ()) -> None:
-        self._mean: NDArray[np.float64] = _PRIOR * one_row_seconds
-        self._covariance = np.diag((_PRIOR_SPREAD * one_row_seconds) ** 2)
-        self._weights: list[float] = self._mean.tolist()
+        self._start(_PRIOR * one_row_seconds, _PRIOR_SPREAD * one_row_seconds)
+        self._noise = _NOISE**2  # a variance
+        self._outliers = 0  # in a row; negative if they were too fast
         for timing in timings:
             self.observe(*timing)
+
+    def _start(self, mean: NDArray[np.float64], spread: NDArray[np.float64]) -> None:
+        self._mean = mean
+        self._covariance = np.diag(spread**2) + np.outer(mean, mean) * _PRIOR_SPREAD[0] ** 2
+        self._weights: list[float] = mean.tolist()
+
+    @property
+    def shape(self) -> list[float]:
+        """The coefficients after the base, as multiples of it."""
+        return [weight / self.seconds(1, 0) for weight in self._weights[1:]]
+
+    @property
+    def surprised(self) -> bool:
+        """Whether the last timing was an outlier."""
+        return self._outliers != 0
+
+    def restore(self, shape: Sequence[float]) -> None:
+        """Start from an earlier process's shape, at the speed that this one has measured."""
+        now = self.seconds(1, 0)
+        self._start(np.array([1.0, *shape]) * now, _STORED_SPREAD * _PRIOR_SPREAD * now)
 
     def seconds(self, rows: int, cached: int) -> float:
         """Bounded below, since a price must stay positive however noisy the timings were."""
@@ -43,12 +80,22 @@ class Costs:
         return max(self.seconds(rows + 1, cached) - now, now / 100)
 
     def observe(self, rows: int, cached: int, seconds: float) -> None:
-        x, expected = np.array(_features(rows, cached)), self.seconds(rows, cached)
-        mean = self._mean
-        covariance = self._covariance + _DRIFT**2 * (np.outer(mean, mean) + np.diag(mean**2) / 10)
+        x, expected, mean = np.array(_features(rows, cached)), self.seconds(rows, cached), self._mean
+        error = seconds - float(x @ mean)
+        covariance = self._covariance + _DRIFT**2 * np.outer(mean, mean)
+        if abs(self._outliers) >= _SHIFT - 1:  # the speed may have changed, or the cost of a row
+            change = min(abs(error) / expected, 1.0) ** 2
+            covariance += change * np.outer(mean, mean)
+            covariance[1, 1] += change * (mean[0] * _PRIOR_SPREAD[1]) ** 2
+        covariance.flat[:: TERMS + 1] += _DRIFT**2 / 10 * mean**2
         gain = covariance @ x
-        variance = x @ gain + (_NOISE * expected) ** 2
+        variance = float(x @ gain) + self._noise * expected**2
         limit = _OUTLIER * variance**0.5
-        self._mean = mean + gain * min(max(seconds - x @ mean, -limit), limit) / variance
-        self._covariance = covariance - np.outer(gain, gain) / variance
+        side = (error > limit) - (error < -limit)
+        self._outliers = self._outliers + side if side * self._outliers > 0 else side
+        error = min(max(error, -limit), limit)
+        # Noise grows when errors exceed what the filter expected, and shrinks when they fall short of it.
+        self._noise = max(self._noise * (1 + (error**2 / variance - 1) / _NOISE_MEMORY), _LEAST_NOISE**2)
+        self._mean = mean + gain * (error / variance)
+        self._covariance = covariance - np.outer(gain, gain / variance)
         self._weights = self._mean.tolist()

@@ -7,6 +7,8 @@ from localspec.drafters.base import Conversation
 from localspec.planner.calibration import Candidate
 from localspec.sampling.sampler import Sampler
 
+CONTEXT = 4  # tokens by which a drafter knows a row
+
 
 class Decoding(Protocol):
     """A request under way. The planner changes only how many runners-up its sampler gives."""
@@ -62,6 +64,6 @@ class Draft:
         self.nodes.append(node)
         return node
 
-    def contexts(self, before: int) -> list[tuple[int, int]]:
-        """Each row's token with the one before it. `before` precedes the root."""
-        return [(self.nodes[node.parent].token if node.index else before, node.token) for node in self.nodes]
+    def contexts(self, known: list[int]) -> list[tuple[int, ...]]:
+        """The last few tokens at each row. `known` ends with the root."""
+        return [(*known, *node.path)[-CONTEXT:] for node in self.nodes]

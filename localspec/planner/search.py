@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from itertools import count
 
 from localspec.drafters.base import CostlyDrafter, Drafter, Guess
-from localspec.engine.protocol import Part, Scored, States
+from localspec.engine.protocol import Part, Scored
 from localspec.planner.budget import Budget
 from localspec.planner.calibration import Calibration, Candidate
 from localspec.planner.costs import Costs, Timing
-from localspec.planner.draft import Decoding, Draft, Node
+from localspec.planner.draft import CONTEXT, Decoding, Draft, Node
+from localspec.planner.ledger import RISK, Ledger
 
-_GAIN_MEMORY = 0.96  # kept each round: the speed is that of the last 25 or so, which follows the text
 # While drafting gains less than _CLEAR_GAIN, a plain round follows each _PLAIN_EVERY that drafted. Whether
-# to draft at all then hangs on the cost of one row, which only a plain round measures.
-_PLAIN_EVERY, _CLEAR_GAIN = 8, 1.25
-_RUNNERS_UP = 2  # from each drafter: a later guess is seldom likely enough to pay for a row
-# The estimates can be optimistic, so each token's worth of time that drafting really loses raises all prices.
-# That fades each round and has a cap, so that drafting can resume.
-_CAUTION_PER_TOKEN, _CAUTION_FADE, _MOST_CAUTION = 0.1, 0.0005, 2.5
-_TIMED_FIRST, _TIMED_EVERY = 16, 4  # of a run of plain rounds: learning from each would slow a small model
+# to draft at all then hangs on the cost of one row, which only a plain round measures. It comes sooner
+# at first, and after a surprise.
+_PLAIN_EVERY, _PLAIN_SOON, _CLEAR_GAIN = 24, 6, 1.15
+_PROBE_EVERY = 96  # plain rounds, after which a guess is scored whatever its chance, to time a second row
+_RUNNERS_UP = 3  # from each drafter: a later guess is seldom likely enough to pay for a row
+_TIMED_FIRST, _TIMED_EVERY = 8, 8  # of a run of plain rounds: learning from each would slow a small model
+_VETTED_EDGE = 0.2  # of plain time: what a draft that was chosen for its target is taken to save at first
 _UNEXPANDED = -1  # in place of a candidate's rank: the node has no candidates yet
 
 
@@ -44,6 +44,7 @@ class Planner:
     """The drafting policy of one target. What it learns serves every slot.
 
     teams: each slot's drafters, of which at most one is costly. pass_seconds: the prior of a one-row pass.
+    vetted: the costly drafter is known to suit the target, so it need not prove itself before it reads.
     """
 
     def __init__(
@@ -53,22 +54,23 @@ class Planner:
         limits: Limits,
         *,
         timings: Sequence[Timing] = (),
+        vetted: bool = False,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.teams, self.limits, self._clock = teams, limits, clock
         self.costs = Costs(pass_seconds, timings)
         self._free = [[d for d in team if not isinstance(d, CostlyDrafter)] for team in teams]
         self._costly = [d for team in teams for d in team if isinstance(d, CostlyDrafter)]
-        self._budget = Budget(self._costly[0].step_seconds, clock) if self._costly else None
-        self._calibration = Calibration()
-        self._plain_seconds = self._spent_seconds = pass_seconds  # for recent tokens: plainly, and as it went
+        self.budget = Budget(self._costly[0].step_seconds, clock) if self._costly else None
+        self.calibration = Calibration()
+        self.ledger = Ledger(pass_seconds, _VETTED_EDGE if vetted and self._costly else 0.0)
         self._rounds_since_plain = self._plain_rounds = 0
-        self._caution = 1.0
-        self._has_drafted = False  # the very first guess is always scored, to time a second row
+        self._rounds_since_draft = _PROBE_EVERY  # so the very first guess is scored
         self._round = _Round()
 
     def begin(self, slot: int, request: Decoding) -> None:
         limits = self.limits
+        self.ledger.begin()
         if limits.tree:
             request.sampler.runners_up = max(ranks[-1] for ranks in limits.tree)
         elif limits.branches and limits.adaptive:
@@ -77,20 +79,28 @@ class Planner:
             drafter.introduce(request.conversation)
             drafter.begin(request.tokens)
 
-    def read(self, slot: int, request: Decoding, done: int, states: States | None) -> None:
+    def read(self, slot: int, request: Decoding, done: int, scored: Scored) -> None:
         """The target has read the prompt up to `done`. At its end a costly drafter may read it too."""
-        if not self._round.requests:
-            self._round.cached = max(done - self._round.reading, 0)
+        now, states, tokens = self._round, scored.states, request.tokens
+        if not now.requests:
+            now.cached = max(done - now.reading, 0)
         if states is not None and len(states):
             for drafter in self.teams[slot]:
                 drafter.absorb(done - len(states), states)
-        if done < len(request.tokens) or self._depth(request) <= 1 or self._round.resting:
+        if done < len(tokens):
             return
-        if (budget := self._budget) and (unread := self._costly[slot].unread(request.tokens, [])):
-            speed = self._speed(max(self._round.requests, 1), done)
+        for drafter in self._free[slot]:
+            drafter.observe([tuple(tokens[-CONTEXT:])], scored.logits)
+        if not (budget := self.budget) or self._depth(request) <= 1 or now.resting:
+            return
+        budget.rest = 0
+        if unread := self._costly[slot].unread(tokens, []):
+            speed = self._speed(max(now.requests, 1), done)
             value = budget.value(0.0, 1.0, self._prices(1, done, speed), speed, done)
-            if not self.limits.adaptive or budget.should_catch_up(request, unread, speed, value):
-                budget.read(self._costly[slot], request.tokens, unread)
+            now.stake = self.ledger.stake(request.remaining, self.costs.seconds(1, done))
+            now.stake += RISK * self.costs.seconds(now.rows, now.cached)  # this pass is not entered yet
+            if unread := self._to_read(budget, slot, request, [], unread, speed, value):
+                budget.read(self._costly[slot], tokens, unread)
 
     def draft(
         self,
@@ -100,61 +110,101 @@ class Planner:
         load: int,
     ) -> None:
         """Fill in each slot's draft. `reading` shares the pass; `load` counts all running requests."""
-        limits = self.limits
-        now = self._round = _Round(self._clock(), len(requests), bool(limits.busy and load >= limits.busy))
+        limits, ledger = self.limits, self.ledger
+        now = self._round = _Round(len(requests), bool(limits.busy and load >= limits.busy))
         now.reading = sum(len(part.tokens) for part in reading)
-        now.cached = sum(len(request.tokens) - 1 for request in requests.values()) // max(len(requests), 1)
-        overdue = limits.adaptive and self._rounds_since_plain >= _PLAIN_EVERY and self._gain() < _CLEAR_GAIN
-        if requests and not now.resting and not overdue:
+        if not requests:
+            return
+        now.cached = sum(len(request.tokens) - 1 for request in requests.values()) // len(requests)
+        now.plain = self.costs.seconds(now.requests, now.cached)
+        now.stake = ledger.stake(max(request.remaining for request in requests.values()), now.plain)
+        now.planned = not now.resting and not (limits.adaptive and (ledger.paused or now.stake <= 0))
+        every = _PLAIN_EVERY if ledger.rounds > _PLAIN_EVERY and not self.costs.surprised else _PLAIN_SOON
+        overdue = self._rounds_since_plain >= every and ledger.gain < _CLEAR_GAIN
+        if now.planned and not (limits.adaptive and overdue):
+            started = self._clock()
             self._grow(requests, drafts, limits.rows - len(requests) - sum(part.rows for part in reading))
+            now.planning += self._clock() - started
 
     def _grow(self, requests: Mapping[int, Decoding], drafts: Mapping[int, Draft], spare_rows: int) -> None:
         """Best first. A node is as promising as its own chance until its drafters have been asked."""
         limits, now, order = self.limits, self._round, count()
         speed, branches = self._speed(now.requests, now.cached), limits.branches
         prices = self._prices(now.rows, now.cached, speed)
+        probing = self._rounds_since_draft >= _PROBE_EVERY
         heap = [(-1.0, next(order), slot, draft.nodes[0], _UNEXPANDED) for slot, draft in drafts.items()]
         while heap and now.drafted < spare_rows:
             priority, _, slot, node, rank = heapq.heappop(heap)
             request, draft, at_root = requests[slot], drafts[slot], rank == _UNEXPANDED and not node.index
-            if limits.adaptive and -priority <= prices[0] and self._has_drafted and not at_root:
+            pays = -priority > prices[0] and (not now.drafted or self._at_stake() >= prices[0] / speed)
+            if limits.adaptive and not (pays or at_root or (probing and not now.drafted)):
                 break
             if not self._has_room(request, draft, node):
                 continue
             if rank == _UNEXPANDED:
                 node.candidates = self._expand(slot, request, node, prices, speed)
                 for rank, candidate in enumerate(node.candidates):
-                    if self._may_draft(request, node, rank):
-                        heapq.heappush(heap, (-node.reach * candidate.chance, next(order), slot, node, rank))
-            elif branches or not node.children:
+                    reach = node.reach * candidate.chance
+                    heapq.heappush(heap, (-reach, next(order), slot, node, rank))
+            elif (branches or not node.children) and self._may_draft(request, node, rank):
                 branches -= bool(node.children)
                 child = draft.add(node, rank)
                 heapq.heappush(heap, (-child.reach, next(order), slot, child, _UNEXPANDED))
                 now.drafted += 1
-                self._has_drafted = True
+                now.stake -= prices[0] / speed
                 prices = self._prices(now.rows, now.cached, speed)
 
     def _expand(
         self, slot: int, request: Decoding, node: Node, prices: tuple[float, float], speed: float
     ) -> list[Candidate]:
         """The legal candidates after `node`, likeliest first. The costly drafter guesses only if it pays."""
-        tokens, pending, budget = request.tokens, node.path, self._budget
+        tokens, pending, budget, adaptive = request.tokens, node.path, self.budget, self.limits.adaptive
         free = ((d.name, d.guess(tokens, pending, request.sampler)) for d in self._free[slot])
         guesses = {name: legal for name, guess in free if (legal := _legal(guess, request, pending))}
-        candidates = self._calibration.candidates(guesses)
-        if not budget or (unread := (costly := self._costly[slot]).unread(tokens, pending)) is None:
+        candidates = self.calibration.candidates(guesses)
+        if not budget or budget.rest:
+            return candidates
+        if (unread := (costly := self._costly[slot]).unread(tokens, pending)) is None:
             return candidates
         chance = candidates[0].chance if candidates else 0.0
-        value = budget.value(chance, node.reach, prices, speed, len(tokens))
-        budget.note_value(value)
-        if self.limits.adaptive:
-            keeps_up = budget.should_catch_up(request, unread, speed, value)
-            if not keeps_up or (value <= 0 and not (budget.trial and not pending)):
+        if adaptive:
+            value = budget.value(chance, node.reach, prices, speed, len(tokens))
+            budget.note_position(chance, value)
+            unread = self._to_read(budget, slot, request, pending, unread, speed, value)
+            if not unread or (value <= 0 and not (budget.trial and not pending)):
                 return candidates
-        if guess := _legal(budget.ask(costly, request, pending, unread), request, pending):
-            candidates = self._calibration.candidates({**guesses, costly.name: guess}, costly=costly.name)
-            budget.note_answer(chance, candidates[0].chance)
+        started = self._clock()
+        guess = budget.ask(costly, request, pending, unread)
+        self._round.planning -= self._clock() - started
+        if guess := _legal(guess, request, pending):
+            candidates = self.calibration.candidates({**guesses, costly.name: guess}, costly=costly.name)
+        budget.note_answer(chance, candidates[0].chance if candidates else 0.0)
         return candidates
+
+    def _to_read(
+        self,
+        budget: Budget,
+        slot: int,
+        request: Decoding,
+        pending: list[int],
+        unread: int,
+        speed: float,
+        value: float,
+    ) -> int:
+        """The tokens that the costly drafter must read once it skips what does not pay. 0: it rests."""
+        if not self.limits.adaptive:
+            return unread
+        costly = self._costly[slot]
+        keep = budget.window(request, unread, costly.can_skip and not pending, speed, value, self._at_stake())
+        if not 0 < keep < unread:
+            return keep
+        costly.skip(request.tokens, keep)
+        return costly.unread(request.tokens, pending) or 0
+
+    def _at_stake(self) -> float:
+        """The seconds that this round may still risk."""
+        budget = self.budget
+        return self._round.stake - (budget.asked_seconds + budget.read_seconds if budget else 0.0)
 
     def _has_room(self, request: Decoding, draft: Draft, node: Node) -> bool:
         """For a child of this node. Side branches take cells of the cache too."""
@@ -180,48 +230,58 @@ class Planner:
         self, slot: int, request: Decoding, known: int, draft: Draft, visited: list[Node], scored: Scored
     ) -> None:
         """The request had `known` tokens before this round, and each visited node has added one."""
-        self._round.emitted += len(visited)
-        for node, token in zip(visited, request.tokens[known:], strict=True):
-            self._calibration.learn(node.candidates, token)
-        contexts = draft.contexts(request.tokens[known - 2])
-        for drafter in self.teams[slot]:
-            drafter.observe(contexts, scored.logits)
-            if scored.states is not None:
+        now = self._round
+        now.emitted += len(visited)
+        if scored.states is not None:
+            for drafter in self.teams[slot]:
                 drafter.absorb(known - 1, scored.states[[node.index for node in visited]])
+        if not now.planned:
+            return
+        started = self._clock()
+        for node, token in zip(visited, request.tokens[known:], strict=True):
+            self.calibration.learn(node.candidates, token)
+        contexts = draft.contexts(request.tokens[max(known - CONTEXT, 0) : known])
+        for drafter in self._free[slot] if self.budget and self.budget.rest else self.teams[slot]:
+            drafter.observe(contexts, scored.logits)
+        now.planning += self._clock() - started
 
     def end_round(self, pass_seconds: float) -> None:
-        """Learn the cost of the pass, and check the estimates against what the round really gained."""
-        now, budget = self._round, self._budget
+        """Learn the cost of the pass, and enter what the round really gained."""
+        now, budget, ledger = self._round, self.budget, self.ledger
         self._plain_rounds = self._plain_rounds + 1 if now.rows == 1 else 0
         if self._plain_rounds < _TIMED_FIRST or not self._plain_rounds % _TIMED_EVERY:
             self.costs.observe(now.rows, now.cached, pass_seconds)
-        if now.reading or now.resting or not now.emitted:
+        asked = 0.0
+        if budget:
+            ledger.enter(0.0, budget.read_seconds)
+            asked, budget.asked_seconds, budget.read_seconds = budget.asked_seconds, 0.0, 0.0
+        if now.reading or not now.emitted:
+            ledger.enter(pass_seconds, pass_seconds + asked)
+            return
+        if now.resting:
             return
         self._rounds_since_plain = self._rounds_since_plain + 1 if now.drafted else 0
-        elapsed = self._clock() - now.started
-        plain_pass = self.costs.seconds(now.requests, now.cached)
-        plain = now.emitted * plain_pass / now.requests
-        spent = self.costs.seconds(now.rows, now.cached) + (budget.asked_seconds if budget else 0)
-        caution = self._caution + _CAUTION_PER_TOKEN * (spent - plain) / plain_pass - _CAUTION_FADE
-        self._caution = min(max(caution, 1.0), _MOST_CAUTION)
-        self._plain_seconds = _GAIN_MEMORY * self._plain_seconds + plain
-        self._spent_seconds = _GAIN_MEMORY * self._spent_seconds + elapsed
+        self._rounds_since_draft = 0 if now.drafted else self._rounds_since_draft + 1
+        one = self.costs.seconds(now.requests, now.cached) if now.drafted else now.plain
+        spent = self.costs.seconds(now.rows, now.cached) if now.drafted else one
+        if now.drafted and ledger.rounds <= _PLAIN_EVERY:  # until the costs are known, believe the clock too
+            spent = min(max(pass_seconds, spent), 2 * spent)
+        spent += asked + (ledger.planning if now.planned else 0.0)
+        ledger.end_round(now.emitted, now.emitted * one / now.requests, spent)
+        if now.planned:
+            ledger.note_planning(now.planning, one, bool(now.drafted))
         if budget:
-            budget.end_round(now.emitted, elapsed, self._calibration.trust(self._costly[0].name))
+            budget.end_round(now.emitted, spent, lambda: self.calibration.trust(self._costly[0].name))
 
     def finish(self, slot: int, request: Decoding, cut_short: bool) -> None:
         """The reply has ended. One that a limit `cut_short` says nothing of how long replies are."""
-        if self._budget and not cut_short:
-            self._budget.note_reply(request.generated)
+        if self.budget and not cut_short:
+            self.budget.note_reply(request.generated)
         for drafter in self.teams[slot]:
             drafter.finish(request.tokens)
 
-    def _gain(self) -> float:
-        """The recent speed over that of plain decoding."""
-        return self._plain_seconds / self._spent_seconds
-
     def _speed(self, requests: int, cached: int) -> float:
-        return max(self._gain(), self._caution) * requests / self.costs.seconds(requests, cached)
+        return self.ledger.gain * requests / self.costs.seconds(requests, cached)
 
     def _prices(self, rows: int, cached: int, speed: float) -> tuple[float, float]:
         """In tokens: of the next row of the pass, and of the one after it."""
@@ -241,13 +301,16 @@ def _legal(guess: Guess | None, request: Decoding, pending: list[int]) -> Guess 
 class _Round:
     """The counts of the round under way."""
 
-    started: float = 0.0
     requests: int = 0  # that are decoding
     resting: bool = False  # under load
     cached: int = 0  # their mean length
     reading: int = 0  # tokens of prompts
     drafted: int = 0
     emitted: int = 0
+    planned: bool = False  # if not, the drafters neither guess nor observe
+    planning: float = 0.0  # seconds in the search and in learning, without the costly drafter's
+    plain: float = 0.0  # seconds of the pass without drafts
+    stake: float = 0.0  # seconds that may be lost, less those of the rows so far
 
     @property
     def rows(self) -> int:

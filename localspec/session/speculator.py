@@ -4,7 +4,9 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from pathlib import Path
 
+from localspec import storage
 from localspec.config.methods import DRAFT_MODELS, MODEL_FREE, UNIVERSAL
 from localspec.config.settings import RunnerSettings
 from localspec.drafters.base import Drafter
@@ -19,6 +21,7 @@ from localspec.engine import params
 from localspec.engine.header import read_header
 from localspec.engine.model import LlamaModel
 from localspec.heads import Head, open_head
+from localspec.planner import memory
 from localspec.planner.search import Limits, Planner
 from localspec.session.plan import Plan, Source
 
@@ -65,6 +68,7 @@ class Speculator:
         self.vocabulary: DraftVocabulary | None = None
         self._bridge: Bridge | None = None
         self.head: Head | None = None
+        self._source, self._remembered = source, list[tuple[Planner, Path]]()
         self.depth = settings.speculative.num_speculative_tokens
         try:
             self._pass_seconds = _one_row_seconds(target)
@@ -77,7 +81,8 @@ class Speculator:
                     self._bridge = Bridge(self.model, target)
                     if kept != "auto":  # that cut loses it as many guesses as the quicker step is worth
                         self.vocabulary = open_draft_vocabulary(kept, self.model, self.model)
-                self._step_seconds = _one_row_seconds(self.model)
+                # A stall here would make the draft look too slow to try.
+                self._step_seconds = min(_one_row_seconds(self.model) for _ in range(2))
             elif source:
                 self._open_head(source)
         except BaseException:
@@ -113,7 +118,7 @@ class Speculator:
         settings, slots = self._settings, range(self._slots)
         if method in MODEL_FREE:
             module = import_module(f"localspec.drafters.{method}")
-            return list(module.for_slots(settings.speculative, self._slots))
+            return list(module.for_slots(settings.speculative, self._slots, self._target.vocabulary))
         if self.head:
             return [self.head.drafter(slot) for slot in slots]
         assert self.model
@@ -138,13 +143,29 @@ class Speculator:
             context_length=target.context_length,
             busy=speculative.disable_by_batch_size,
         )
-        return Planner(teams, self._pass_seconds, limits, timings=self._timings)
+        vetted = speculative.draft is None  # it is recommended, tuned or the target's own
+        return Planner(teams, self._pass_seconds, limits, timings=self._timings, vetted=vetted)
+
+    def recall(self, planner: Planner) -> None:
+        """Start a planner from what earlier processes learned. `close` stores what it adds."""
+        target, source = self._target, self._source
+        facts = [
+            [storage.file_identity(each.path) for each in (target, source) if each],
+            [each.knobs.model_dump(mode="json", include=memory.KNOBS) for each in (target, source) if each],
+            target.kernel_paths(),
+            [drafter.name for drafter in planner.teams[0]],
+            self._timings,
+        ]
+        memory.recall(planner, file := memory.memory_file(facts))
+        self._remembered.append((planner, file))
 
     def interrupt(self, on: bool) -> None:
         if loaded := self.model or self.head:
             loaded.interrupt(on)
 
     def close(self) -> None:
+        while self._remembered:
+            memory.remember(*self._remembered.pop())
         if loaded := self.model or self.head:
             loaded.close()
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from localspec.config.request import RequestOptions
+from localspec.drafters.phrases import Phrases
 from localspec.drafters.recycle import CANDIDATES, Recycle
 from localspec.engine.kernels.likeliest import likeliest
 from localspec.sampling.sampler import Sampler
@@ -17,7 +18,7 @@ def rows(*best):
 def test_likeliest_equals_a_full_sort(size):
     logits = np.random.default_rng(size).standard_normal((5, size), np.float32)
     logits[0, -1] = logits[0].max() + 1
-    for row, ranked in zip(logits, likeliest(logits, CANDIDATES, 5.0), strict=True):
+    for row, ranked in zip(logits, likeliest(logits, CANDIDATES, 9.0), strict=True):
         best = np.argsort(-row)[:CANDIDATES]
         assert [token for token, _ in ranked] == best.tolist()
         assert [chance for _, chance in ranked] == pytest.approx(
@@ -45,10 +46,38 @@ def test_two_tokens_beat_one_and_agreement_raises_confidence():
 
 
 def test_the_context_seen_longest_ago_is_forgotten():
-    drafter = Recycle(max_contexts=4)
+    drafter = Recycle(max_contexts=6)  # a row of two tokens has three
     for token in (1, 2, 1, 3):
-        drafter.observe([(0, token)], rows(token + 10))
+        drafter.observe([(token + 20, token)], rows(token + 10))
     assert [bool(drafter.guess([token], [], GREEDY)) for token in (1, 2, 3)] == [True, False, True]
+
+
+def test_what_followed_a_rejected_token_is_guessed_after_the_right_one():
+    drafter = Recycle()
+    drafter.observe([(1, 2, 3, 4)], rows(10))
+    assert drafter.guess([1, 2, 3, 5], [], GREEDY).token == 10
+
+
+def test_a_token_that_was_passed_over_is_guessed_next():
+    drafter = Recycle()
+    drafter.observe([(1, 2, 3)], rows(7) + 0.95 * rows(8))
+    assert drafter.guess([1, 2, 3, 7], [], GREEDY).token == 8
+
+
+def test_common_phrases_are_known_in_any_tokens_before_any_row():
+    class Words:
+        pieces = ("", " such", " as", " su", "ch")
+
+        def piece(self, token):
+            return self.pieces[token].encode()
+
+        def continuation(self, text):
+            return [self.pieces.index(text)] if text in self.pieces else []
+
+    phrases = Phrases(Words())
+    for tokens in ([0, 1], [3, 4]):
+        assert Recycle(phrases=phrases).guess(tokens, [], GREEDY).token == 2
+    assert phrases.after([1, 0]) is None
 
 
 @pytest.mark.parametrize("options", [{}, {"top_p": 1.0}, {"top_k": 2}, {"min_p": 0.4}, {"temperature": 1e-9}])

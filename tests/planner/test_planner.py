@@ -61,7 +61,7 @@ def test_a_draft_nearly_as_costly_as_the_target_reads_no_long_prompt_even_where_
     rig.run(64)
     for _ in range(3):
         rig.run(128, prompt_length=200)
-    assert max(rig.draft.passes) < 200
+    assert max(rig.draft.passes, default=0) < 200
 
 
 def test_it_learns_to_ignore_a_confident_lookup_that_is_wrong():
@@ -95,12 +95,12 @@ def test_the_model_is_not_asked_what_a_lookup_knows():
 
 
 @pytest.mark.parametrize(
-    ("prompt_length", "max_tokens", "reads"), [(300, 200, True), (20_000, 200, False), (300, 4, False)]
+    ("prompt_length", "max_tokens", "reads"), [(300, 200, 300), (20_000, 200, 32), (300, 4, 0)]
 )
-def test_a_draft_reads_a_long_prompt_only_if_that_will_pay(prompt_length, max_tokens, reads):
-    rig = Rig(draft=(*CHEAP, 0.9))
+def test_a_draft_reads_as_much_of_a_long_prompt_as_will_pay(prompt_length, max_tokens, reads):
+    rig = Rig(draft=(*CHEAP, 0.9), vetted=True)
     rig.run(max_tokens, prompt_length)
-    assert bool(rig.draft.passes) is reads
+    assert max(rig.draft.passes, default=0) == pytest.approx(reads, rel=0.25)
 
 
 def test_a_failing_draft_costs_only_speed(caplog):

@@ -111,7 +111,7 @@ def test_a_model_free_drafter_is_one_module_and_its_name(tiny, monkeypatch):
     class Echo(Ngram):
         name = "echo"
 
-    module = SimpleNamespace(for_slots=lambda settings, slots: [Echo(1, 2) for _ in range(slots)])
+    module = SimpleNamespace(for_slots=lambda settings, slots, vocabulary: [Echo(1, 2) for _ in range(slots)])
     monkeypatch.setitem(sys.modules, "localspec.drafters.echo", module)
     for user in ("config.settings", "session.speculator"):
         monkeypatch.setattr(f"localspec.{user}.MODEL_FREE", ("echo",))
