@@ -7,7 +7,7 @@
 
 enum { PARTIAL_BYTES = 16 << 20 }; /* the most that is kept between scoring spans and merging them */
 enum { NARROWEST_BYTES = 1024 };   /* of a cached row: memory delivers shorter pieces slowly */
-enum { QUERIES_PER_ITEM = 32, ITEMS_PER_THREAD = 3, MERGED_PER_ITEM = 8192 };
+enum { QUERIES_PER_ITEM = 64, ITEMS_PER_THREAD = 3, MERGED_PER_ITEM = 8192 };
 
 typedef struct {
     const ls_tile *tile;

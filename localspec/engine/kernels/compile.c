@@ -117,7 +117,7 @@ static void drop_cache_casts(ls_program *p) {
 void ls_compile(ls_program *p, ls_tensor **nodes, int count) {
     ls_hook *hook = p->hook;
     free_allocations(p);
-    p->compiled = false, p->last_products = NULL;
+    p->compiled = false;
     p->node_count = p->step_count = p->table_count = p->family_count = p->view_count = 0;
     memset(&p->spare, 0, sizeof p->spare);
     p->nodes = ls_reserve(hook, &p->node_memory, (size_t)count * sizeof *p->nodes);

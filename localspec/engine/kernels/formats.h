@@ -82,7 +82,6 @@ LS_INLINE size_t ls_panel_bytes(ls_format f, int64_t k) { return (size_t)(k / f.
 enum { LS_FLOAT_RUN = 8 };
 LS_INLINE int ls_runs(ls_format f) { return f.block / LS_RUN; }
 LS_INLINE int ls_read_per_run(ls_format f) { return ls_is_float(f) ? LS_FLOAT_RUN * ls_block_bytes(f) : ls_block_bytes(f) / ls_runs(f); }
-LS_INLINE int ls_lines_per_run(ls_format f) { return LS_CEIL(ls_read_per_run(f), 64); }
 
 /* pack.c */
 const ls_format *ls_format_of(int type); /* NULL for a type that we do not repack */

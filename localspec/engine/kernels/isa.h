@@ -52,15 +52,11 @@ typedef struct {
     float slope, cubic, limit;
 } ls_activation;
 
-/* Panels that are read side by side, a run of each in turn: a core reads much faster from a few places than from one.
- * With each run of the first, `ls_lines_per_run` lines are prefetched from `ahead`, `spread` apart, and `ahead`
- * moves on by `pace`. The others' prefetches keep their distance. */
+/* Panels that are read side by side, a run of each in turn: a core reads much faster from a few places than from one. */
 typedef struct {
     const uint8_t *first;
     size_t apart;
     int count;
-    uintptr_t ahead;
-    size_t spread, pace;
 } ls_panels;
 
 enum { LS_GRID_TOKENS = 4, LS_MOST_HELD = 8, LS_MOST_PANELS = 4 };

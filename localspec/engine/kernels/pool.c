@@ -70,7 +70,6 @@ static void work(int me) {
     for (;;) {
         uint64_t done = 0;
         for (int64_t item; take(me, &item); done++) pool.job->run(pool.job, item, me);
-        if (done && pool.job->leave) pool.job->leave(pool.job, me);
         if (!done || ls_add(&pool.unfinished, 0 - done)) return;
         start_step(me);
     }

@@ -9,7 +9,6 @@ typedef struct ls_job {
     /* Called alone, before the first step and after each: the next step's count of items, or 0 at the end. */
     int64_t (*advance)(struct ls_job *job, int thread);
     void (*run)(struct ls_job *job, int64_t item, int thread);
-    void (*leave)(struct ls_job *job, int thread); /* may be NULL: a thread that ran some of a step finds no more */
 } ls_job;
 
 /* Returns when the job is done. The caller is thread 0. Jobs from several callers take turns. */

@@ -9,10 +9,9 @@
 
 enum { MEMBERS = 4 };
 enum { BATCH = 64 };             /* tokens that pass a panel while it is in the cache */
-enum { ITEM_BYTES = 20 << 10 };  /* of weights: a page for each stream of prefetches */
+enum { ITEM_BYTES = 16 << 10 };  /* of weights: enough to hide the cost of taking an item */
 enum { DIRECT_TOKENS = 16 };     /* the most for which gridded rows are not expanded */
-enum { ITEMS_PER_THREAD = 8 };
-enum { NEAR_BYTES = 768, START_BYTES = 1024 }; /* how far ahead a stretch is prefetched, and how much before it begins */
+enum { ITEMS_PER_THREAD = 4 };   /* the fewest that share a step out evenly */
 enum { ROUNDED_PER_ITEM = 8192 };
 
 typedef enum { REPACKED, GRIDDED, IN_PLACE } path;
@@ -24,7 +23,6 @@ typedef struct {
     const ls_format *format; /* NULL in place */
     const uint8_t *panels;
     size_t stride; /* from panel to panel */
-    size_t runs;   /* in a panel */
     int form;      /* the first member that wants its activations rounded in the same way */
     /* In a pass */
     size_t token_bytes;
@@ -43,21 +41,18 @@ typedef struct {
 typedef struct {
     int64_t matrix; /* an expert, or ne[2] * i3 + i2 of a batched product */
     int64_t first;
-    int tokens, parts;
+    int tokens;
 } batch;
 
-typedef struct ls_products {
+typedef struct {
     member members[MEMBERS];
     int count;
     bool experts, gated; /* gated: the two members are gate and up, and only their activation is stored */
     ls_activation activation;
     ls_step norm;
-    struct ls_products *next;
-    int64_t sharers; /* matrices that each token meets */
     /* In a pass */
     entry *entries; /* grouped by the matrix that they meet */
     batch *batches;
-    bool few_tokens;
     int stretches;
     int64_t entry_count, batch_count, items_per_batch;
 } products;
@@ -75,8 +70,8 @@ static int64_t matrix_of(const ls_tensor *node, bool experts, const int64_t at[4
 static void add_batches(products *all, int held, int64_t matrix, int64_t first, int64_t end) {
     for (int64_t parts = LS_CEIL(end - first, held), batches = LS_CEIL(parts, BATCH / held); batches; batches--) {
         batch *made = all->batches + all->batch_count++;
-        *made = (batch){matrix, first, 0, (int)(parts / batches)};
-        for (int now = made->parts; now; now--, parts--) {
+        *made = (batch){matrix, first, 0};
+        for (int64_t now = parts / batches; now; now--, parts--) {
             const int tokens = (int)LS_CEIL(end - first, parts);
             for (int t = 0; t < tokens; t++) all->entries[first + t].part = first, all->entries[first + t].part_tokens = tokens;
             first += tokens, made->tokens += tokens;
@@ -148,9 +143,10 @@ static const uint8_t *first_panel(const member *m, int64_t matrix) {
 }
 
 /* Size the items, for the whole output head or for the rows of it that are kept (head.c).
- * With few tokens the time goes to reading, so an item reads from several stretches of its matrix at once. */
-static void measure(const ls_hook *hook, products *all, bool few_tokens) {
+ * An item has panels from several stretches of its matrix, each of which the next item continues. */
+static void measure(const ls_hook *hook, products *all) {
     int64_t panels = 0;
+    all->stretches = LS_MOST_PANELS, all->items_per_batch = 0;
     for (member *m = all->members; m < all->members + all->count; m++) {
         if (m->weights == hook->head.weights) {
             m->ids = hook->head.trimmed ? hook->head.ids : NULL;
@@ -159,11 +155,9 @@ static void measure(const ls_hook *hook, products *all, bool few_tokens) {
         }
         m->panel_count = LS_CEIL(m->height, LS_PANEL);
         if (!all->gated || m == all->members) panels += m->panel_count;
-        few_tokens &= m->path == REPACKED;
+        if (m->path != REPACKED) all->stretches = 1;
     }
-    all->few_tokens = few_tokens, all->items_per_batch = 0;
-    all->stretches = few_tokens ? LS_MOST_PANELS : 1;
-    while (all->stretches > 1 && panels * all->sharers < all->stretches * ITEMS_PER_THREAD * hook->threads) all->stretches /= 2;
+    while (all->stretches > 1 && panels * all->batch_count < all->stretches * ITEMS_PER_THREAD * hook->threads) all->stretches /= 2;
     for (member *m = all->members; m < all->members + all->count; m++) {
         m->stretch = LS_CEIL(m->panel_count, all->stretches);
         m->panels_per_item = all->gated && m > all->members ? m[-1].panels_per_item : (int64_t)LS_CEIL(ITEM_BYTES, m->stride * (size_t)all->stretches);
@@ -174,7 +168,7 @@ static void measure(const ls_hook *hook, products *all, bool few_tokens) {
 
 static int64_t begin_multiplying(ls_program *p, ls_step *step) {
     products *all = step->detail;
-    if (all->experts || all->members->weights == p->hook->head.weights) measure(p->hook, all, all->entry_count <= all->batch_count * p->hook->isa->held_tokens);
+    measure(p->hook, all);
     for (const member *m = all->members; m < all->members + all->count; m++) /* rows that no sum will reach */
         for (int64_t i = m->ids ? 0 : all->entry_count; i < ls_rows(&step->node->t); i++) {
             float *out = ls_repeated_row(m->out, all->entries[i].at);
@@ -191,36 +185,6 @@ static const member *member_of(const products *all, int64_t *item) {
     return m;
 }
 
-/* Where in its matrix an item's weights start. `side` is 1 for the up of a gated pair. */
-static uintptr_t weights_of(const products *all, int64_t matrix, int64_t item, int side, const member **found) {
-    const member *m = *found = member_of(all, &item) + side;
-    return (uintptr_t)first_panel(m, matrix) + (size_t)(item * m->panels_per_item) * m->stride;
-}
-
-/* The stretches of an item that does not continue the last one have yet to get going. */
-static void start_stretches(const products *all, int64_t matrix, int64_t item) {
-    for (int side = 0; side <= all->gated; side++) {
-        const member *m;
-        const uintptr_t start = weights_of(all, matrix, item, side, &m);
-        for (size_t at = 0; at < START_BYTES; at += 64)
-            for (int i = 0; i < all->stretches; i++) LS_PREFETCH(start + (size_t)(i * m->stretch) * m->stride + at);
-    }
-}
-
-/* With few tokens, each stretch is prefetched just ahead. With many, a panel is read once for each part,
- * and every part prefetches an equal share of the next item, from several pages at once. */
-static void plan_prefetches(const products *all, const batch *b, int64_t item, int side, ls_panels *w, const member *m, int64_t panels) {
-    if (all->few_tokens) {
-        w->ahead = (uintptr_t)w->first + NEAR_BYTES, w->spread = 64, w->pace = (size_t)ls_read_per_run(*m->format);
-        return;
-    }
-    const bool last = item + 1 == all->items_per_batch;
-    const member *next;
-    w->ahead = weights_of(all, last && b + 1 < all->batches + all->batch_count ? b[1].matrix : b->matrix, last ? 0 : item + 1, side, &next);
-    w->spread = (size_t)next->panels_per_item * next->stride / (size_t)ls_lines_per_run(*m->format);
-    w->pace = LS_CEIL(w->spread, (size_t)(panels * b->parts) * m->runs);
-}
-
 /* An item's panels on their way past a batch. */
 typedef struct {
     const member *member;
@@ -235,14 +199,13 @@ static void multiply_in_place(const ls_type *type, const panel *from, const uint
         for (int i = 0; i < from->rows; i++) type->dot((int)w->ne[0], sums[t] + i, 0, from->weights.first + (size_t)i * w->nb[1], 0, x, 0, 1);
 }
 
-static void multiply_part(const ls_hook *hook, panel *from, int64_t first_entry, int tokens, panel_sums *sums) {
+static void multiply_part(const ls_hook *hook, const panel *from, int64_t first_entry, int tokens, panel_sums *sums) {
     const member *m = from->member;
     const ls_tensor *w = m->weights;
     const ls_type *type = hook->engine->types + w->type;
     const void *x = m->activations + (size_t)first_entry * m->token_bytes;
     if (m->path == REPACKED || from->expanded) {
         hook->isa->multiply(m->format->type, &from->weights, w->ne[0], x, tokens, sums);
-        from->weights.ahead += from->weights.pace * m->runs;
     } else {
         memset(sums, 0, (size_t)tokens * sizeof *sums);
         if (m->path == IN_PLACE) multiply_in_place(type, from, x, tokens, sums);
@@ -272,7 +235,7 @@ LS_INLINE void store_row(float *restrict sums, const float *addend, float *out, 
 }
 
 /* The tokens that the instruction set holds at once meet a panel of each stretch, or a gate's and an up's. */
-static void finish_part(const ls_hook *hook, const products *all, panel *sides, int64_t first_row, int64_t first_entry, int tokens) {
+static void finish_part(const ls_hook *hook, const products *all, const panel *sides, int64_t first_row, int64_t first_entry, int tokens) {
     const member *m = sides->member;
     const int64_t apart = m->stretch * LS_PANEL, end = first_row + sides->weights.count * apart;
     _Alignas(64) panel_sums sums[2][LS_MOST_PANELS * LS_MOST_HELD];
@@ -301,35 +264,21 @@ static void finish_part(const ls_hook *hook, const products *all, panel *sides, 
 static void multiply_item(ls_program *p, const ls_step *step, int64_t item, int thread) {
     const products *all = step->detail;
     const batch *b = all->batches + (all->batch_count > 1 ? item / all->items_per_batch : 0);
-    const int64_t in_batch = item - (b - all->batches) * all->items_per_batch;
-    int64_t own = in_batch;
+    int64_t own = item - (b - all->batches) * all->items_per_batch;
     const member *m = member_of(all, &own);
     const int64_t first = own * m->panels_per_item, end = LS_MIN(first + m->panels_per_item, m->stretch);
-    const uint8_t *matrices[2];
     panel sides[2];
-    if (!own && all->few_tokens) start_stretches(all, b->matrix, in_batch);
-    for (int side = 0; side <= all->gated; side++) {
-        matrices[side] = first_panel(m + side, b->matrix);
-        sides[side] = (panel){m + side, {.first = matrices[side] + (size_t)first * m[side].stride, .apart = (size_t)m->stretch * m[side].stride}, 0, false};
-        if (m[side].format) plan_prefetches(all, b, in_batch, side, &sides[side].weights, m + side, end - first);
-    }
     for (int64_t index = first; index < end; index++) {
         int count = all->stretches;
         while (index + (count - 1) * m->stretch >= m->panel_count) count--;
         for (int side = 0; side <= all->gated; side++) {
-            sides[side].weights.first = matrices[side] + (size_t)index * m[side].stride, sides[side].weights.count = count;
-            sides[side].rows = (int)LS_MIN(LS_PANEL, m->height - index * LS_PANEL);
+            const ls_panels weights = {first_panel(m + side, b->matrix) + (size_t)index * m[side].stride, (size_t)m->stretch * m[side].stride, count};
+            sides[side] = (panel){m + side, weights, (int)LS_MIN(LS_PANEL, m->height - index * LS_PANEL), false};
             if (m[side].path == GRIDDED && !expand(p->hook, all, b, sides + side, side, thread)) return;
         }
         for (int64_t at = b->first; at < b->first + b->tokens; at += all->entries[at].part_tokens)
             finish_part(p->hook, all, sides, index * LS_PANEL, at, all->entries[at].part_tokens);
     }
-}
-
-/* A thread that has finished gets its share of the next product going, while the steps between run. */
-static void leave_product(const ls_step *step, int thread, int threads) {
-    const products *next = ((const products *)step->detail)->next;
-    if (next && next->few_tokens && !next->experts) start_stretches(next, 0, ls_share_start(next->items_per_batch, thread, threads));
 }
 
 /* ---- Compiling ---- */
@@ -350,7 +299,6 @@ static member *add_member(ls_hook *hook, products *all, ls_node *node) {
     m->path = m->panels ? REPACKED : hook->options & LS_GRIDS && type->grid ? GRIDDED : IN_PLACE;
     m->format = m->path == IN_PLACE ? NULL : ls_format_of(m->path == GRIDDED ? T_EXPANDED : w->type);
     m->stride = m->panels ? ls_panel_bytes(*m->format, w->ne[0]) : LS_PANEL * w->nb[1];
-    m->runs = (size_t)LS_CEIL(w->ne[0], m->format && ls_is_float(*m->format) ? LS_FLOAT_RUN : LS_RUN);
     m->token_bytes = !m->format                ? ls_row_bytes(hook->engine->types + type->dot_type, w->ne[0])
                      : ls_is_float(*m->format) ? (size_t)w->ne[0] * sizeof(float)
                                                : (size_t)w->ne[0] / LS_RUN * sizeof(ls_run);
@@ -431,13 +379,9 @@ bool ls_compile_product(ls_program *p, ls_node *node) {
         take_addition(add_member(p->hook, all, node), node, addition_after(p, node, false));
         take_later_products(p, all, node);
     }
-    all->sharers = all->experts ? node->t.ne[1] : 1;
-    measure(p->hook, all, node->t.ne[1] <= p->hook->isa->held_tokens);
     const ls_step *before = p->step_count ? p->steps + p->step_count - 1 : NULL;
     if (before && before->row == ls_normalise && before->out == node->t.src[1] && !all->experts) all->norm = p->steps[--p->step_count];
     ls_add_step(p, node, (ls_step){.begin = begin_rounding, .run = round_entries, .detail = all});
-    ls_add_step(p, node, (ls_step){.begin = begin_multiplying, .run = multiply_item, .leave = leave_product, .detail = all});
-    if (p->last_products) p->last_products->next = all;
-    p->last_products = all;
+    ls_add_step(p, node, (ls_step){.begin = begin_multiplying, .run = multiply_item, .detail = all});
     return true;
 }

@@ -30,7 +30,6 @@ typedef void ls_row(ls_program *p, const ls_step *step, const int64_t at[4], int
 struct ls_step {
     ls_begin *begin; /* NULL: `items` is known */
     ls_item *run;
-    void (*leave)(const ls_step *step, int thread, int threads); /* may be NULL: see ls_job */
     int64_t items;
     const ls_node *node;
     const ls_tensor *out; /* the node's, or that of the last node fused with it */
@@ -54,7 +53,6 @@ struct ls_program {
     struct { const char *name; ls_op op; } known[256]; /* by ggml's number */
 
     /* While compiling */
-    struct ls_products *last_products;
     struct { uint8_t *data; size_t bytes; int busy_until; } spare; /* for results that are computed early */
     struct { const ls_tensor *rope; float *table; } tables[LS_ROPE_TABLES];
     struct { const ls_tensor *cells; ls_record *leader; } families[LS_CACHE_FAMILIES];

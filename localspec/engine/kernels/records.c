@@ -96,7 +96,7 @@ const uint8_t *ls_panels_of(ls_hook *hook, const ls_tensor *w) {
         return NULL;
     ls_record *record = ls_record_of(hook, w, true);
     if (!record || record->panels) return record ? record->panels : NULL;
-    packing all = {{begin_packing, pack_one, NULL}, w, NULL, LS_CEIL(w->ne[1], LS_PANEL), LS_CEIL(w->ne[1], LS_PANEL) * w->ne[2], ls_panel_bytes(*f, w->ne[0])};
+    packing all = {{begin_packing, pack_one}, w, NULL, LS_CEIL(w->ne[1], LS_PANEL), LS_CEIL(w->ne[1], LS_PANEL) * w->ne[2], ls_panel_bytes(*f, w->ne[0])};
     const size_t bytes = (size_t)all.left * all.panel_bytes;
     if (!(all.panels = allocate(hook, bytes))) return ls_report(hook, LS_FAILED_MEMORY), NULL;
     ls_pool_run(&all.job, hook->threads);

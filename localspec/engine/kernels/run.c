@@ -22,14 +22,9 @@ static void run(ls_job *job, int64_t item, int thread) {
     p->steps[p->at].run(p, p->steps + p->at, item, thread);
 }
 
-static void leave(ls_job *job, int thread) {
-    const ls_program *p = (ls_program *)job;
-    if (p->steps[p->at].leave) p->steps[p->at].leave(p->steps + p->at, thread, p->hook->threads);
-}
-
 void ls_run_program(ls_program *p) {
     if (!p->compiled) return;
-    p->job = (ls_job){advance, run, leave};
+    p->job = (ls_job){advance, run};
     p->at = -1;
     ls_pool_run(&p->job, p->hook->threads);
 }

@@ -8,6 +8,7 @@
 #pragma once
 
 enum { VECTORS = LS_PANEL / LANES, RUNS = 256 / LS_RUN };
+enum { PREFETCH_BYTES = 768 }; /* much further ahead is slower: the processor's own prefetcher then does less */
 
 #define EACH_HELD(v, t) LS_UNROLL for (int t = 0; t < tokens; t++) LS_UNROLL for (int v = 0; v < VECTORS; v++)
 
@@ -65,8 +66,8 @@ LS_INLINE vi floor_pair(ls_format f, const uint8_t *block, int pair, int lane) {
     return f.floor == FLOOR_BYTES ? both : byte_field(both, 4, 4, 0);
 }
 
-LS_INLINE void read_ahead(ls_format f, uintptr_t at, size_t spread) {
-    LS_UNROLL for (int i = 0; i < ls_lines_per_run(f); i++, at += spread) LS_PREFETCH(at);
+LS_INLINE void read_ahead(ls_format f, const uint8_t *block, int run) {
+    LS_UNROLL for (int at = 0; at < ls_read_per_run(f); at += 64) LS_PREFETCH((uintptr_t)block + (size_t)(run * ls_read_per_run(f) + PREFETCH_BYTES + at));
 }
 
 typedef vi held_sums[HELD_TOKENS][VECTORS];
@@ -135,12 +136,12 @@ LS_INLINE void quantised_panels(ls_format f, ls_panels w, int64_t k, const ls_ru
     for (int64_t i = 0; i < k; i += f.block, w.first += ls_block_bytes(f), x += ls_runs(f) * tokens) {
         held_sums sums[LS_MOST_PANELS];
         for (int panel = 0; panel < w.count && ls_is_grouped(f); panel++) EACH_HELD(v, t) sums[panel][t][v] = vi_splat(0);
-        LS_UNROLL_BY(1) for (int run = 0; run < ls_runs(f); run++, w.ahead += w.pace)
+        LS_UNROLL_BY(1) for (int run = 0; run < ls_runs(f); run++)
             LS_UNROLL_BY(1) for (int panel = 0; panel < w.count; panel++) {
                 const uint8_t *block = w.first + (size_t)panel * w.apart;
                 held_sums own;
                 EACH_HELD(v, t) own[t][v] = vi_splat(0);
-                read_ahead(f, w.ahead + (size_t)panel * w.apart, w.spread);
+                read_ahead(f, block, run);
                 LS_FORGET(x); /* or it would keep, and spill, the activations from panel to panel */
                 add_run(f, block, run, x + run * tokens, tokens, ls_is_grouped(f) ? sums[panel] : own);
                 if (!ls_is_grouped(f)) end_block(f, block, own, x, tokens, out + panel * tokens);
@@ -168,9 +169,9 @@ LS_INLINE void float_columns(ls_format f, const uint8_t *column, int columns, co
 }
 
 LS_INLINE void float_panels(ls_format f, ls_panels w, int64_t k, const float *x, int tokens, float (*restrict out)[LS_PANEL]) {
-    for (int64_t i = 0; i < k; i += LS_FLOAT_RUN, w.first += ls_read_per_run(f), w.ahead += w.pace)
+    for (int64_t i = 0; i < k; i += LS_FLOAT_RUN, w.first += ls_read_per_run(f))
         for (int panel = 0; panel < w.count; panel++) {
-            read_ahead(f, w.ahead + (size_t)panel * w.apart, w.spread);
+            read_ahead(f, w.first + (size_t)panel * w.apart, 0);
             float_columns(f, w.first + (size_t)panel * w.apart, (int)LS_MIN(LS_FLOAT_RUN, k - i), x + i, k, tokens, out + panel * tokens);
         }
 }
