@@ -50,11 +50,11 @@ def write_model(
     quant: a ggml type for every matrix, or the mix "q3_k_m", "q4_k_m" or "q5_k_m".
     noise: a relative change to the weights. Greedy picks agree about 90% at 0.02 and 50% at 0.1.
     pad_vocab: extra unused tokens. They have weights like the rest, so the model does pick them.
-    window: the sliding window of a WINDOWED architecture, 32 by default.
+    window: the sliding window of a WINDOWED architecture, 32 by default. lfm2 can have one too.
     tokenizer_variant: "tokens", "merges", "pre", "bos" or "eos" makes the tokenizer differ in that.
     """
     path, arch, quant = Path(path), _KINDS.get(arch, arch), quant.lower()
-    if window and arch not in WINDOWED:
+    if window and arch not in (*WINDOWED, "lfm2"):
         raise ValueError(f"{arch} has no sliding window; use one of {WINDOWED}")
     size = head_size or n_embd // n_head
     net = Net(

@@ -293,6 +293,8 @@ def _nemotron_h(net):
 def _lfm2(net):
     """A hybrid: even layers are short convolutions with a recurrent state, odd layers attend."""
     net.keys["shortconv.l_cache"] = 3
+    if net.window:
+        net.keys["attention.sliding_window"] = net.window
     net.keys["attention.head_count_kv"] = [net.n_head_kv * (i % 2) for i in range(net.n_layer)]
     _ends(net, norm="token_embd_norm")
     for i, block in enumerate(net.blocks()):

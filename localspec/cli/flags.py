@@ -86,8 +86,21 @@ METHOD_FLAG = _flag(
     "NAME",
 )
 
+HYBRID_FLAG = _flag(
+    "--hybrid",
+    _SPECULATIVE + "hybrid",
+    str,
+    "For a hybrid model such as Qwen3.5: refuse to speculate (default), or rollback.",
+    "NAME",
+)
+
+CACHE_FLAG = _flag(
+    "--prompt-cache", "prompt_cache_dir", str, "Keep prompts in this folder, to resume them at once.", "DIR"
+)
+
 SPECULATION_FLAGS = (
     METHOD_FLAG,
+    HYBRID_FLAG,
     _flag("--n-draft", _SPECULATIVE + "n_draft", int, "The most tokens to draft in a round. Default: 16."),
     _flag(
         "--adaptive/--no-adaptive",

@@ -10,6 +10,7 @@ import typer
 from localspec.cli import stdin
 from localspec.cli.answer import chat, print_answer
 from localspec.cli.flags import (
+    CACHE_FLAG,
     LOGPROB_FLAGS,
     MODEL_FLAGS,
     REQUEST_FLAGS,
@@ -22,7 +23,7 @@ from localspec.cli.progress import Progress
 from localspec.errors import ConfigError, PromptError
 
 
-@with_flags(REQUEST_FLAGS, SHAPING_FLAGS, LOGPROB_FLAGS, MODEL_FLAGS)
+@with_flags(REQUEST_FLAGS, SHAPING_FLAGS, LOGPROB_FLAGS, [CACHE_FLAG], MODEL_FLAGS)
 def run(
     flags: Flags,
     words: Annotated[

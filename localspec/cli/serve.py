@@ -10,6 +10,7 @@ from typing import Annotated
 
 from localspec.cli import terminal
 from localspec.cli.flags import (
+    CACHE_FLAG,
     MODEL_FLAGS,
     PARALLEL_FLAGS,
     REQUEST_FLAGS,
@@ -26,7 +27,7 @@ DEFAULT_PARALLEL = 4
 _DEFAULTS_OF_REQUESTS = [flag for flag in REQUEST_FLAGS if flag.key != "raw"]  # the route decides that
 
 
-@with_flags(PARALLEL_FLAGS, _DEFAULTS_OF_REQUESTS, MODEL_FLAGS)
+@with_flags(PARALLEL_FLAGS, [CACHE_FLAG], _DEFAULTS_OF_REQUESTS, MODEL_FLAGS)
 def serve(
     flags: Flags,
     model: ModelArgument = None,

@@ -7,6 +7,8 @@ import typer
 
 from localspec.cli import terminal
 from localspec.cli.flags import (
+    CACHE_FLAG,
+    HYBRID_FLAG,
     METHOD_FLAG,
     MODEL_FLAGS,
     SOURCE_FLAGS,
@@ -26,7 +28,7 @@ _ROLES = ("target", "draft")
 _RECORDED = ("description", "architecture", "licence", "size_gb", "vocab_size", "draft")
 
 
-@with_flags(SOURCE_FLAGS, [METHOD_FLAG])
+@with_flags(SOURCE_FLAGS, [METHOD_FLAG, HYBRID_FLAG])
 def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False) -> None:
     """Say whether a model and a draft or head can speculate.
 
@@ -68,7 +70,7 @@ def _refused_source(plan: "Plan") -> "Verdict | None":
     return None
 
 
-@with_flags(MODEL_FLAGS)
+@with_flags(MODEL_FLAGS, [CACHE_FLAG])
 def show(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False) -> None:
     """Show a model's settings and kernels.
 

@@ -57,6 +57,12 @@ def from_file(
         layer = read_document(document, file.absolute().parent, model)
     except SettingError as error:
         raise ConfigError(f"{file}: {error}") from None
+    if "prompt_cache_dir" in top.runner:  # which beats the file's switch
+        layer.runner.pop("prompt_cache", None)
+    elif "prompt_cache_dir" not in layer.runner and (
+        size := layer.runner.pop("prompt_cache_max_bytes", None)
+    ):
+        layer.unused.append(size.key)  # an agent sizes its own cache with it
     if layer.unused:
         log.warning("%s: localspec does not use %s.", file, ", ".join(layer.unused))
     try:
@@ -83,7 +89,7 @@ def _read_overrides(overrides: Mapping[str, Any]) -> Layer:
             read_speculative(item, layer)
         elif name == "on_incompatible":
             put(layer.speculative, name, item)
-        elif name in ("exact", "n_parallel"):
+        elif name in ("exact", "n_parallel", "prompt_cache_dir"):
             layer.runner[name] = item
         elif name in Knobs.model_fields:
             layer.target.knobs[name] = item
@@ -109,4 +115,7 @@ def _build(file: Layer | None, overrides: Layer, n_parallel: int) -> RunnerSetti
         log.warning(
             "n_parallel is %d, so disable_by_batch_size, %d, has no effect.", settings.n_parallel, limit
         )
+    if settings.prompt_cache_dir and not settings.prompt_cache:
+        log.warning("inference.prompt_cache.enabled is false, so its dir has no effect.")
+        return settings.model_copy(update={"prompt_cache_dir": None})
     return settings

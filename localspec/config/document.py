@@ -1,5 +1,6 @@
 """The layout of a config file, which may be an agent's whole YAML, and the sections that keywords share."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -43,7 +44,8 @@ AGENT_SECTIONS = (
     *("log_level", "lsp", "mcp", "permissions", "routing", "vram_reserve_mb"),
 )
 INFERENCE_KEYS = ("speculative", "prompt_cache", "exact")
-AGENT_CACHE_KEYS = ("log_hits", "max_bytes")
+CACHE_KEYS = {"enabled": "prompt_cache", "dir": "prompt_cache_dir", "max_bytes": "prompt_cache_max_bytes"}
+AGENT_CACHE_KEYS = ("log_hits",)
 
 # A key of `generation` or of a tier, and the request option that it sets.
 PER_REQUEST = ("prediction", "tools", "tool_choice", "parallel_tool_calls")
@@ -115,7 +117,7 @@ def read_document(document: object, base_dir: Path, model: object) -> Layer:
             raise unknown_key(item.key, name, SECTIONS)
         else:
             layer.unused.append(item.key)
-    _read_inference(sections["inference"], layer)
+    _read_inference(sections["inference"], layer, base_dir)
     _read_generation(sections["generation"], layer)
     _read_models(sections["models"], model, layer)  # last: a tier's values beat the general ones
     layer.request = load_constraint_files(layer.request, base_dir)
@@ -137,18 +139,25 @@ def _mapping(document: object) -> object:
     return document
 
 
-def _read_inference(section: Given, layer: Layer) -> None:
+def _read_inference(section: Given, layer: Layer, base_dir: Path) -> None:
     for name, item in entries(section, INFERENCE_KEYS):
         if name == "speculative":
             read_speculative(item, layer)
         elif name == "exact":
             layer.runner["exact"] = item
         else:
-            for cache_name, cache_item in entries(item, ("enabled", *AGENT_CACHE_KEYS)):
-                if cache_name == "enabled":
-                    layer.runner["prompt_cache"] = cache_item
-                else:
-                    layer.unused.append(cache_item.key)
+            _read_prompt_cache(item, layer, base_dir)
+
+
+def _read_prompt_cache(section: Given, layer: Layer, base_dir: Path) -> None:
+    for name, item in entries(section, (*CACHE_KEYS, *AGENT_CACHE_KEYS)):
+        if name in AGENT_CACHE_KEYS:
+            layer.unused.append(item.key)
+        elif name != "dir" or not isinstance(item.value, str):
+            layer.runner[CACHE_KEYS[name]] = item
+        elif item.value.strip():  # agents write an empty string for "not set"
+            folder = base_dir / os.path.expanduser(item.value)  # noqa: PTH111 (never raises)
+            layer.runner[CACHE_KEYS[name]] = Given(folder, item.key)
 
 
 def _read_generation(section: Given, layer: Layer) -> None:

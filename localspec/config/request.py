@@ -1,5 +1,6 @@
 """The options of one request, and the keyword arguments that `Runner` takes."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -181,7 +182,7 @@ class RequestKwargs(TypedDict, total=False):
 
 
 class KnobKwargs(TypedDict, total=False):
-    """The target's knobs as keyword arguments, and what to do when exactness or a pair fails."""
+    """The target's knobs as keyword arguments, and the settings of the runner itself."""
 
     gpu_layers: int
     n_threads: int
@@ -201,3 +202,4 @@ class KnobKwargs(TypedDict, total=False):
     n_parallel: int
     exact: bool
     on_incompatible: Literal["error", "plain"]
+    prompt_cache_dir: str | os.PathLike[str] | None

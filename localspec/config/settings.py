@@ -1,19 +1,21 @@
 """Everything that a runner needs to know, validated and with model names resolved."""
 
+import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, InstanceOf
+from pydantic import Field, InstanceOf, field_validator
 
 from localspec.config.methods import MODEL_FREE, UNIVERSAL
 from localspec.config.request import RequestOptions
 from localspec.config.tree import Tree
-from localspec.config.validation import Checked
+from localspec.config.validation import Checked, brief
 from localspec.engine.knobs import Knobs
 from localspec.models.ref import ModelRef
 from localspec.models.universal import automatic_draft, universal_draft
 
 OnIncompatible = Literal["error", "plain"]
+Hybrid = Literal["refuse", "rollback"]
 DraftLength = Annotated[int, Field(ge=1, le=256)]
 Positive = Annotated[int, Field(ge=1)]
 BatchSize = Annotated[int, Field(ge=2)]
@@ -52,6 +54,7 @@ class SpeculativeSettings(Checked):
     adaptive: bool = True  # False: always draft num_speculative_tokens
     max_model_len: Positive | None = None  # no drafting past this many tokens
     on_incompatible: OnIncompatible = "error"
+    hybrid: Hybrid = "refuse"
     recommend_draft: bool = True  # False: "auto" takes no draft from the registry
     prompt_lookup_min: Positive = 1
     prompt_lookup_max: Positive = 32
@@ -81,7 +84,22 @@ class RunnerSettings(Checked):
     request: RequestOptions = RequestOptions()
     n_parallel: Annotated[int, Field(ge=1, le=64)] = 1  # requests that share each pass
     prompt_cache: bool = True
+    prompt_cache_dir: Path | None = None
+    prompt_cache_max_bytes: Positive = 4 << 30  # of that folder
     stream_output: bool = True
+
+    @field_validator("prompt_cache_dir", mode="before")
+    @classmethod
+    def _a_folder(cls, value: Any) -> Path | None:
+        if value is None:
+            return None
+        if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+            raise ValueError(f"must be a folder's path, not {brief(value)}.")
+        folder = Path(os.path.expanduser(value))  # noqa: PTH111 (Path's own raises for an unknown ~user)
+        if os.path.isfile(folder):  # noqa: PTH113 (never raises)
+            raise ValueError(f"must be a folder, and {brief(str(value))} is a file.")
+        return folder.absolute()
+
     n_parallel_given: bool = False  # False: a server may trade slots for a longer context
     agent_memory: int | None = (
         None  # a server's bytes: an unset context_length grows to fit agents within them

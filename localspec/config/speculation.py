@@ -25,7 +25,7 @@ from localspec.models.universal import automatic_draft
 log = logging.getLogger("localspec")
 
 # Fields that pass unchanged into SpeculativeSettings.
-_SHARED_FIELDS = ("num_speculative_tokens", "adaptive", "max_model_len", "on_incompatible")
+_SHARED_FIELDS = ("num_speculative_tokens", "adaptive", "max_model_len", "on_incompatible", "hybrid")
 _SWITCHES = ("enabled", "method", "mtp", "on_incompatible")
 # Words that may stand where a draft model's name does. vLLM names its ngram and suffix methods so.
 _NOT_MODELS = {"none": "auto", "[ngram]": "ngram", **{method: method for method in MODEL_FREE}}

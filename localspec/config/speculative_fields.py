@@ -12,6 +12,7 @@ from localspec.config.methods import METHODS
 from localspec.config.settings import (
     BatchSize,
     DraftLength,
+    Hybrid,
     OnIncompatible,
     Positive,
     SpeculativeSettings,
@@ -102,6 +103,7 @@ class SpeculativeFields(LookupFields):
     revision: Text | None = None
     draft_tensor_parallel_size: int = 1
     on_incompatible: OnIncompatible = "error"
+    hybrid: Hybrid = "refuse"
     speculative_token_tree: Tree | None = None
     trees: bool = True
     disable_by_batch_size: BatchSize | None = None
@@ -136,7 +138,7 @@ class SpeculativeFields(LookupFields):
             raise ValueError(f"must be 1, the target's size, not {brief(value)}.")
         return value
 
-    @field_validator("on_incompatible", mode="before")
+    @field_validator("on_incompatible", "hybrid", mode="before")
     @classmethod
     def _any_case(cls, value: Any) -> Any:
         return normal_key(value) if isinstance(value, str) else value

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from localspec.decode.prompt_cache import PromptCache
 from localspec.decode.request import Request
 from localspec.decode.scheduler import SlotScheduler
 from localspec.engine.protocol import Part, Scored, Target
@@ -24,10 +25,11 @@ class Decoder:
         slots: int = 1,
         reuse_prompts: bool = True,
         prompt_chunk: int = PROMPT_CHUNK,
+        cache: PromptCache | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.target, self.planner, self.slots = target, planner, slots
-        self._scheduler = SlotScheduler(target, slots, reuse_prompts, prompt_chunk)
+        self._scheduler = SlotScheduler(target, slots, reuse_prompts, prompt_chunk, cache)
         self._clock = clock
 
     def advance(self, *requests: Request) -> dict[Request, LocalSpecError]:
@@ -66,6 +68,7 @@ class Decoder:
                 failures[running[part.slot]] = error
         if planner:
             planner.end_round(seconds)
+        scheduler.after_pass(running[part.slot] for part in parts)
         for request, prefill in zip(requests, before_first, strict=True):
             if planner and request.finish_reason:
                 planner.finish(scheduler.slot[request], request, request.finish_reason == "length")

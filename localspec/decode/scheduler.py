@@ -1,8 +1,9 @@
 """The slot scheduler: which slot each request has, and which of its prompt's tokens a pass reads."""
 
 import weakref
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 
+from localspec.decode.prompt_cache import PromptCache
 from localspec.decode.request import Request
 from localspec.engine.protocol import Part, Target, common_prefix
 
@@ -12,9 +13,12 @@ SHARED_CHUNK = 48  # tokens of prompt in a pass while other requests are decodin
 class SlotScheduler:
     """The target's slots. A request starts with as much of its prompt as any of them has cached."""
 
-    def __init__(self, target: Target, slots: int, reuse_prompts: bool, prompt_chunk: int) -> None:
+    def __init__(
+        self, target: Target, slots: int, reuse_prompts: bool, prompt_chunk: int, cache: PromptCache | None
+    ) -> None:
         self.slot: MutableMapping[Request, int] = weakref.WeakKeyDictionary()
         self._target, self._reuse_prompts, self._prompt_chunk = target, reuse_prompts, prompt_chunk
+        self._cache = cache
         self._by_age = list(range(slots))  # the least recently taken first
         self._fresh: weakref.WeakSet[Request] = weakref.WeakSet()
 
@@ -41,11 +45,21 @@ class SlotScheduler:
                 if request in self._fresh:  # others may have read some of its prompt since it was admitted
                     self._fresh.remove(request)
                     self._reuse_prefix(request)
-                done = len(self._target.cached[slot])
-                tokens = request.tokens[done : done + room]
+                    if self._cache:
+                        self._cache.begin(slot, request)
+                    request.stats.cached_tokens = min(len(cached[slot]), request.stats.prompt_tokens)
+                done = len(cached[slot])
+                stop = min(done + room, self._cache.pass_end(request, done)) if self._cache else done + room
+                tokens = request.tokens[done:stop]
                 reading.append(Part(slot, tokens, int(done + len(tokens) == len(request.tokens))))
                 room -= len(tokens)
         return decoding, reading
+
+    def after_pass(self, requests: Iterable[Request]) -> None:
+        """These requests had a part in the pass, and its logits are no longer needed."""
+        if self._cache:
+            for request in requests:
+                self._cache.after_pass(self.slot[request], request)
 
     def _choose(self, tokens: list[int]) -> int:
         """A free slot whose text this prompt mostly continues, or else the one that has rested longest."""
@@ -62,4 +76,3 @@ class SlotScheduler:
         }
         source = max(kept, key=kept.__getitem__)
         self._target.share(source, slot, kept[source])
-        request.stats.cached_tokens = min(len(cached[slot]), request.stats.prompt_tokens)

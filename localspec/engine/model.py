@@ -11,6 +11,7 @@ import numpy as np
 
 from localspec.engine import params, trial
 from localspec.engine.batch import Batch, Row
+from localspec.engine.checkpoints import Checkpoints, State, keeps_state
 from localspec.engine.header import Header, read_header, validate
 from localspec.engine.kernels import binding
 from localspec.engine.knobs import Knobs
@@ -35,6 +36,7 @@ class LlamaModel:
     slots, branches: requests that it holds at once, each with a whole context; side branches of their trees.
     stock_kernels: leave our kernels out, to measure llama.cpp's own.
     load_mtp: also load the file's multi-token prediction layers.
+    snapshots: how many of its last pass's tokens a hybrid can undo, where llama.cpp supports that.
     repack: False leaves the weights in their file, where they can be paged. By default, if they do not fit.
     """
 
@@ -48,6 +50,7 @@ class LlamaModel:
         branches: int = 0,
         stock_kernels: bool = False,
         load_mtp: bool = False,
+        snapshots: int = 0,
         repack: bool | None = None,
     ) -> None:
         self.path = validate(path)
@@ -56,7 +59,8 @@ class LlamaModel:
         self.context_length = self.knobs.context_length
         self.weight_bytes = sum(tensor.n_bytes for tensor in self.header.tensors)
         self.max_rows, self.max_branches = max_rows, branches
-        self.load_mtp = load_mtp
+        self.load_mtp, self.snapshots = load_mtp, snapshots
+        self.checkpoints: Checkpoints | None = None  # of a hybrid or recurrent model
         self.repack = self.weight_bytes < free_bytes() if repack is None else repack
         self.files = Watch(self.header.shards)
         self.cached: list[list[int]] = [[]]
@@ -95,10 +99,12 @@ class LlamaModel:
 
     def _start(self, slots: int) -> None:
         """Open the context and run its first pass."""
-        if lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle):
+        if keeps_state(self.handle):
             slots, self.max_branches = 1, 0  # its state cannot be shared or split
         self._open_context(slots)
         self.score([0], 1)  # repacks the weights
+        if self.checkpoints and self.context_length > 1:
+            self.checkpoints.measure(lambda: self.score([0], 1))
         self.rollback(0)
         self._passes.set_threads(self.knobs.n_threads)  # which forgets that pass's cost
         if self.hook:
@@ -116,7 +122,9 @@ class LlamaModel:
 
     def _open_context(self, slots: int) -> None:
         twins = count_twins(self.handle, slots, self.max_branches)
-        self._new_context(params.context_params(self.knobs, self.max_rows, slots, self.max_branches + twins))
+        settings = params.context_params(self.knobs, self.max_rows, slots, self.max_branches + twins)
+        settings.n_rs_seq = self.snapshots
+        self._new_context(settings)
         self._memory = lib.llama_get_memory(self.context)
         if not self._memory:
             raise ModelFileError(f"{self.path.name} is an embedding model and cannot generate text.")
@@ -126,8 +134,8 @@ class LlamaModel:
         }
         self.knobs = self.knobs.model_copy(update=read_back)
         self._batch = Batch(self.knobs.n_batch, 1 + self.max_branches)
-        self._slots = Slots(self.handle, self._memory, slots, self.max_branches)
-        self.cached = self._slots.cached
+        self._slots = Slots(self.handle, self.context, slots, self.max_branches)
+        self.cached, self.checkpoints = self._slots.cached, self._slots.checkpoints
 
     @property
     def tokens(self) -> list[int]:
@@ -220,6 +228,14 @@ class LlamaModel:
     def share(self, source: int, slot: int, length: int) -> None:
         self._slots.share(source, slot, length)
 
+    def checkpoint(self, *, pin: bool = False) -> None:
+        """Let a hybrid or recurrent model roll back to where it is now. Any other always can."""
+        if self.checkpoints:
+            self.checkpoints.save(len(self.tokens), pin=pin)
+
+    def adopt_state(self, tokens: Sequence[int], state: State) -> None:
+        self._slots.adopt(tokens, state)
+
     def interrupt(self, on: bool = True) -> None:
         """While on, passes end at once with CancelledError."""
         self._passes.interrupt(on)
@@ -278,6 +294,8 @@ class LlamaModel:
         if self.handle:
             lib.llama_model_free(self.handle)
         self.context = self.handle = None
+        if self.checkpoints:
+            self.checkpoints.forget_after(0)
         self.files.close()
         for tokens in self.cached:
             tokens.clear()

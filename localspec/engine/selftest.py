@@ -40,11 +40,16 @@ def can_mix_rows(model: LlamaModel) -> bool:
 
 
 def _passes(name: str, test: Callable[[LlamaModel], bool], model: LlamaModel) -> bool:
-    marker = marker_folder() / f"{fingerprint(model)}-{name}"
+    return remembered(f"{fingerprint(model)}-{name}", lambda: test(model))
+
+
+def remembered(name: str, test: Callable[[], bool]) -> bool:
+    """Whether the test of this name has passed before, or passes now."""
+    marker = marker_folder() / name
     with suppress(OSError):
         if marker.exists():
             return True
-    if not test(model):
+    if not test():
         return False
     with suppress(StorageError), storage.atomic_path(marker) as partial:  # only a pass is remembered
         partial.touch()
@@ -88,5 +93,9 @@ def fingerprint(model: LlamaModel) -> str:
     """Names this file, these settings, these libraries and this CPU."""
     files = [storage.file_identity(shard) for shard in model.header.shards]
     shape = len(model.cached) > 1, model.max_branches > 0
-    facts = [files, model.knobs.model_dump(), shape, model.kernel_paths(), libraries(), cpu_name()]
+    return name_of([files, model.knobs.model_dump(), shape, model.kernel_paths(), libraries(), cpu_name()])
+
+
+def name_of(facts: object) -> str:
+    """A file name that stands for any facts that JSON can hold."""
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from localspec.engine.batch import Row, chain_rows, count_branches, tree_rows
+from localspec.engine.checkpoints import Checkpoints, State, keeps_state
 from localspec.engine.native import lib
 from localspec.engine.protocol import Part
 from localspec.errors import EngineError
@@ -17,24 +18,25 @@ def count_twins(model: Any, slots: int, branches: int) -> int:
     llama.cpp reuses any cell behind a sliding window that only one sequence holds, even with swa_full, and a
     rollback or a shared prefix may need it. A cell that the twin holds too is safe.
     """
-    keeps_state = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
-    return (
-        min(slots, _SEQUENCES - slots - branches) if lib.llama_model_n_swa(model) and not keeps_state else 0
-    )
+    windowed = lib.llama_model_n_swa(model) and not keeps_state(model)
+    return min(slots, _SEQUENCES - slots - branches) if windowed else 0
 
 
 class Slots:
-    """The cache is unified, so sequences share their common cells and a copy moves no data."""
+    """The cache is unified, so sequences share their common cells and a copy moves no data.
 
-    def __init__(self, model: Any, memory: Any, slots: int, branches: int) -> None:
+    A hybrid or recurrent model has one slot, and `checkpoints`.
+    """
+
+    def __init__(self, model: Any, context: Any, slots: int, branches: int) -> None:
         self.cached: list[list[int]] = [[] for _ in range(slots)]
-        self._memory = memory
+        self._memory = lib.llama_get_memory(context)
         self._spare = list(range(slots, slots + branches))
         self._twins = {slot: slots + branches + slot for slot in range(count_twins(model, slots, branches))}
         self._twinned = [0] * slots  # how many of each slot's tokens its twin holds
         self._trees: dict[int, tuple[Part, list[Row]]] = {}
         self._window: int = lib.llama_model_n_swa(model)
-        self._keeps_state = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(model)
+        self.checkpoints = Checkpoints(context) if keeps_state(model) else None
 
     def rows_of(self, part: Part) -> list[Row]:
         """Place a part after its slot's tokens. Follow with `commit`, or with `undo` if the pass fails."""
@@ -66,7 +68,7 @@ class Slots:
             self.cached[part.slot] += part.tokens
 
     def undo(self, slot: int) -> None:
-        self._keep(slot, len(self.cached[slot]))
+        self._keep(slot, len(self.cached[slot]), failed=True)
 
     def keep_branch(self, slot: int, last: int) -> None:
         part, rows = self._trees[slot]
@@ -92,12 +94,20 @@ class Slots:
             self.cached[slot][:] = self.cached[source]
         self.rollback(length, slot)
 
-    def _keep(self, slot: int, length: int) -> None:
+    def adopt(self, tokens: Sequence[int], state: State) -> None:
+        """Take the recurrent state after `tokens`, whose attention cells, if it has any, are in place."""
+        assert self.checkpoints
+        loaded = self.checkpoints.load(state)
+        if not loaded or lib.llama_memory_seq_pos_max(self._memory, 0) != len(tokens) - 1:
+            self._keep(0, 0)
+            raise EngineError("llama.cpp did not take a saved recurrent state.")
+        self.cached[0][:] = tokens
+
+    def _keep(self, slot: int, length: int, *, failed: bool = False) -> None:
         self._free_branches(slot)
         memory = self._memory
-        if self._keeps_state:  # such a model has only one slot
-            lib.llama_memory_clear(memory, True)
-            length = 0
+        if self.checkpoints:
+            length = self._rewind(self.checkpoints, length, failed)
         elif not lib.llama_memory_seq_rm(memory, slot, length, -1) or self._lacks_window(slot, length):
             lib.llama_memory_seq_rm(memory, slot, -1, -1)
             length = 0
@@ -107,6 +117,20 @@ class Slots:
             self._twinned[slot] = length
         if lib.llama_memory_seq_pos_max(memory, slot) != length - 1:
             raise EngineError(f"llama.cpp did not roll back to {length} tokens.")
+
+    def _rewind(self, checkpoints: Checkpoints, length: int, failed: bool) -> int:
+        """Go back by llama.cpp's snapshots of the last pass, or else to a checkpoint. Returns the length.
+
+        A pass that failed has left some layers' states ahead of the others'.
+        """
+        memory = self._memory
+        if failed or not length or not lib.llama_memory_seq_rm(memory, 0, length, -1):
+            length = checkpoints.go_back(length)
+            if not (length and lib.llama_memory_seq_rm(memory, 0, length, -1)):
+                lib.llama_memory_clear(memory, True)
+                length = 0
+        checkpoints.forget_after(length)
+        return length
 
     def _lacks_window(self, slot: int, length: int) -> bool:
         """Whether llama.cpp has reused cells that are needed, which it can where a slot has no twin."""

@@ -31,13 +31,22 @@ __all__ = [
 _ARCHITECTURES = {*detect.HEAD_ARCHITECTURES, "dflash"}  # that one is a head too, but cannot run here
 
 
-def judge(target: ModelRef, draft: ModelRef | None, method: str | None = None) -> gate.Verdict:
+def judge(
+    target: ModelRef, draft: ModelRef | None, method: str | None = None, rollback: bool = False
+) -> gate.Verdict:
     """The gate's verdict on this target, and on this draft or head. `method` is the one stated, if any.
 
+    `rollback` admits a hybrid target whose state can be rolled back.
     Nothing is downloaded, so judge again after `fetch`. A damaged file raises `ModelFileError`.
     """
-    header, draft_header = _header(target), _header(draft)
-    facts = _facts(target, header)
+    facts, draft_header = _facts(target, _header(target)), _header(draft)
+    return gate.with_rollback(facts, rollback, lambda facts: _judge(facts, draft, draft_header, method))
+
+
+def _judge(
+    facts: gate.Facts, draft: ModelRef | None, draft_header: Header | None, method: str | None
+) -> gate.Verdict:
+    target, header = facts.ref, facts.header
     if not (alone := gate.judge(facts)).ok:
         return alone
     if draft is None:

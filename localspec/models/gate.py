@@ -3,7 +3,8 @@
 It knows no head. `localspec.heads.judge` finds the facts about those, and passes them in.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from localspec.engine.header import Header
 from localspec.models import vocabulary
@@ -14,6 +15,12 @@ _NOT_GENERATORS = {
     "bert", "modern-bert", "nomic-bert", "nomic-bert-moe", "neo-bert", "jina-bert-v2", "jina-bert-v3",
     "eurobert", "gemma-embedding", "gemma-embedding2", "llama-embed", "wavtokenizer-dec", "clef", "kokoro",
     "tiny-voca",
+}  # fmt: skip
+# The hybrids for which llama.cpp keeps snapshots of the state. It too tells only with the weights loaded.
+_ROLL_BACK = {
+    "bailingmoe3", "clover_moe", "deepseek4", "deepseek41", "glm5-next", "inkling2", "inkling2_loop",
+    "kimi-k3", "kimi-k31", "lfm2", "lfm2moe", "lfm3", "nemotron_h", "nemotron_h_moe", "qwen35", "qwen35moe",
+    "qwen4exp",
 }  # fmt: skip
 _POOLINGS = _BY_MEAN, _BY_FIRST, _BY_LAST = 1, 2, 3  # llama_pooling_type
 _IS_HEAD = "is a draft head ({}), which cannot run as a model of its own"
@@ -35,6 +42,7 @@ class Facts:
     header: Header | None  # None until the model is downloaded
     head: str | None = None  # the architecture or method that shows it to be a head
     layers_only: bool = False  # it holds a model's MTP layers without the model
+    rolls_back: bool = False  # it is a hybrid that will keep a snapshot of its state for each drafted token
 
     @property
     def architecture(self) -> str | None:
@@ -77,6 +85,18 @@ def judge(target: Facts, draft: Facts | None = None, *, any_tokenizer: bool = Fa
     if any_tokenizer:
         return Verdict(True, f"{pair} as a universal draft, which needs no shared tokenizer.")
     return Verdict(True, f"{pair}{': their tokenizers match' if draft else ''}.")
+
+
+def with_rollback(target: Facts, wanted: bool, judged: Callable[[Facts], Verdict]) -> Verdict:
+    """`judged(target)`, with rollback if that is `wanted`. A refusal names the flag if it would lift it."""
+    if target.architecture not in _ROLL_BACK:
+        return judged(target)
+    allowed = judged(replace(target, rolls_back=True))
+    if wanted:
+        return allowed
+    refused = judged(target)
+    remedy = " With --hybrid rollback it keeps snapshots of that state, and can speculate."
+    return replace(refused, reason=refused.reason + remedy * allowed.ok)
 
 
 def _unknown(name: str) -> Verdict:
@@ -172,7 +192,7 @@ def _cannot_speculate(model: Facts) -> str | None:
     if problem := cannot_run(model.architecture, model.header, model.head, model.layers_only):
         return problem
     traits = probe.traits(model.architecture)
-    if traits and (traits.hybrid or traits.recurrent):
+    if traits and (traits.hybrid or traits.recurrent) and not model.rolls_back:
         kind = "hybrid" if traits.hybrid else "recurrent"
         return (
             f"is a {kind} model ({model.architecture}): its recurrent state cannot be rolled back "

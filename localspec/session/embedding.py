@@ -1,5 +1,6 @@
 """A loaded embedding model, and the checks on the texts that it is given."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,6 +20,8 @@ from localspec.session.plan import Plan
 from localspec.session.session import Session, describe_model
 from localspec.session.shared import SharedSession
 
+log = logging.getLogger("localspec")
+
 T = TypeVar("T")
 Texts = str | Sequence[str | Sequence[int]]
 
@@ -33,6 +36,8 @@ class EmbeddingSession(Session):
         self.speculator = self.draft = None
         self.slots, self.exact = 1, False
         self.name = plan.settings.target.ref.name
+        if plan.settings.prompt_cache_dir:
+            log.warning("%s is an embedding model, so it keeps no prompts on disk.", self.name)
         in_pieces = gate.embeds_in_pieces(read_header(plan.path))
         self.target = EmbeddingModel(plan.path, plan.settings.target.knobs, in_pieces, plan.repack)
         self.files, self._memory = self.target.files, plan.memory
@@ -76,7 +81,7 @@ class EmbeddingSession(Session):
         self.target.close()
 
     def describe(self) -> dict[str, Any]:
-        absent = dict.fromkeys(("exact", "tuned", "draft", "head"))
+        absent = dict.fromkeys(("exact", "prompt_cache_dir", "tuned", "draft", "head"))
         plain = {
             "method": "none",
             "drafters": [],

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from localspec.engine import params
+from localspec.engine import checkpoints, params
 from localspec.engine.header import Array, Header
 from localspec.engine.knobs import Knobs
 
@@ -41,7 +41,9 @@ def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.2f} GB"
 
 
-def of_model(header: Header, knobs: Knobs, context: int, slots: int, rows: int = 0) -> Memory:
+def of_model(
+    header: Header, knobs: Knobs, context: int, slots: int, rows: int = 0, snapshots: int = 0
+) -> Memory:
     """A target, a draft model or a head, with `slots` contexts. `rows`: of a pass, if not the usual."""
     metadata, cells = header.metadata, context * slots
 
@@ -62,9 +64,11 @@ def of_model(header: Header, knobs: Knobs, context: int, slots: int, rows: int =
     tokenizer = _TOKENIZER_ENTRY * (length("tokens") + length("merges"))
     recurrent_layers = sum(name.endswith(".ssm_conv1d.weight") for name, _ in shapes)
     state = 4 * number("ssm.inner_size") * (number("ssm.state_size") + number("ssm.conv_kernel"))
+    state *= recurrent_layers
+    states = 1 + snapshots + checkpoints.room_for(state)
     return Memory(
         weights=sum(tensor.n_bytes for tensor in header.tensors),
-        caches=int(cells * params.cache_bytes_per_token(knobs, header)) + slots * recurrent_layers * state,
+        caches=int(cells * params.cache_bytes_per_token(knobs, header)) + states * state,
         working=_FIXED + tokenizer + cells * _CELL + rows * row + 4 * _LOGIT_ROWS * length("tokens"),
     )
 

@@ -22,7 +22,7 @@ from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef
 from localspec.models.universal import first_hint, is_universal, suitable_draft
 from localspec.planner.tuning import in_force
-from localspec.session import memory
+from localspec.session import hybrid, memory
 from localspec.session.memory import Memory, gigabytes
 
 log = logging.getLogger("localspec")
@@ -56,6 +56,8 @@ class Plan:
         self.speculate = speculative.method != "none"
         self._stated = speculative.method if speculative.method_given else None
         self._asked_for = speculative.method != "auto" or speculative.draft is not None
+        self._rollback = speculative.hybrid == "rollback"
+        self.snapshots = 0  # of a hybrid target's state, which bound a draft
         self._fetched = False
         self.repack = True  # until `fit` finds no room for that
 
@@ -63,10 +65,10 @@ class Plan:
     def verdict(self) -> Verdict:
         """The gate's answer, from the files that are here and the recorded facts of the others."""
         target, draft = self.settings.target.ref, self.draft.ref if self.draft else None
-        verdict = judge(target, draft, self._stated)
+        verdict = judge(target, draft, self._stated, self._rollback)
         if not verdict.ok and self.settings.speculative.method == "auto" and draft and is_universal(draft):
             self._stated = UNIVERSAL
-            return judge(target, draft, UNIVERSAL)
+            return judge(target, draft, UNIVERSAL, self._rollback)
         return verdict
 
     @property
@@ -100,6 +102,8 @@ class Plan:
             self._admit()
         if self.source and self._stated == UNIVERSAL:
             self.source = self.source._replace(method=UNIVERSAL)
+        if self.speculate and self._rollback:
+            self.settings, self.snapshots = hybrid.fit_drafts(self.settings, read_header(self.path))
         self._hint_at_draft()
         self._fetched = True
         return self
@@ -128,7 +132,7 @@ class Plan:
     def run_plainly(self, reason: str) -> None:
         """Give up speculation, with a notice."""
         log.warning("%s Running without speculation.", reason)
-        self.speculate, self.draft, self.source = False, None, None
+        self.speculate, self.draft, self.source, self.snapshots = False, None, None, 0
 
     @property
     def methods(self) -> tuple[str, ...]:
@@ -216,10 +220,10 @@ class Plan:
         headers, knobs = self._headers(), self._knobs(context)
         if not headers:
             return Memory()
-        if params.why_rows_cannot_mix(knobs, headers[0], slots):
+        if params.why_rows_cannot_mix(knobs, headers[0], slots) or hybrid.has_state(headers[0]):
             slots = 1
         whole = self.embeds and not embeds_in_pieces(headers[0])
-        total = memory.of_model(headers[0], knobs, context, slots, rows=context if whole else 0)
+        total = memory.of_model(headers[0], knobs, context, slots, context if whole else 0, self.snapshots)
         if len(headers) > 1 and (draft := self.source or self.draft):
             own = draft.knobs.context_length or min(
                 context, self.settings.speculative.max_model_len or context
@@ -237,7 +241,8 @@ class Plan:
             raise IncompatibleError(
                 f"{reason}. Use --method none, or on_incompatible: plain, to run it plainly."
             )
-        if speculative.method == "auto" and self.draft and judge(self.settings.target.ref, None).ok:
+        target = self.settings.target.ref
+        if speculative.method == "auto" and self.draft and judge(target, None, None, self._rollback).ok:
             log.warning(
                 "%s. The %sdraft model is not used.", reason, "" if self._asked_for else "recommended "
             )

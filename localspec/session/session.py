@@ -8,14 +8,17 @@ from typing import Any
 
 from localspec.config.methods import DRAFT_MODELS
 from localspec.config.request import RequestOptions
+from localspec.decode.disk_cache import DiskCache, open_disk_cache
 from localspec.decode.loop import PROMPT_CHUNK, Decoder
 from localspec.decode.prepare import RequestMaker
+from localspec.decode.prompt_cache import PromptCache
 from localspec.decode.request import Request
 from localspec.drafters.reply_cache import ReplyCache
 from localspec.drafters.suffix import Replies, Suffix
 from localspec.engine import selftest, trial
 from localspec.engine.header import read_header
 from localspec.engine.model import LlamaModel, graph_facts, require_trial
+from localspec.engine.selftest_state import can_roll_back
 from localspec.engine.watch import Watch
 from localspec.engine.worker import later, on_engine_thread
 from localspec.errors import IncompatibleError, LocalSpecError, ModelFileError
@@ -75,7 +78,7 @@ def _try_head(plan: Plan) -> None:
     """A head runs only beside its target, so its trial is a few short replies that always draft."""
     assert plan.source
     speculative = plan.settings.speculative.model_copy(update={"adaptive": False, "max_model_len": None})
-    plan.settings = plan.settings.model_copy(update={"speculative": speculative})
+    plan.settings = plan.settings.model_copy(update={"speculative": speculative, "prompt_cache_dir": None})
     with closing(Session(plan)) as session, suppress(LocalSpecError):  # only a crash counts from here on
         decoder = session.decoder([plan.source.method])
         for prompt in ("Hello", "1, 2, 3,"):
@@ -84,15 +87,26 @@ def _try_head(plan: Plan) -> None:
                 decoder.advance(request)
 
 
+def _check_rollback(plan: Plan) -> None:
+    target = plan.settings.target
+    if plan.snapshots and not can_roll_back(plan.path, target.knobs, plan.snapshots, plan.repack):
+        problem = f"{target.ref.name} fails the self-test of hybrid rollback: a rejected draft changes it."
+        if plan.settings.speculative.on_incompatible == "error":
+            raise IncompatibleError(f"{problem} Use --method none to run it plainly.")
+        plan.run_plainly(problem)
+
+
 class Session:
     """The self-tested target of a fetched plan, with its speculator. `load` makes one."""
 
     def __init__(self, plan: Plan) -> None:
         started = time.perf_counter()
+        _check_rollback(plan)
         settings, speculate, path, source = plan.settings, plan.speculate, plan.path, plan.source
         self.plan, self.settings, self.methods = plan, settings, plan.methods
         self.speculator: Speculator | None = None
         self._stored: tuple[ReplyCache, Replies] | None = None
+        self._disk: DiskCache | None = None
         self.slots = settings.n_parallel
         branches = wanted_branches(settings, self.slots) if speculate else 0
         if reason := plan.why_rows_cannot_mix:
@@ -106,6 +120,7 @@ class Session:
             slots=self.slots,
             branches=branches,
             load_mtp=load_mtp,
+            snapshots=plan.snapshots,
             repack=plan.repack,
         )
         self.files = Watch([])
@@ -113,11 +128,13 @@ class Session:
             self.files = Watch([*target.header.shards, *(read_header(source.path).shards if source else ())])
             self._memory = plan.memory
             self.exact = self._check_exact()
-            if len(target.cached) < self.slots:
+            if target.checkpoints:
                 self._keep_rows_apart("it is a hybrid or recurrent model")
             elif self.exact and (self.slots > 1 or branches) and not selftest.can_mix_rows(target):
                 self._keep_rows_apart("its logits would depend on the rest of the pass")
                 target.max_branches = 0
+            if folder := settings.prompt_cache_dir:
+                self._disk = open_disk_cache(target, self.exact, folder, settings.prompt_cache_max_bytes)
             if speculate:
                 with self.files.reading():
                     self.speculator = Speculator(plan, target, self.slots)
@@ -164,15 +181,16 @@ class Session:
         if file and "suffix" in drafters:
             suffix, tokens = drafters["suffix"][0], self.target.header.metadata["tokenizer.ggml.tokens"]
             assert isinstance(suffix, Suffix)
-            cache = ReplyCache(file, tokens.raw(), self.target.n_vocab)
-            suffix.replies.remember(cache.read())
-            self._stored = cache, suffix.replies
-        return self._decoder(drafters, True)
+            stored = ReplyCache(file, tokens.raw(), self.target.n_vocab)
+            suffix.replies.remember(stored.read())
+            self._stored = stored, suffix.replies
+        cache = PromptCache(self.target, self._disk) if self.settings.prompt_cache else None
+        return self._decoder(drafters, True, cache)
 
     def _drafters(self, methods: Sequence[str]) -> Drafters:
         return {method: self.speculator.drafters(method) for method in methods} if self.speculator else {}
 
-    def _decoder(self, drafters: Drafters, trees: bool) -> Decoder:
+    def _decoder(self, drafters: Drafters, trees: bool, cache: PromptCache | None = None) -> Decoder:
         target = self.target
         # Our kernels take a few rows at a time anyway. A GPU and a mixture of experts want large batches.
         tiled = target.hook and not target.header.metadata.get(f"{target.header.architecture}.expert_count")
@@ -182,6 +200,7 @@ class Session:
             slots=self.slots,
             reuse_prompts=self.settings.prompt_cache,
             prompt_chunk=PROMPT_CHUNK if tiled else max(target.knobs.n_batch, PROMPT_CHUNK),
+            cache=cache,
         )
 
     def models(self) -> list[LlamaModel]:
@@ -196,6 +215,8 @@ class Session:
         if self.speculator:
             self.speculator.close()
         self.target.close()
+        if self._disk:
+            self._disk.files.close()
         self.files.close()
         if self._stored:
             (cache, replies), self._stored = self._stored, None
@@ -213,6 +234,7 @@ class Session:
             "n_draft": speculator.depth if speculator else speculative.num_speculative_tokens,
             "adaptive": speculative.adaptive,
             "trees": self.target.max_branches > 0,
+            "prompt_cache_dir": self._disk and str(self.settings.prompt_cache_dir),
             "tuned": self.plan.tuned_file and str(self.plan.tuned_file),
             "target": describe_model(self.target, self.settings.target.ref.name),
             "draft": None,

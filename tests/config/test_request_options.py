@@ -9,7 +9,8 @@ from localspec.errors import ConfigError
 
 def test_keyword_types_match_the_models():
     assert set(RequestKwargs.__annotations__) == set(RequestOptions.model_fields)
-    assert set(KnobKwargs.__annotations__) == {*Knobs.model_fields, "n_parallel", "exact", "on_incompatible"}
+    own = ("n_parallel", "exact", "on_incompatible", "prompt_cache_dir")
+    assert set(KnobKwargs.__annotations__) == {*Knobs.model_fields, *own}
 
 
 def test_merged_keeps_the_rest_and_leaves_the_original():

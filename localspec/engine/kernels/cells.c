@@ -232,8 +232,11 @@ static const ls_record *records_for(ls_program *p, const ls_node *write) {
     return NULL;
 }
 
+/* The snapshots of a recurrent state are written in the same way, but are no part of a token. */
 static bool is_cache_write(const ls_node *node) {
-    return node->op == OP_SET_ROWS && node->t.flags & (LS_FLAG_COMPUTE | LS_FLAG_OURS) && !ls_root(&node->t)->op;
+    if (node->op != OP_SET_ROWS || !(node->t.flags & (LS_FLAG_COMPUTE | LS_FLAG_OURS))) return false;
+    const ls_tensor *cache = ls_root(&node->t);
+    return !cache->op && strncmp(cache->name, "cache_r_", 8) && strncmp(cache->name, "cache_ple_r_", 12);
 }
 
 /* By the last graph. 0 if it has no cache that can be moved, or one that cannot. */

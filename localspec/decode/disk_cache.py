@@ -1,0 +1,207 @@
+"""The disk prompt cache of one model: what it stores of a slot, and what it brings back."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from localspec import storage
+from localspec.decode.prompt_files import BLOCK, VERSION, Entry, Listing, PromptFiles, chain, stored_bytes
+from localspec.engine import selftest, transfer
+from localspec.engine.kernels import binding
+from localspec.engine.machine import cpu_name
+from localspec.engine.model import LlamaModel
+from localspec.engine.protocol import common_prefix
+from localspec.engine.selftest_state import can_move_cache
+from localspec.engine.trial import libraries
+from localspec.errors import EngineError
+
+log = logging.getLogger("localspec")
+
+# Every other knob is part of the key, so a new one is safe until it is listed.
+_SAME_BITS = {
+    "n_threads", "n_batch", "n_ubatch", "context_length", "use_mlock", "tensor_split", "split_mode",
+    "main_gpu", "offload_kqv",
+}  # fmt: skip
+_DIGEST_BYTES = 16
+
+
+def open_disk_cache(model: LlamaModel, exact: bool, directory: Path, max_bytes: int) -> "DiskCache | None":
+    """None, with a notice, if this model or this folder cannot have one. Empties the model's cache."""
+    if not exact:
+        problem = "a stored prompt might not give the bits of a fresh one"
+    elif not can_move_cache(model):
+        problem = "its cache cannot be copied" + ("" if model.knobs.flash_attn else " with flash_attn off")
+    else:
+        files = None
+        try:
+            files = PromptFiles(directory, max_bytes)
+            return DiskCache(model, files)
+        except BaseException as error:
+            if files:
+                files.close()
+            if not isinstance(error, OSError):
+                raise
+            problem = f"{error.filename or directory} cannot be used: {error.strerror or error}"
+    log.warning("The prompts of %s are not kept on disk, because %s.", model.path.name, problem)
+    return None
+
+
+class DiskCache:
+    """Moves prefixes between a model's slots and `files`. Use it on the engine's thread, between passes."""
+
+    def __init__(self, model: LlamaModel, files: PromptFiles) -> None:
+        self._model, self.files = model, files
+        with model.files.reading():  # so that the digest is that of the weights which are loaded
+            self._root = selftest.name_of(_what_sets_the_bits(model, files))
+        self._token_bytes = transfer.token_bytes(model)
+        self._state_bytes = model.checkpoints.size if model.checkpoints else 0
+        self._works = True
+        self._said_full = False
+
+    def restore(self, slot: int, tokens: list[int]) -> None:
+        """Extend a slot that holds the start of `tokens` to the longest prefix of them that is stored."""
+        if not self._works:
+            return
+        listing, wanted, cached = self.files.listing(), chain(self._root, tokens), self._model.cached[slot]
+        rows, length = self._stored_rows(listing, wanted) if self._token_bytes else ([], len(tokens))
+        try:
+            if not self._state_bytes:
+                self._import(slot, tokens[:length], rows)
+            for state in self._stored_states(listing, wanted, length) if self._state_bytes else ():
+                if state.stop <= len(cached) or self._import_with_state(tokens[: state.stop], rows, state):
+                    rows = [*rows[: state.block + 1], state]
+                    break
+        except EngineError as error:
+            self._give_up(error)
+            self._model.rollback(0, slot)
+        self.files.touch(rows)
+
+    def _stored_rows(self, listing: Listing, wanted: list[Entry]) -> tuple[list[Entry], int]:
+        """The entries that hold the longest prefix, and its length. The last may go on in another way."""
+        for at, entry in enumerate(wanted):
+            if entry not in listing:
+                matches = [(common_prefix(one.tokens, entry.tokens), one) for one in listing.beside(entry)]
+                count, best = max(matches, default=(0, entry))
+                return wanted[:at] + [best] * bool(count), entry.start + count
+        return wanted, wanted[-1].stop if wanted else 0
+
+    def _stored_states(self, listing: Listing, wanted: list[Entry], length: int) -> list[Entry]:
+        """Those after a prefix of at most `length` tokens, the latest first."""
+        states = [
+            state
+            for entry in wanted
+            for state in listing.beside(entry._replace(kind="state"))
+            if state.stop <= length and state.tokens == entry.tokens[: len(state.tokens)]
+        ]
+        return sorted(states, key=lambda state: -state.stop)
+
+    def _import(self, slot: int, tokens: list[int], rows: list[Entry]) -> bool:
+        """False if an entry was lost on the way. The slot then keeps what came before it."""
+        cached = self._model.cached[slot]
+        for entry in rows:
+            start, stop = len(cached), min(entry.stop, len(tokens))
+            if start < stop:
+                if (data := self.files.read(entry, len(entry.tokens) * self._token_bytes)) is None:
+                    return False
+                own = data.reshape(len(entry.tokens), -1)[start - entry.start : stop - entry.start]
+                transfer.import_rows(self._model, slot, tokens[start:stop], own)
+        return True
+
+    def _import_with_state(self, tokens: list[int], rows: list[Entry], state: Entry) -> bool:
+        """Rows are no use without the state after them, so this takes all of the tokens or none."""
+        model, start = self._model, len(self._model.tokens)
+        if (data := self.files.read(state, self._state_bytes)) is None:
+            return False
+        model.checkpoint()
+        try:
+            if whole := self._import(0, tokens, rows):
+                model.adopt_state(tokens, data)
+                start = len(tokens)
+        finally:
+            model.rollback(start)
+        return whole
+
+    def store(self, slot: int, *, whole_blocks: bool = False) -> None:
+        """Hand the slot's tokens that are not stored to the writer. They stay in the slot."""
+        model, cached = self._model, self._model.cached[slot]
+        length = len(cached) - len(cached) % BLOCK * whole_blocks
+        if not (self._works and length):
+            return
+        rows = chain(self._root, cached[:length])
+        state = rows[-1]._replace(kind="state")
+        try:
+            if self._state_bytes and not self._fits(length):
+                return
+            if self._token_bytes and not self._store_rows(slot, rows):
+                return
+            data = transfer.export_state(model)
+            if data is not None and not self.files.has(state) and self.files.has_room(data.nbytes):
+                self.files.write(state, data, rows)
+        except EngineError as error:
+            self._give_up(error)
+
+    def _store_rows(self, slot: int, rows: list[Entry]) -> bool:
+        """False if some had to be left out. The last becomes the longer entry that holds it, if one does."""
+        for at, entry in enumerate(rows):
+            if self.files.has(entry):
+                continue
+            if longer := self._longer(entry):
+                rows[at] = longer
+            elif self._fits(entry.stop) and self.files.has_room(len(entry.tokens) * self._token_bytes):
+                data = transfer.export_rows(self._model, slot, entry.start, entry.stop)
+                self.files.write(entry, data.reshape(-1), rows[:at])
+            else:
+                return False
+        return True
+
+    def _longer(self, entry: Entry) -> Entry | None:
+        others = self.files.listing().beside(entry) if len(entry.tokens) < BLOCK else ()
+        return next((other for other in others if other.tokens[: len(entry.tokens)] == entry.tokens), None)
+
+    def _fits(self, length: int) -> bool:
+        size = stored_bytes(length, length * self._token_bytes + self._state_bytes)
+        if size > self.files.max_bytes and not self._said_full:
+            self._said_full = True
+            log.warning(
+                "%d tokens of %s take %d bytes, so they are not all kept on disk. "
+                "Raise inference.prompt_cache.max_bytes.",
+                *(length, self._model.path.name, size),
+            )
+        return size <= self.files.max_bytes
+
+    def _give_up(self, error: EngineError) -> None:
+        self._works = False
+        log.warning("The prompts of %s are no longer kept on disk. %s", self._model.path.name, error)
+
+
+def _what_sets_the_bits(model: LlamaModel, files: PromptFiles) -> list[object]:
+    assert model.hook
+    # llama.cpp picks between two sets of rope factors by the size of the whole cache.
+    two_ropes = any(tensor.name.endswith("rope_factors_long.weight") for tensor in model.header.tensors)
+    return [
+        VERSION,
+        binding.NUMERICS,
+        libraries(),
+        [_digest(shard, files) for shard in model.header.shards],
+        model.knobs.model_dump(exclude=_SAME_BITS),
+        two_ropes and model.context_length * len(model.cached),
+        model.hook.paths,
+        model.hook.portable or [cpu_name(), model.hook.isa],
+    ]
+
+
+def _digest(path: Path, files: PromptFiles) -> str:
+    """Of all of a file's bytes. It is remembered until the file is touched in any way."""
+    facts = path.stat()
+    entry = Entry("model", 0, selftest.name_of([storage.file_identity(path), facts.st_ctime_ns]), [])
+    if (digest := files.read(entry, _DIGEST_BYTES)) is not None:
+        files.touch([entry])
+        return digest.tobytes().hex()
+    whole = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            whole.update(piece)
+    files.write(entry, np.frombuffer(whole.digest(), np.uint8))
+    return whole.hexdigest()
