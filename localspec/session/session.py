@@ -176,7 +176,7 @@ class Session:
         return self._decoder(self._drafters(self.methods if methods is None else methods), trees)
 
     def lasting_decoder(self) -> Decoder:
-        """The decoder for a user's requests: it starts from the suffix cache, and `close` saves that."""
+        """The decoder for a user's requests: it starts from what is stored, and `close` updates that."""
         drafters, file = self._drafters(self.methods), self.settings.speculative.suffix.cache
         if file and "suffix" in drafters:
             suffix, tokens = drafters["suffix"][0], self.target.header.metadata["tokenizer.ggml.tokens"]
@@ -185,7 +185,10 @@ class Session:
             suffix.replies.remember(stored.read())
             self._stored = stored, suffix.replies
         cache = PromptCache(self.target, self._disk) if self.settings.prompt_cache else None
-        return self._decoder(drafters, True, cache)
+        decoder = self._decoder(drafters, True, cache)
+        if self.speculator and decoder.planner and self.settings.speculative.adaptive:
+            self.speculator.recall(decoder.planner)
+        return decoder
 
     def _drafters(self, methods: Sequence[str]) -> Drafters:
         return {method: self.speculator.drafters(method) for method in methods} if self.speculator else {}
