@@ -48,6 +48,7 @@ class ScriptedModel:
     def __init__(self, clock, first, extra, accuracy=1.0, lead=6):
         self.clock, self.first, self.extra, self.accuracy, self.lead = clock, first, extra, accuracy, lead
         self.tokens, self.passes, self.broken = [], [], False
+        self.skipped = lambda: 0  # tokens that its drafter left out, which `truth` must still count
 
     def score(self, tokens, rows):
         if self.broken:
@@ -57,7 +58,7 @@ class ScriptedModel:
         self.clock.now += self.first + self.extra * (len(tokens) - 1)
         logits = np.zeros((rows, VOCAB), np.float32)
         for row in range(rows):
-            seen = self.tokens[: len(self.tokens) - rows + row + 1]
+            seen = [0] * self.skipped() + self.tokens[: len(self.tokens) - rows + row + 1]
             logits[row, (truth(seen) + (roll(seen, "model") >= self.accuracy)) % VOCAB] = self.lead
         return logits
 
@@ -145,6 +146,8 @@ class Rig:
         drafts = [draft and ScriptedModel(self.clock, *draft) for _ in range(slots)]
         self.draft = drafts[0]
         teams = [[*free, DraftModel(model, VOCAB, model.first)] if model else free for model in drafts]
+        for model, team in zip(drafts, teams, strict=True) if draft else ():
+            model.skipped = lambda reader=team[-1]._reader: -reader.length([], [])
         self.planner = Planner(teams, 1.0, Limits(**limits), vetted=vetted, clock=self.clock)
         self.decoder = Decoder(self.target, self.planner, slots=slots, prompt_chunk=1000, clock=self.clock)
         self.requests = 0

@@ -1,6 +1,6 @@
 """The ledger: what drafting has really gained over plain decoding, and how much more it may risk."""
 
-RISK = 0.02  # of a request's plain time: the most that drafting may lose before it has shown a gain
+RISK = 0.023  # of a request's plain time: the most that drafting may lose before it has shown a gain
 HORIZON = 32  # tokens that a reply is assumed to have left. One that ends sooner has risked their share too.
 _GAIN_MEMORY = 0.96  # kept each round: the speed is that of the last 25 or so, which follows the text
 _EDGE_MEMORY = 256  # tokens: a few replies
