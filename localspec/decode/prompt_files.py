@@ -86,13 +86,20 @@ class Listing:
         return entry.name in self._names.get((entry.parent, entry.kind), ())
 
     def beside(self, entry: Entry) -> Iterator[Entry]:
-        """Those of its kind that follow the same blocks. Only their tokens are read."""
+        """Those of its kind that follow the same blocks. Only their tokens are read.
+
+        One whose tokens are damaged is removed, or else its name would keep it from being written again.
+        """
         for name in self._names.get((entry.parent, entry.kind), ()):
-            with suppress(OSError, ValueError, struct.error), (self._folder / name).open("rb") as file:
-                count = min(_HEAD.unpack(file.read(_HEAD.size))[2], BLOCK)
-                other = entry._replace(tokens=np.frombuffer(file.read(4 * count), "<u4").tolist())
+            with suppress(OSError):
+                with (self._folder / name).open("rb") as file:
+                    head = file.read(_HEAD.size + 4 * BLOCK).ljust(_HEAD.size + 4 * BLOCK)
+                count = min(_HEAD.unpack_from(head)[2], BLOCK)
+                other = entry._replace(tokens=np.frombuffer(head, "<u4", count, _HEAD.size).tolist())
                 if other.name == name:
                     yield other
+                else:
+                    (self._folder / name).unlink()
 
 
 class PromptFiles:

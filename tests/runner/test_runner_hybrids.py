@@ -1,6 +1,7 @@
 """Hybrid and recurrent models: speculation by rollback, and prompts reused through checkpoints."""
 
 import random
+import shutil
 from contextlib import closing
 
 import pytest
@@ -30,6 +31,11 @@ from localspec.session.plan import Plan
 ROLLBACK = {"hybrid": "rollback"}
 # Like Qwen3.5's, it opens a reply with words that the next turn does not repeat.
 FORGETFUL = CHATML + "{% if add_generation_prompt %}(thinking it over){% endif %}"
+
+
+@pytest.fixture(autouse=True)
+def localspec_home(_session_home):
+    """One for all of these tests, which spares them each model's trial and self-tests."""
 
 
 def always(n_draft, **fields):
@@ -108,7 +114,7 @@ def test_the_setting_is_read_and_checked(tiny, tmp_path):
         Runner(tiny("lfm2"), speculative_config=ROLLBACK, n_batch=2)
 
 
-def test_the_self_test_catches_a_rollback_that_leaves_a_trace(tiny, monkeypatch, caplog):
+def test_the_self_test_catches_a_rollback_that_leaves_a_trace(tiny, tmp_path, monkeypatch, caplog):
     def rewind(slots, saved, length, failed):
         """Rolls back the cells and the position, but keeps the state after the rejected tokens."""
         if length:
@@ -118,11 +124,11 @@ def test_the_self_test_catches_a_rollback_that_leaves_a_trace(tiny, monkeypatch,
             assert saved.load(late)
         return real(slots, saved, length, failed)
 
-    real = Slots._rewind
+    real, path = Slots._rewind, shutil.copy(tiny("qwen35"), tmp_path / "untested.gguf")
     monkeypatch.setattr(Slots, "_rewind", rewind)
     with pytest.raises(IncompatibleError, match="self-test of hybrid rollback"):
-        Runner(tiny("qwen35"), speculative_config=ROLLBACK, n_threads=1)
-    with Runner(tiny("qwen35"), speculative_config=ROLLBACK, n_threads=1, on_incompatible="plain") as runner:
+        Runner(path, speculative_config=ROLLBACK, n_threads=1)
+    with Runner(path, speculative_config=ROLLBACK, n_threads=1, on_incompatible="plain") as runner:
         assert runner.describe()["method"] == "none" and "self-test" in caplog.text
 
 
@@ -203,4 +209,4 @@ def test_the_memory_estimate_counts_snapshots_and_checkpoints(tiny):
     with closing(LlamaModel(tiny("nemotron_h"), Knobs(n_threads=1, context_length=8))) as model:
         size = model.checkpoints.size
     assert caches(method="none") == pytest.approx(17 * size, rel=0.1)
-    assert caches(**always(12)) == pytest.approx(29 * size, rel=0.1)
+    assert caches(**always(6)) == pytest.approx(23 * size, rel=0.1)

@@ -1,0 +1,19 @@
+"""Heads that read only the target's last state draft for a hybrid that rolls back."""
+
+import ggml_head_checkpoints as made
+import pytest
+
+from localspec import Runner
+
+
+@pytest.mark.parametrize("make", [made.original_medusa, made.mlp, made.eagle])
+def test_output_equals_plain(make, tiny, tmp_path):
+    head = str(make().save(tmp_path / "head"))
+    config = {"model": head, "hybrid": "rollback", "adaptive": False, "num_speculative_tokens": 3}
+    results = []
+    for speculative in ({"method": "none"}, config):
+        with Runner(tiny("qwen35"), speculative_config=speculative, n_threads=1) as runner:
+            results.append(runner.generate("Hello world", temperature=1.5, seed=3, regex="[xqz]{32}"))
+    plain, drafted = results
+    assert (drafted.token_ids, drafted.logits_digest) == (plain.token_ids, plain.logits_digest)
+    assert 0 < drafted.stats.spec_accept_token_num < drafted.stats.spec_draft_token_num
