@@ -94,7 +94,7 @@ LS_INLINE void add_run(ls_format f, const uint8_t *block, int run, const ls_run 
         if (early) held_scales(f, block, run, first, scales);
         EACH_HELD(v, t) dots[t][v] = vi_splat(0);
 #ifdef DOT_TOKEN_PAIRS
-        if (tokens > 1) paired = paired_dots(f, planes, first, x, tokens, dots);
+        LS_UNROLL for (int v = 0; v < VECTORS && tokens > 1; v++) paired = paired_dots(f, planes, v, first, x, tokens, dots);
 #endif
         LS_UNROLL for (int j = first; j < first + quads_per_sum(f); j++) {
             vi quads[VECTORS];
