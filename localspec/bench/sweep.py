@@ -19,7 +19,7 @@ from localspec.bench.prompts import Prompt
 from localspec.bench.summary import summarise
 from localspec.config.request import RequestOptions
 from localspec.config.settings import RunnerSettings
-from localspec.engine.kernels.binding import chosen_instruction_set
+from localspec.engine.kernels.binding import NUMERICS, chosen_instruction_set
 from localspec.engine.worker import on_engine_thread
 from localspec.models.fetch import fetch
 from localspec.models.progress import Progress
@@ -58,7 +58,7 @@ class Grid:
             [file_identity(fetch(ref)) for ref in (target.ref, *self.drafts)],
             [part.model_dump() for part in (target.knobs, speculative.draft_knobs, self.options)],
             [list(self.lengths), list(self.threads), self.repeats, list(map(asdict, self.prompts))],
-            [speculative.max_model_len, self.settings.prompt_cache, chosen_instruction_set()],
+            [speculative.max_model_len, self.settings.prompt_cache, chosen_instruction_set(), NUMERICS],
         ]
         return stored_file("sweeps", facts)
 

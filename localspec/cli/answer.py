@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import cycle
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from localspec.cli import terminal
@@ -23,7 +24,13 @@ HELP = "/clear forgets the conversation, /exit or Ctrl-D ends it, and a final \\
 
 
 def print_answer(
-    runner: "Runner", prompt: str | Messages, *, as_json: bool, stream: bool, highlight: bool = False
+    runner: "Runner",
+    prompt: str | Messages,
+    *,
+    as_json: bool,
+    stream: bool,
+    highlight: bool = False,
+    receipt: Path | None = None,
 ) -> str:
     """Generate with the runner's default options, print the answer, and return its text.
 
@@ -56,6 +63,10 @@ def print_answer(
     if highlight:
         terminal.legend({**colours, "nobody (the target's own)": 0})
     terminal.note(statistics_line(fields))
+    if receipt:
+        from localspec.bench.receipt import receipt_for, write_receipt
+
+        write_receipt(receipt, receipt_for(runner._loaded, chunks._ticket.request, result))
     return result.text
 
 

@@ -89,13 +89,13 @@ def check_outputs(table: Path | None, plot: Path | None) -> None:
     from localspec.bench.plots import check_plot
 
     for path in filter(None, (table, plot)):
-        _check_writable(path)
+        check_writable(path)
     check_plot(plot)
 
 
-def _check_writable(path: Path) -> None:
+def check_writable(path: Path) -> None:
     folder = next(parent for parent in path.absolute().parents if parent.exists()) if path.name else path
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+    if (path.exists() and not path.is_file()) or not folder.is_dir() or not os.access(folder, os.W_OK):
         raise ConfigError(f"Cannot write {path}. Give a file in a folder that you can write to.")
 
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import time
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,8 +18,10 @@ from localspec.cli.flags import (
     SHAPING_FLAGS,
     Flags,
     JsonOption,
+    option,
     with_flags,
 )
+from localspec.cli.measuring import check_writable
 from localspec.cli.progress import Progress
 from localspec.errors import ConfigError, PromptError
 
@@ -42,6 +45,9 @@ def run(
             show_default=False,
         ),
     ] = None,
+    receipt: Annotated[
+        Path | None, option("--receipt", "FILE", "Record the reply, for `verify --receipt` to replay.")
+    ] = None,
 ) -> None:
     """Answer a prompt, or chat.
 
@@ -63,6 +69,10 @@ def run(
     chatting = not words and not use_stdin and stdin.is_terminal()
     if chatting and raw:
         raise PromptError("--raw needs a prompt: a chat cannot do without the chat template.")
+    if chatting and receipt:
+        raise PromptError("--receipt needs a prompt: it records one reply, not a chat.")
+    if receipt:
+        check_writable(receipt)
 
     # Without a prompt stdin is all there is, so it is read first and an empty one fails before any download.
     if use_stdin is None and not chatting and not typed.strip() and not stdin.is_terminal():
@@ -82,7 +92,7 @@ def run(
             return
         if use_stdin is None:  # after loading, so that the wait for a slow producer is mostly free
             text = _join(typed, stdin.read_if_offered(started), raw)
-        answer(text if raw else [{"role": "user", "content": text}])
+        answer(text if raw else [{"role": "user", "content": text}], receipt=receipt)
 
 
 def _argument_text(argument: str) -> str:

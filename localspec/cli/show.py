@@ -89,6 +89,7 @@ def show(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False)
 
 
 def _describe(settings: "RunnerSettings") -> dict[str, Any]:
+    from localspec.engine.kernels.binding import NUMERICS
     from localspec.models.fetch import local_path
     from localspec.session.plan import Plan
     from localspec.session.session import load
@@ -108,6 +109,8 @@ def _describe(settings: "RunnerSettings") -> dict[str, Any]:
     return {
         "method": speculative.method,
         "exact": None,  # known only once both models are loaded
+        "numerics": NUMERICS,
+        "portable": None,
         "n_draft": speculative.num_speculative_tokens,
         "adaptive": speculative.adaptive,
         "target": target,

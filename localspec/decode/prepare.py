@@ -1,12 +1,14 @@
 """From a prompt and its options to a request that is ready to decode."""
 
 import json
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from localspec.config.request import RequestOptions
 from localspec.config.tools import Function, callable_functions
 from localspec.decode.request import Request, check_room
+from localspec.decode.result import Promise
 from localspec.drafters.base import Conversation
 from localspec.grammar.compiler import Grammar, Grammars
 from localspec.text.calls.schema import arguments_schema
@@ -22,8 +24,8 @@ _PREDICTED = 16  # characters of a prediction that are used, for each token of t
 class RequestMaker:
     """One model's factory of requests. It keeps the chat template and the compiled grammars."""
 
-    def __init__(self, vocabulary: "Vocabulary", context_length: int, exact: bool) -> None:
-        self._vocabulary, self._context_length, self._exact = vocabulary, context_length, exact
+    def __init__(self, vocabulary: "Vocabulary", context_length: int, promise: Callable[[], Promise]) -> None:
+        self._vocabulary, self._context_length, self._promise = vocabulary, context_length, promise
         self._prompts = PromptEncoder(vocabulary, context_length)
         self._grammars = Grammars(vocabulary)
         self._checked = lru_cache(4)(partial(_checked, self._grammars))  # agents resend their tools
@@ -40,11 +42,12 @@ class RequestMaker:
             grammar = self._grammars.lark(parser.grammar, "tools" if functions else str(options.constraint))
         else:
             grammar = self._grammars.for_options(options)
-        vocabulary, length, exact = self._vocabulary, self._context_length, self._exact
+        vocabulary, length = self._vocabulary, self._context_length
         request = Request(
-            encoded.tokens, options, vocabulary, length, exact=exact, grammar=grammar, parser=parser
+            encoded.tokens, options, vocabulary, length, promise=self._promise, grammar=grammar, parser=parser
         )
         request.conversation = Conversation(prompt, options)
+        request.stage = encoded.stage if encoded.thinking else None
         if options.prediction:
             request.sampler.prediction = vocabulary.continuation(options.prediction[: _PREDICTED * length])
         return request

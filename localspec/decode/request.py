@@ -3,19 +3,29 @@
 import secrets
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
 import xxhash
 
 from localspec.config.request import RequestOptions
-from localspec.decode.result import Chunk, FinishReason, Logprob, Result, Stats, ToolCall, ToolCallDelta
+from localspec.decode.result import (
+    Chunk,
+    FinishReason,
+    Logprob,
+    Promise,
+    Result,
+    Stats,
+    ToolCall,
+    ToolCallDelta,
+)
 from localspec.drafters.base import Conversation
 from localspec.engine.protocol import Logits
 from localspec.errors import ContextFullError, PromptError
 from localspec.grammar.cursor import Grammar
 from localspec.sampling.filters import top_logprobs
 from localspec.sampling.sampler import Sampler
+from localspec.text.reasoning import Stage
 from localspec.text.reply import ReplyParser
 from localspec.text.stream import TextStream
 
@@ -49,7 +59,7 @@ class Request:
         vocabulary: Pieces,
         context_length: int,
         *,
-        exact: bool = True,
+        promise: Callable[[], Promise] = Promise,
         grammar: Grammar | None = None,
         parser: ReplyParser | None = None,
     ) -> None:
@@ -57,6 +67,7 @@ class Request:
         self.tokens = list(prompt)  # and then the reply
         self.options, self.vocabulary = options, vocabulary
         self.conversation: Conversation | None = None  # for a drafter with its own chat template
+        self.stage: Stage | None = None  # as in `Tokenized`
         self.sampler = Sampler(options, prompt, grammar)
         self.stats = Stats(prompt_tokens=len(prompt))
         self.chunks: deque[Chunk] = deque()  # emitted and not yet read
@@ -64,7 +75,7 @@ class Request:
         self.row_digests: list[bytes] = []  # of the logits at each emitted position
         self.finish_reason: FinishReason | None = None
         self._end = min(context_length, len(prompt) + (options.max_tokens or context_length))
-        self._exact = exact
+        self._promise = promise  # asked at the end, because any pass can break it
         self._transcript = Transcript(options.stop, parser)
         self._logprobs: list[Logprob] = []
         self._created = time.perf_counter()
@@ -121,13 +132,13 @@ class Request:
             text=self._transcript.text,
             token_ids=self.tokens[self.stats.prompt_tokens :],
             finish_reason=finish_reason,
-            exact=self._exact,
             logits_digest=xxhash.xxh3_128_hexdigest(b"".join(self.row_digests)),
             stats=self.stats,
             logprobs=self._logprobs if self.options.logprobs else None,
             reasoning=self._transcript.reasoning,
             tool_calls=self._transcript.tool_calls,
             stop_text=self._transcript.stop_text,
+            **self._promise()._asdict(),
         )
 
     def add_time(self, seconds: float, prefill: bool) -> None:

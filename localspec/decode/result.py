@@ -1,7 +1,7 @@
 """What a request gives back."""
 
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     import numpy as np
@@ -73,6 +73,14 @@ class ToolCallDelta:
     arguments: str
 
 
+class Promise(NamedTuple):
+    """What holds of a model's logits. `Result` has the same fields."""
+
+    exact: bool = True
+    numerics: int = 1
+    portable: bool = False
+
+
 @dataclass(frozen=True)
 class Result:
     text: str
@@ -85,10 +93,12 @@ class Result:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_text: str | None = None  # the entry of `stop` that ended the reply, if one did
+    numerics: int = 1  # changes whenever a release changes the bits
+    portable: bool = False  # whether the same file, settings and `numerics` give these bits on any CPU
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
-        names = ("text", "token_ids", "finish_reason", "exact", "logits_digest")
+        names = ("text", "token_ids", "finish_reason", "exact", "numerics", "portable", "logits_digest")
         fields = {name: getattr(self, name) for name in names} | {"stats": self.stats.to_dict()}
         if self.logprobs is not None:
             fields["logprobs"] = [entry.to_dict() for entry in self.logprobs]

@@ -16,6 +16,7 @@ from localspec.engine.trial import libraries, marker_folder
 from localspec.errors import StorageError
 
 ROWS = 9  # llama.cpp's own kernels change at 2, 4 and 8 rows
+DECLINED = "it has a product or an attention that our kernels do not know"
 _SPLITS = (1, 1, 3, 4)
 
 
@@ -26,7 +27,7 @@ def why_not_exact(model: LlamaModel) -> str | None:
     if not model.hook:
         return f"{binding.CHOICE_VARIABLE} turns our kernels off"
     if model.hook.declined:
-        return "it has a product or an attention that our kernels do not know"
+        return DECLINED
     return (
         None
         if _passes("rows", rows_agree, model)

@@ -34,7 +34,7 @@ class EmbeddingSession(Session):
     def __init__(self, plan: Plan) -> None:
         self.plan, self.settings, self.methods = plan, plan.settings, ()
         self.speculator = self.draft = None
-        self.slots, self.exact = 1, False
+        self.slots = 1
         self.name = plan.settings.target.ref.name
         if plan.settings.prompt_cache_dir:
             log.warning("%s is an embedding model, so it keeps no prompts on disk.", self.name)
@@ -81,7 +81,9 @@ class EmbeddingSession(Session):
         self.target.close()
 
     def describe(self) -> dict[str, Any]:
-        absent = dict.fromkeys(("exact", "prompt_cache_dir", "tuned", "draft", "head"))
+        absent = dict.fromkeys(
+            ("exact", "numerics", "portable", "prompt_cache_dir", "tuned", "draft", "head")
+        )
         plain = {
             "method": "none",
             "drafters": [],

@@ -25,6 +25,7 @@ from localspec.errors import IncompatibleError, LocalSpecError, ModelFileError
 from localspec.heads import target_needs
 from localspec.models.progress import Progress, silent
 from localspec.session.plan import Plan
+from localspec.session.promises import Promises
 from localspec.session.speculator import Drafters, Speculator, wanted_branches, wanted_rows
 from localspec.text.prompt import Messages
 
@@ -127,18 +128,19 @@ class Session:
         try:
             self.files = Watch([*target.header.shards, *(read_header(source.path).shards if source else ())])
             self._memory = plan.memory
-            self.exact = self._check_exact()
+            self.promises = Promises(target, settings.target.ref.name, settings.exact)
+            exact = self.promises.now().exact
             if target.checkpoints:
                 self._keep_rows_apart("it is a hybrid or recurrent model")
-            elif self.exact and (self.slots > 1 or branches) and not selftest.can_mix_rows(target):
+            elif exact and (self.slots > 1 or branches) and not selftest.can_mix_rows(target):
                 self._keep_rows_apart("its logits would depend on the rest of the pass")
                 target.max_branches = 0
             if folder := settings.prompt_cache_dir:
-                self._disk = open_disk_cache(target, self.exact, folder, settings.prompt_cache_max_bytes)
+                self._disk = open_disk_cache(target, exact, folder, settings.prompt_cache_max_bytes)
             if speculate:
                 with self.files.reading():
                     self.speculator = Speculator(plan, target, self.slots)
-            self._requests = RequestMaker(target.vocabulary, target.context_length, self.exact)
+            self._requests = RequestMaker(target.vocabulary, target.context_length, self.promises.checked)
         except BaseException:
             self.close()
             raise
@@ -152,16 +154,6 @@ class Session:
         if self.plan.speculate and self.settings.speculative.token_tree:
             log.warning("%s verifies one branch of speculative_token_tree, because %s.", name, reason)
         self.slots = 1
-
-    def _check_exact(self) -> bool:
-        reason = selftest.why_not_exact(self.target)
-        if reason is None:
-            return True
-        message = f"Exact output cannot be promised for {self.settings.target.ref.name}, because {reason}."
-        if self.settings.exact:
-            raise IncompatibleError(f"{message} Turn exact off to run it anyway.")
-        log.warning("%s", message)
-        return False
 
     def request(self, prompt: str | Messages, options: RequestOptions) -> Request:
         request = self._requests.make(prompt, options)
@@ -232,7 +224,7 @@ class Session:
         facts: dict[str, Any] = {
             "method": source.method if source and method != "auto" else method,
             "drafters": list(self.methods),
-            "exact": self.exact,
+            **self.promises.now()._asdict(),
             "n_parallel": self.slots,
             "n_draft": speculator.depth if speculator else speculative.num_speculative_tokens,
             "adaptive": speculative.adaptive,

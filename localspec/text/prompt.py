@@ -38,6 +38,7 @@ class Tokenized(str):
     """A raw prompt that comes with its `tokens`, which are used as they are."""
 
     tokens: list[int]
+    stage: Stage | None = None  # where they leave the reasoning, if the reply is to be read for any
 
 
 class Prompt(NamedTuple):
@@ -61,7 +62,9 @@ class PromptEncoder:
 
     def encode(self, prompt: str | Messages, options: RequestOptions) -> Prompt:
         if isinstance(prompt, Tokenized):
-            return Prompt(prompt.tokens)
+            if prompt.stage is None:
+                return Prompt(prompt.tokens)
+            return Prompt(prompt.tokens, self.dialect.thinking, prompt.stage)
         if isinstance(prompt, str):
             return Prompt(self._tokens(self._raw(prompt, options)))
         messages = self._messages(prompt, options)

@@ -11,6 +11,7 @@ import tiny_vocab
 
 from localspec.config.request import RequestOptions
 from localspec.decode.prepare import RequestMaker
+from localspec.decode.result import Promise
 
 CONTEXT = 4096
 _TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -195,7 +196,7 @@ class Puppet:
 
     def __init__(self, vocabulary, style, context):
         self.vocabulary, self.style = vocabulary, style
-        self.maker = RequestMaker(vocabulary, context, True)
+        self.maker = RequestMaker(vocabulary, context, Promise)
 
     def request(self, messages=({"role": "user", "content": "Hi"},), **options):
         return self.maker.make(messages, RequestOptions(**{"temperature": 0, **options}))

@@ -198,6 +198,8 @@ def statistics(results: Sequence[Result]) -> Json:
     digests = "".join(result.logits_digest for result in results)
     return {
         "exact": all(result.exact for result in results),
+        "numerics": results[0].numerics,
+        "portable": all(result.portable for result in results),
         "logits_digest": digests if len(results) == 1 else xxhash.xxh3_128_hexdigest(digests.encode()),
         "stats": stats,
     }
