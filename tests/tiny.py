@@ -5,6 +5,7 @@ from pathlib import Path
 
 import gguf
 from tiny_archs import BUILDERS, HYBRIDS, TRANSFORMERS, WINDOWED, Net
+from tiny_portable import TABLE_TYPES, PortableNet, raw_blocks
 from tiny_quant import encode, file_type, tensor_type
 from tiny_vocab import BOS, CHATML, EOS, FIRST_BYTE, N_VOCAB, add_vocabulary
 
@@ -43,6 +44,7 @@ def write_model(
     context: int = 2048,
     noise: float = 0.0,
     tokenizer_variant: str | None = None,
+    portable: bool = False,
 ) -> Path:
     """Write a model and return its path, or that of its first shard.
 
@@ -52,12 +54,13 @@ def write_model(
     pad_vocab: extra unused tokens. They have weights like the rest, so the model does pick them.
     window: the sliding window of a WINDOWED architecture, 32 by default. lfm2 can have one too.
     tokenizer_variant: "tokens", "merges", "pre", "bos" or "eos" makes the tokenizer differ in that.
+    portable: the same weights, byte for byte, on every platform.
     """
     path, arch, quant = Path(path), _KINDS.get(arch, arch), quant.lower()
     if window and arch not in (*WINDOWED, "lfm2"):
         raise ValueError(f"{arch} has no sliding window; use one of {WINDOWED}")
     size = head_size or n_embd // n_head
-    net = Net(
+    net = (PortableNet if portable else Net)(
         seed, noise, N_VOCAB + pad_vocab, n_layer, n_embd, n_head, n_head_kv, size, n_ff, context, window
     )
     net.keys = {
@@ -90,7 +93,8 @@ def write_model(
         writer.add_chat_template(chat_template)
     for name, tensor in net.tensors.items():
         kind = tensor_type(quant if name in net.matrices else "f32", name, tensor.shape[-1])
-        writer.add_tensor(name, encode(tensor, kind), raw_dtype=kind)
+        kind = TABLE_TYPES.get(kind, kind) if portable and name == "token_embd.weight" else kind
+        writer.add_tensor(name, (raw_blocks if portable else encode)(tensor, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

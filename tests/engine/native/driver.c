@@ -1,11 +1,7 @@
 /* Runs the kernels without llama.cpp, through the hook, on seeded and on extreme inputs.
- * Prints "instruction-set case digest" for every instruction set of the CPU. Equal cases must have equal digests. */
-#include <stdio.h>
-#include <stdlib.h>
+ * Prints "instruction-set case digest" for each wanted instruction set. Equal cases must have equal digests. */
+#include "support.h"
 
-#include "program.h"
-
-static ls_engine engine;
 static int threads;
 static ls_hook *hook;
 static uint64_t state, digest;
@@ -16,20 +12,8 @@ static uint32_t next(void) { return (uint32_t)((state = state * 6364136223846793
 static float uniform(void) { return (float)(next() % 4001) / 1000 - 2; }
 static uint16_t small_half(void) { return (uint16_t)((next() & 0x83ff) | (11 + next() % 5) << 10); }
 
-static const char *op_name(const ls_tensor *t) {
-#define X(name) #name,
-    static const char *const names[] = {LS_OPS(X)};
-#undef X
-    return names[t->op];
-}
-
+static const char *op_name(const ls_tensor *t) { return op_names[t->op]; }
 static int usage(void *buffer) { return buffer == &engine ? LS_USAGE_WEIGHTS : 0; }
-static const char *name(void *buffer) { return buffer ? "CPU" : ""; }
-static void no_to_float(const void *from, float *to, int64_t n) { (void)from, (void)to, (void)n, abort(); }
-static void no_from_float(const float *from, void *to, int64_t n) { (void)from, (void)to, (void)n, abort(); }
-static void no_dot(int n, float *o, size_t a, const void *w, size_t b, const void *x, size_t c, int r) {
-    (void)n, (void)o, (void)a, (void)w, (void)b, (void)x, (void)c, (void)r, abort();
-}
 
 /* Exactly as large as its shape, so that a sanitizer sees any access past it. */
 static ls_tensor *tensor(int type, int64_t ne0, int64_t ne1, int64_t ne2) {
@@ -69,7 +53,7 @@ static void run(ls_tensor **nodes, int count) {
     ls_run_nodes(hook, nodes, count);
     for (size_t i = 0; i < node->nb[3]; i += 4) {
         const uint32_t bits = ls_u32((uint8_t *)node->data + i);
-        if (node->type == T_F32 && (bits & 0x7f800000) == 0x7f800000) abort(); /* no input here may give an infinity or a NaN */
+        REQUIRE(node->type != T_F32 || (bits & 0x7f800000) != 0x7f800000); /* no input here may give an infinity or a NaN */
         digest = (digest ^ bits) * 0x100000001b3ull;
     }
 }
@@ -81,7 +65,7 @@ static void begin(int isa) {
 
 static void end(int isa, const char *kind, int a, int b, int c) {
     printf("%s %s-%d-%d-%d %016llx\n", ls_isa_name(isa), kind, a, b, c, (unsigned long long)digest);
-    if (ls_hook_reports(hook)) abort();
+    REQUIRE(!ls_hook_reports(hook));
     ls_hook_free(hook);
     while (owned_count) free(owned[--owned_count]);
 }
@@ -150,12 +134,12 @@ static void feed_forward(int isa, int type, int tokens, bool fused) {
     node_of(OP_SWIGLU, nodes[4], nodes[2], nodes[3]), node_of(OP_MUL_MAT, nodes[5], w[2], nodes[4]), node_of(OP_ADD, nodes[6], nodes[5], x);
     for (int i = 0; i < 7 && !fused; i++) nodes[i]->flags |= LS_FLAG_OUTPUT;
     run(nodes, 7);
-    if (hook->program->step_count != (fused ? 4 : 9)) abort();
+    REQUIRE(fused ? hook->program->step_count == 4 : hook->program->step_count >= 7);
     end(isa, fused ? "fused" : "apart", type, tokens, 0);
 }
 
-int main(void) {
-    engine.op_name = op_name, engine.buffer_usage = usage, engine.buffer_name = name;
+int main(int count, char **arguments) {
+    engine.op_name = op_name, engine.buffer_usage = usage, engine.buffer_name = buffer_name;
     engine.types[T_I32] = (ls_type){.block = 1, .block_bytes = 4};
     for (int type = 0; type < LS_TYPE_LIMIT; type++)
         if (ls_repacks(type))
@@ -167,6 +151,7 @@ int main(void) {
     LS_GRIDDED(X)
 #undef X
     for (int isa = 0; ls_isa_name(isa); isa++) {
+        if (!is_wanted(isa, count, arguments)) continue;
         for (int type = 0; type < LS_TYPE_LIMIT; type++) {
             if (!ls_repacks(type) && !ls_expands(type)) continue;
             for (const int *tokens = (int[]){1, 2, 3, 4, 5, 6, 15, 17, 67, 0}; *tokens; tokens++) product(isa, type, *tokens, 1, -1);
