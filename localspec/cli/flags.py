@@ -156,7 +156,12 @@ PARALLEL_FLAGS = (
 )
 
 KNOB_FLAGS = (
-    _flag("--threads --n-threads", "n_threads", int, "CPU threads. Default: the physical cores available."),
+    _flag(
+        "--threads --n-threads",
+        "n_threads",
+        int,
+        "CPU threads. Default: chosen at run time, by measured cost.",
+    ),
     _flag("--context-length", "context_length", int, "Default: the training length, up to 4096."),
     _flag("--gpu-layers", "gpu_layers", int, "Layers on the GPU; -1 is all. Default: 0."),
     _flag("--n-batch", "n_batch", int, "The most tokens in one call to llama.cpp. Default: 512."),
@@ -206,6 +211,11 @@ SHAPING_FLAGS = (
         bool,
         "Whether a reasoning model thinks first. Default: as its chat template has it.",
     ),
+    _flag(
+        "--reasoning-effort", "reasoning_effort", str, "none, minimal, low ... high, xhigh or max.", "LEVEL"
+    ),
+    _flag("--verbosity", "verbosity", str, "low, medium or high, if the chat template uses it.", "LEVEL"),
+    _flag("--chat-template-kwargs", "chat_template_kwargs", str, "Variables for the chat template.", "JSON"),
 )
 
 LOGPROB_FLAGS = (

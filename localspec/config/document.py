@@ -48,7 +48,7 @@ CACHE_KEYS = {"enabled": "prompt_cache", "dir": "prompt_cache_dir", "max_bytes":
 AGENT_CACHE_KEYS = ("log_hits",)
 
 # A key of `generation` or of a tier, and the request option that it sets.
-PER_REQUEST = ("prediction", "tools", "tool_choice", "parallel_tool_calls")
+PER_REQUEST = ("prediction", "tools", "tool_choice", "parallel_tool_calls", "continue_final_message")
 REQUEST_KEYS = {name: name for name in RequestOptions.model_fields if name not in PER_REQUEST}
 GENERATION_KEYS = {**REQUEST_KEYS, "default_temperature": "temperature", "default_top_p": "top_p"}
 TIER_REQUEST_KEYS = {**REQUEST_KEYS, "max_output_tokens": "max_tokens"}

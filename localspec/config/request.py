@@ -1,7 +1,9 @@
 """The options of one request, and the keyword arguments that `Runner` takes."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypedDict
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -117,6 +119,9 @@ class RequestOptions(Checked):
     def _template_variables(cls, value: Any) -> Any:
         if value is None:
             return None
+        if isinstance(value, str):  # as a flag gives it
+            with suppress(ValueError, RecursionError):
+                value = json.loads(value)
         if not isinstance(value, Mapping):
             raise ValueError(f"must map the names of variables to values, not {brief(value)}.")
         if name := next((name for name in _OWN_VARIABLES if name in value), None):
@@ -178,7 +183,7 @@ class RequestKwargs(TypedDict, total=False):
     continue_final_message: bool
     reasoning_effort: Effort | None
     verbosity: Verbosity | None
-    chat_template_kwargs: Mapping[str, Any] | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
 
 
 class KnobKwargs(TypedDict, total=False):

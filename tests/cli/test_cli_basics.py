@@ -83,7 +83,8 @@ def test_every_setting_has_a_flag():
         prefix + knob for knob in Knobs.model_fields for prefix in ("", "speculative_config.draft.")
     }
     options = {flag.key for flag in flags.REQUEST_FLAGS + flags.SHAPING_FLAGS + flags.LOGPROB_FLAGS}
-    assert options == set(RequestOptions.model_fields) - {"tools", "tool_choice", "parallel_tool_calls"}
+    need_messages = {"tools", "tool_choice", "parallel_tool_calls", "continue_final_message"}
+    assert options == set(RequestOptions.model_fields) - need_messages
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -61,6 +61,11 @@ def test_top_k_minus_one_is_off():
         ("top_logprobs", 21, "at most 20"),
         ("raw", "perhaps", "true or false"),
         ("system", 5, "text"),
+        ("reasoning_effort", "some", "'medium'"),
+        ("chat_template_kwargs", [1], "must map"),
+        ("chat_template_kwargs", {"messages": []}, "cannot set messages"),
+        ("chat_template_kwargs", {"enable_thinking": "no"}, "true or false"),
+        ("chat_template_kwargs", {"a": object()}, "only JSON data"),
         ("temprature", 1, "Did you mean temperature?"),
     ],
 )
