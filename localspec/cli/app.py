@@ -36,9 +36,10 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 
 
-def build_app() -> typer.Typer:
+def build_app(only: str | None = None) -> typer.Typer:
+    """If `only` names a command, the others are left out, because declaring their flags takes time."""
     app = typer.Typer(
-        add_completion=False,
+        add_completion=only not in COMMANDS,  # its flags would make a command's --help import pydantic
         add_help_option=False,  # _root has its own: typer's, when not given, imports pydantic
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -47,7 +48,8 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_root)
     for name, command in COMMANDS.items():
-        app.command(name)(_guarded(command))
+        if name == only or only not in COMMANDS:
+            app.command(name)(_guarded(command))
     return app
 
 

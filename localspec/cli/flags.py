@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+from localspec.cli.model_names import complete_model
 from localspec.config.methods import METHODS
 from localspec.errors import ConfigError
 
@@ -225,14 +226,23 @@ LOGPROB_FLAGS = (
 
 
 ModelArgument = Annotated[
-    str | None, typer.Argument(metavar="MODEL", help="The same as --model.", show_default=False)
+    str | None,
+    typer.Argument(
+        metavar="MODEL", help="The same as --model.", show_default=False, autocompletion=complete_model
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def option(name: str, metavar: str, help: str) -> Any:
     """A command's own flag, whose `help` states its default."""
-    return typer.Option(name, metavar=metavar or None, help=help, show_default=False)
+    return typer.Option(
+        name, metavar=metavar or None, help=help, show_default=False, autocompletion=_completer(metavar)
+    )
+
+
+def _completer(metavar: str | None) -> Callable[[str], list[str]] | None:
+    return complete_model if metavar in ("MODEL", "DRAFT") else None
 
 
 class Flags:
@@ -298,7 +308,14 @@ def with_flags(*groups: Iterable[Flag]) -> Callable[[Callable[..., None]], Calla
 
 
 def _parameter(flag: Flag) -> inspect.Parameter:
-    option = typer.Option(None, *flag.names, help=flag.help, metavar=flag.metavar, show_default=False)
+    option = typer.Option(
+        None,
+        *flag.names,
+        help=flag.help,
+        metavar=flag.metavar,
+        show_default=False,
+        autocompletion=_completer(flag.metavar),
+    )
     return inspect.Parameter(
         flag.parameter, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=flag.type | None
     )

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from localspec.cli import stdin
-from localspec.cli.answer import chat, print_answer
+from localspec.cli import stdin, terminal
+from localspec.cli.answer import print_answer
 from localspec.cli.flags import (
     CACHE_FLAG,
     LOGPROB_FLAGS,
@@ -22,6 +22,7 @@ from localspec.cli.flags import (
     with_flags,
 )
 from localspec.cli.measuring import check_writable
+from localspec.cli.model_names import complete_first_word, split_model
 from localspec.cli.progress import Progress
 from localspec.errors import ConfigError, PromptError
 
@@ -31,11 +32,22 @@ def run(
     flags: Flags,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="PROMPT", help="What to ask; - reads stdin.", show_default=False),
+        typer.Argument(
+            metavar="[MODEL] PROMPT",
+            help="What to ask; - reads stdin. A model's name may come first.",
+            show_default=False,
+            autocompletion=complete_first_word,
+        ),
     ] = None,
     as_json: JsonOption = False,
     highlight: Annotated[
         bool, typer.Option("--highlight", help="Colour each token by the drafter that guessed it.")
+    ] = False,
+    no_markdown: Annotated[
+        bool, typer.Option("--no-markdown", help="On a terminal too, print the text as the model wrote it.")
+    ] = False,
+    no_history: Annotated[
+        bool, typer.Option("--no-history", help="Neither read nor store the history of what is typed.")
     ] = False,
     use_stdin: Annotated[
         bool | None,
@@ -54,7 +66,8 @@ def run(
     Piped input is added to the prompt. With neither, a chat starts.
     """
     started = time.monotonic()
-    settings = flags.settings().model_copy(update={"n_parallel": 1})  # more would only cost memory
+    model, words = split_model(words) if words and "model" not in flags.values else (None, words)
+    settings = flags.settings(model).model_copy(update={"n_parallel": 1})  # more would only cost memory
     raw = settings.request.raw
     as_json = as_json or settings.request.logprobs
     if highlight and as_json:
@@ -81,14 +94,24 @@ def run(
     if not chatting and not (text if raw else text.strip()):
         raise PromptError("The prompt is empty. Give one as an argument or on standard input.")
 
+    is_prose = not (no_markdown or as_json or highlight or raw or settings.request.constraint)
+    markdown = is_prose and terminal.can_draw()
+
     from localspec.runner import Runner
 
     with Runner.from_settings(settings, progress=Progress()) as runner:
         answer = functools.partial(
-            print_answer, runner, as_json=as_json, stream=settings.stream_output, highlight=highlight
+            print_answer,
+            runner,
+            as_json=as_json,
+            stream=settings.stream_output,
+            highlight=highlight,
+            markdown=markdown,
         )
         if chatting:
-            chat(answer)
+            from localspec.cli.chat import Chat
+
+            Chat(runner, answer, settings.request).run(keep_history=not no_history)
             return
         if use_stdin is None:  # after loading, so that the wait for a slow producer is mostly free
             text = _join(typed, stdin.read_if_offered(started), raw)

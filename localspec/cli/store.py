@@ -7,6 +7,7 @@ import typer
 
 from localspec.cli import terminal
 from localspec.cli.flags import JsonOption, option
+from localspec.cli.model_names import complete_model, complete_stored
 from localspec.cli.progress import Progress
 from localspec.errors import InputError, LocalSpecError
 
@@ -21,6 +22,7 @@ def pull(
             metavar="MODEL",
             help="A registry key, key:quant or owner/repo[:quant]. Default: smollm2_1_7b.",
             show_default=False,
+            autocompletion=complete_model,
         ),
     ] = None,
     target: Annotated[str | None, option("--target", "MODEL", "The model to convert a head for.")] = None,
@@ -84,7 +86,12 @@ def list_(as_json: JsonOption = False) -> None:
 def rm(
     models: Annotated[
         list[str],
-        typer.Argument(metavar="MODEL", help="Names as `localspec list` shows them.", show_default=False),
+        typer.Argument(
+            metavar="MODEL",
+            help="Names as `localspec list` shows them.",
+            show_default=False,
+            autocompletion=complete_stored,
+        ),
     ],
 ) -> None:
     """Delete models that localspec downloaded or converted."""

@@ -6,8 +6,9 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 
 # Every terminal control sequence starts with one of these characters. Replacing them one by one
 # needs no state, so a sequence that is split between chunks is harmless too.
@@ -23,6 +24,7 @@ class _Cursor:
     in_answer = False
     in_progress = False
     in_aside = False
+    window: Sequence[str] = ()  # the lines above the cursor that `redraw` may replace
 
 
 def set_up() -> None:
@@ -50,6 +52,53 @@ def write(text: str, colour: int | None = None) -> None:
             sys.stdout.write(text if colour is None and not sys.stdout.isatty() else _paint(text, colour))
             sys.stdout.flush()
             _Cursor.in_answer = not text.endswith("\n")
+
+
+def visible(text: str) -> str:
+    """`text` with its control characters spelt as escapes."""
+    return text.translate(_VISIBLE)
+
+
+def can_draw() -> bool:
+    """Whether stdout is a terminal whose cursor can be moved. Of Windows's, only its Terminal is known to."""
+    capable = "WT_SESSION" in os.environ if sys.platform == "win32" else os.environ.get("TERM") != "dumb"
+    return capable and sys.stdout.isatty()
+
+
+def redraw(final: Sequence[str], window: Sequence[str]) -> None:
+    """Replace the last call's `window` on stdout with lines that stay, and a new window below them.
+
+    The lines are written as they are, so a model's text in them must have been made `visible`.
+    """
+    with _Cursor.lock:
+        if not final and not window and not _Cursor.window:
+            return
+        _end_stderr_line()
+        old = _Cursor.window
+        same = 0 if final else len(list(takewhile(bool, map(str.__eq__, old, window))))
+        stay, replaceable = ("".join(f"\x1b[K{line}\n" for line in part) for part in (final, window[same:]))
+        # A character that the terminal draws wider than expected must not wrap a line that is counted.
+        text = f"{_up(len(old) - same)}{stay}\x1b[?7l{replaceable}\x1b[?7h\x1b[J"
+        _Cursor.window = window
+        sys.stdout.write(text)
+        sys.stdout.flush()
+
+
+@contextmanager
+def without_echo() -> Iterator[None]:
+    """Keep keys from moving the cursor under `redraw`. They are still read afterwards."""
+    if sys.platform == "win32" or not can_draw():
+        yield
+        return
+    import termios
+
+    before = termios.tcgetattr(sys.stdin)
+    try:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, [*before[:3], before[3] & ~termios.ECHO, *before[4:]])
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal may have been closed
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
 
 def aside(text: str) -> None:
@@ -84,7 +133,7 @@ def note(line: str) -> None:
     """Write a line to stderr."""
     with _Cursor.lock:
         end_lines()
-        _to_stderr(line.translate(_VISIBLE) + "\n")
+        _to_stderr(visible(line) + "\n")
 
 
 def legend(colours: Mapping[str, int]) -> None:
@@ -98,7 +147,7 @@ def status(line: str) -> None:
     """Show `line` on stderr, a terminal, in place of the previous status."""
     with _Cursor.lock, suppress(OSError):
         columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-        _to_stderr("\r" + " ".join(line.translate(_VISIBLE).split())[-(columns - 1) :] + "\x1b[K")
+        _to_stderr("\r" + " ".join(visible(line).split())[-(columns - 1) :] + "\x1b[K")
         _Cursor.in_progress = True
 
 
@@ -123,8 +172,11 @@ def size_text(size: float) -> str:
 
 
 def _paint(text: str, colour: int | None) -> str:
-    visible = text.translate(_VISIBLE)
-    return f"\x1b[{colour}m{visible}\x1b[0m" if colour else visible
+    return f"\x1b[{colour}m{visible(text)}\x1b[0m" if colour else visible(text)
+
+
+def _up(lines: int) -> str:
+    return f"\r\x1b[{lines}A" if lines else "\r"
 
 
 def _end_stderr_line() -> None:
@@ -135,6 +187,8 @@ def _end_stderr_line() -> None:
 
 def _to_stderr(text: str) -> None:
     with suppress(OSError):  # a closed stderr must not cost the answer
+        if _Cursor.window and sys.stderr.isatty():  # the next `redraw` puts it below this text
+            text, _Cursor.window = f"{_up(len(_Cursor.window))}\x1b[J{text}", ()
         sys.stderr.write(text)
         sys.stderr.flush()
 

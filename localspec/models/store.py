@@ -38,17 +38,31 @@ class Listing:
 
 def list_models() -> list[Listing]:
     """The registry's keys, then the other GGUF files on this machine. Never uses the network."""
-    entries = registry.entries()
-    listings = [_listing(key, "registry", _path_of(key), entry) for key, entry in entries.items()]
-    seen = {listing.path for listing in listings}
+    return [_listing(*found) for found in _all()]
+
+
+def names(removable: bool = False) -> list[str]:
+    """The names in `list_models`, or those of the files that localspec stored. No model file is opened."""
+    return [
+        name
+        for name, origin, path, entry in _all()
+        if not removable or (path and origin not in _OWNERS and not (entry and entry.path == path))
+    ]
+
+
+def _all() -> Iterator[tuple[str, str, Path | None, Entry | None]]:
+    """Name, origin, path and entry."""
+    entries, seen = registry.entries(), set()
+    for key, own in entries.items():
+        seen.add(present := _path_of(key))
+        yield key, "registry", present, own
     for origin, name, path in _stored():
         if path not in seen:
             seen.add(path)
             name, entry = _by_key(path, entries) or (name, None)
-            listings.append(_listing(name, origin, path, entry))
+            yield name, origin, path, entry
     for program in _OWNERS:
-        listings += [_listing(name, program, path, None) for name, path in external.find(program).items()]
-    return listings
+        yield from ((name, program, path, None) for name, path in external.find(program).items())
 
 
 def remove(ref: ModelRef) -> list[Path]:
