@@ -1,6 +1,6 @@
 """Times this checkout beside another, such as the last release, the two taking turns in one run.
 
-python benchmarks/versus.py OTHER passes|prompt|busy|memory MODEL... [--repeats N] [--rows 1,4,8]
+python benchmarks/versus.py OTHER passes|prompt|busy|memory|start MODEL... [--repeats N] [--rows 1,4,8]
 
 OTHER is a checkout with its kernels built. Each side runs this file as a worker, on its own package.
 """
@@ -138,11 +138,33 @@ def memory(given, path, draft):
         print("  peak: other {:.0f} MB, this {:.0f} MB".format(*(size / 1e6 for size in ask("peak_bytes"))))
 
 
+def start(given, name):
+    """From starting a warm `localspec run` to its first output. Both sides use the user's stored models."""
+    command = [sys.executable, "-m", "localspec", "run", "-m", name, "Hi", "--max-tokens", "1"]
+
+    def seconds(root, bytecode):
+        variables = os.environ | {"PYTHONPATH": str(root), "PYTHONPYCACHEPREFIX": bytecode}
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started = time.perf_counter()
+        with subprocess.Popen([*command, "--temperature", "0"], cwd=root, env=variables, **pipes) as child:
+            first, taken = child.stdout.read(1), time.perf_counter() - started
+            errors = child.stderr.read()
+        if child.returncode or not first:
+            sys.exit(f"{root} gave no answer: {errors.decode()}")
+        return taken
+
+    with tempfile.TemporaryDirectory() as bytecode:
+        roots = given.other.resolve(), Path(__file__).resolve().parents[1]
+        pairs = [[seconds(root, bytecode) for root in roots] for _ in range(given.repeats + 1)]
+    report("first token", pairs[1:])  # the first pair fills the caches and passes the self-tests
+
+
 def main():
     from localspec.models.fetch import fetch
     from localspec.models.ref import recommended_draft, resolve
 
-    cases = {case.__name__: case for case in (passes, prompt, busy, memory)}
+    cases = {case.__name__: case for case in (passes, prompt, busy, memory, start)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("other", type=Path)
     parser.add_argument("case", choices=cases)
@@ -152,6 +174,9 @@ def main():
     given = parser.parse_args()
     for name in given.models:
         print(name, flush=True)
+        if given.case == "start":  # by name, so that each side chooses its own draft
+            start(given, name)
+            continue
         draft = recommended_draft(resolve(name)) if given.case in ("busy", "memory") else None
         cases[given.case](given, str(fetch(resolve(name))), draft and str(fetch(draft)))
 

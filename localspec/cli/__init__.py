@@ -3,17 +3,22 @@
 `--help` must be quick, so modules here import the rest of the package only inside functions.
 """
 
+import gc
 import os
 import sys
 
 
 def main() -> None:
     """Run the command line and exit with its status."""
+    command = sys.argv[1] if len(sys.argv) > 1 else None
+    if command == "run":  # where the time to the first token counts most
+        gc.set_threshold(50_000)  # imports make many objects and no garbage
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # finding them reads every package's metadata
     try:
         from localspec.cli.app import build_app
         from localspec.cli.model_names import complete_in_bash
 
-        app = build_app(sys.argv[1] if len(sys.argv) > 1 else None)
+        app = build_app(command)
         if os.environ.get("_LOCALSPEC_COMPLETE") == "complete_bash":
             complete_in_bash(lambda: app(prog_name="localspec"))
         else:

@@ -41,6 +41,7 @@ _RUN = 128
 MAX_BYTES = 256 << 20  # of a header; one with a vocabulary of 260,000 tokens has about 16 MB
 MAX_ENTRIES, MAX_TOKENS = 100_000, 2_000_000
 _READS = (1 << 20, 16 << 20, MAX_BYTES)  # a header's length is known only once it is parsed
+_distinct: set[str] = set()  # digests of checked vocabularies: a longer read and a draft meet them again
 _length_at = struct.Struct("<Q").unpack_from
 
 
@@ -303,7 +304,11 @@ def _value(cursor: _Cursor, path: Path, key: str) -> Any:
     elif key == "tokenizer.ggml.tokens":
         if count > MAX_TOKENS:
             raise _Damaged(f"it claims more than {MAX_TOKENS:,} tokens")
-        _check_distinct(cursor.strings(count))
+        cursor.skip_strings(count)
+        if (digest := cursor.digest(start)) not in _distinct:
+            cursor.at = start
+            _check_distinct(cursor.strings(count))
+            _distinct.add(digest)
     else:
         cursor.skip_strings(count)
     return Array(path, start, item_kind, count, cursor.at - start, cursor.digest(start))

@@ -10,9 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from localspec.engine.grammar_tokens import GrammarTokens, Spelling
 from localspec.errors import SettingError
 from localspec.grammar.cursor import Grammar
-from localspec.grammar.enforce import Enforcer
 from localspec.grammar.gbnf import gbnf_to_lark, regex_literal
-from localspec.grammar.lark_check import checked_lark
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -80,10 +78,14 @@ class Grammars:
 
     def check_schema(self, schema: Any, where: str) -> str:
         """A JSON schema as the body of a Lark rule. An error starts with `where` and the place."""
+        from localspec.grammar.enforce import Enforcer  # late, like llguidance: most runs have no schema
+
         return Enforcer(where, _problem_of, self._failure_of).exact(schema)
 
     def check_arguments(self, schema: Mapping[str, Any], where: str, strict: bool) -> str:
         """As `check_schema`, for a function. Unless it is `strict`, what cannot be enforced is left out."""
+        from localspec.grammar.enforce import Enforcer
+
         enforcer = Enforcer(where, _problem_of, self._failure_of, arguments=True)
         return enforcer.exact(schema) if strict else enforcer.nearest(schema)
 
@@ -102,6 +104,8 @@ class Grammars:
         return expression
 
     def _checked_grammar(self, text: str) -> str:
+        from localspec.grammar.lark_check import checked_lark
+
         text = text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         if text.lstrip().startswith("{"):
             raise SettingError("grammar", "must be GBNF or Lark. For a JSON schema, use json_schema.")

@@ -136,6 +136,8 @@ def test_a_refused_pair_fails_or_runs_plainly(run, tiny):
     pair = [*run, "hi", "-d", tiny("mamba")]
     assert "mamba" in error_of(*pair)
     done = localspec(*pair, "--on-incompatible", "plain")
+    assert done.returncode == 0 and done.stderr.startswith("notice:") and "is not used" in done.stderr
+    done = localspec(*pair, "--on-incompatible", "plain", "--method", "draft_model")  # so no drafter is left
     assert done.returncode == 0 and done.stderr.startswith("notice:") and "nothing drafted" in done.stderr
 
 
@@ -188,3 +190,12 @@ def test_a_chat_outlives_a_full_context(run):
         assert "oldest 2 messages are forgotten" in say(terminal, "8" * 150)
         terminal.type("/exit\n")
         assert terminal.process.wait(TIMEOUT) == 0
+
+
+def test_a_plain_answer_imports_only_what_it_needs(run):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], *run, "hi", "--no-stdin"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=TIMEOUT)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == 0 and "llama_cpp" in imported
+    late = {"rich", "prompt_toolkit", "huggingface_hub", "llguidance", "gguf", "localspec.grammar.enforce"}
+    assert not imported & late
