@@ -1,12 +1,12 @@
 """Suffix decoding (arXiv 2411.04975): what most often followed this text, here or in earlier replies."""
 
 import math
-from collections import deque
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from localspec.config.settings import SpeculativeSettings, SuffixSettings
 from localspec.drafters.base import Drafter, Guess
-from localspec.drafters.index import MAX_WIDTH, ContextIndex, Match, match_confidence
+from localspec.drafters.index import MAX_WIDTH, ContextIndex, Match, TextsIndex, match_confidence
 from localspec.drafters.phrases import TokenText
 from localspec.sampling.sampler import Sampler
 
@@ -20,33 +20,21 @@ class Replies:
     def __init__(self, settings: SuffixSettings, max_tokens: int = MAX_CACHED_TOKENS) -> None:
         self._settings, self._max_tokens = settings, max_tokens
         depth = settings.max_tree_depth
-        self.index = ContextIndex(_USUAL_WIDTH if depth is None else min(max(depth - 1, 1), MAX_WIDTH))
-        self._replies: deque[tuple[Sequence[int], int]] = deque()  # each with its first position
-        self._next_position = 0
+        self.index = TextsIndex(_USUAL_WIDTH if depth is None else min(max(depth - 1, 1), MAX_WIDTH))
 
     def remember(self, replies: Iterable[Sequence[int]]) -> None:
         """Add replies, oldest first, and forget the oldest ones that exceed a limit."""
-        fresh: deque[tuple[Sequence[int], int]] = deque()
-        size = len(self.index)
-        for reply in replies:
-            if len(kept := reply[-self._max_tokens :]) > 1:
-                fresh.append((kept, self._next_position))
-                self._next_position += len(kept)
-                size += len(kept)
-        stale = []
-        while size > self._max_tokens or len(self._replies) + len(fresh) > self._settings.max_cached_requests:
-            if self._replies:
-                stale.append(self._replies.popleft())
-                size -= len(stale[-1][0])
-            else:
-                size -= len(fresh.popleft()[0])
-        self.index.remove(stale)
-        self.index.add(fresh)
-        self._replies += fresh
+        fresh = [kept for reply in replies if len(kept := reply[-self._max_tokens :]) > 1]
+        old, size, dropped = len(self.index.lengths), len(self.index) + sum(map(len, fresh)), 0
+        for length in chain(self.index.lengths, map(len, fresh)):
+            if size <= self._max_tokens and old + len(fresh) - dropped <= self._settings.max_cached_requests:
+                break
+            size, dropped = size - length, dropped + 1
+        self.index.update(min(dropped, old), fresh[max(dropped - old, 0) :])
 
-    def all(self) -> list[Sequence[int]]:
+    def all(self) -> list[list[int]]:
         """The replies that are remembered, oldest first."""
-        return [reply for reply, _ in self._replies]
+        return self.index.texts()
 
 
 class Suffix(Drafter):

@@ -7,7 +7,7 @@ import pytest
 
 from localspec.config.request import RequestOptions
 from localspec.config.settings import SuffixSettings
-from localspec.drafters.index import MAX_SAMPLE, ContextIndex, match_confidence
+from localspec.drafters.index import MAX_SAMPLE, ContextIndex, TextsIndex, match_confidence
 from localspec.drafters.ngram import Ngram
 from localspec.drafters.suffix import Replies, Suffix
 from localspec.sampling.sampler import Sampler
@@ -86,6 +86,22 @@ def test_suffix_takes_the_commonest_token_after_the_longest_match(seed):
         drafter.finish(tokens)
         replies = [*replies, tokens[5:]][-kept:] if kept else []
         assert drafter.replies.all() == replies
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_index_of_texts_finds_what_a_plain_search_does(seed):
+    rng, index, texts = random.Random(seed), TextsIndex(4), []
+    for _ in range(12):
+        fresh = [rng.choices([0, 1, 70_000], k=rng.randint(2, 20)) for _ in range(rng.randrange(4))]
+        index.update(dropped := rng.randint(0, len(texts) // 2), fresh)
+        texts = texts[dropped:] + fresh
+        assert (index.texts(), len(index)) == (texts, sum(map(len, texts)))
+        query = rng.choices([0, 1, 70_000], k=5)
+        length, found = naive_longest(texts, query, 4)
+        longest, occurrences = index.longest(index.query(query, [])) or (0, [])
+        assert longest == length
+        if len(found) <= MAX_SAMPLE:
+            assert [token for _, token in sorted(occurrences)] == [token for *_, token in found]
 
 
 def test_a_window_wider_than_the_index_is_compared_whole():
