@@ -4,6 +4,8 @@ import errno
 import os
 import shutil
 import stat
+import subprocess
+import sys
 import threading
 import time
 
@@ -194,6 +196,17 @@ def test_a_slow_disk_holds_up_no_reply_and_fills_no_memory(tiny, folder, monkeyp
         assert not entries(folder)
         go.set()
     assert len(entries(folder)) == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_the_child_of_a_fork_writes_too(tiny, folder):
+    script = (
+        "import os, sys; from localspec import Runner\n"
+        "runner = Runner(sys.argv[1], prompt_cache_dir=sys.argv[2], n_threads=1)\n"
+        "os.wait() if os.fork() else runner.generate(sys.argv[3], max_tokens=1)"
+    )  # and the runner is left for the exit to close
+    subprocess.run([sys.executable, "-c", script, tiny(), folder, LONG], check=True, timeout=120)
+    assert ask(tiny(), folder) == (ask(tiny(), None)[0], 299)
 
 
 def test_a_cancelled_request_leaves_what_it_has_read(tiny, folder):
