@@ -88,6 +88,7 @@ def test_a_response_equals_the_librarys_plain_result(site, library, sent, meant)
     [choice], stats = answer.choices, expected.stats
     assert outcome(choice) == (expected.token_ids, expected.logits_digest, expected.finish_reason)
     assert (choice.message.content, answer.model, answer.exact) == (expected.text, "fast", True)
+    assert (answer.numerics, answer.portable) == (expected.numerics, expected.portable)
     assert (answer.logits_digest, answer.stats.keys()) == (expected.logits_digest, stats.to_dict().keys())
     assert answer.usage.prompt_tokens == stats.prompt_tokens
     assert answer.usage.total_tokens == stats.prompt_tokens + len(expected.token_ids)
