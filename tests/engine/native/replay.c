@@ -48,6 +48,7 @@ static float foreign_value(const ls_tensor *t, int64_t index, int64_t at[4]) {
     case OP_CONCAT: return at[axis] < a->ne[axis] ? *value(a, at) : (at[axis] -= a->ne[axis], *value(b, at));
     case OP_GET_ROWS: return *value(a, (int64_t[]){at[0], ls_u32(value(b, (int64_t[]){at[1], at[2], at[3], 0})), at[2], at[3]});
     case OP_REPEAT: return *value(a, at);
+    case OP_FILL: return ls_param(t, 0);
     case OP_ADD: return *value(a, at) + *value(b, at);
     case OP_MUL: return *value(a, at) * *value(b, at);
     case OP_SQR: return *value(a, at) * *value(a, at);
