@@ -1,7 +1,7 @@
 """Turns a benchmark's records into one row for each mode and workload, and one overall."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from localspec.bench.compare import Record
@@ -23,6 +23,7 @@ class Row:
     tokens_per_pass: float | None
     identical: int | None  # replies whose tokens, and logits where known, equal the same engine's plain ones
     replies: int
+    whole_speedup: float | None = None  # over the baseline, with the prompt's time, in runs that read it
 
 
 def summarise(records: Sequence[Record], plain_of: Mapping[str, str | None]) -> list[Row]:
@@ -48,8 +49,15 @@ def summarise(records: Sequence[Record], plain_of: Mapping[str, str | None]) -> 
 
     def speedup(mode: str, among: Sequence[str], repeat: int | None = None) -> float | None:
         pairs = ((speed(mode, [one], repeat), speed(baseline, [one], repeat)) for one in among)
-        ratios = [own / base for own, base in pairs if own and base]
-        return statistics.geometric_mean(ratios) if ratios else None
+        return _mean_ratio(pairs)
+
+    def whole_speed(mode: str, workload: str) -> float | None:
+        cold = [r.sample for r in records if (r.mode, r.workload, r.cold) == (mode, workload, True)]
+        seconds = sum(sample.first_token_seconds + sample.decode_seconds for sample in cold)
+        return sum(len(sample.tokens) for sample in cold) / seconds if seconds else None
+
+    def whole_speedup(mode: str, among: Sequence[str]) -> float | None:
+        return _mean_ratio((whole_speed(mode, one), whole_speed(baseline, one)) for one in among)
 
     def row(mode: str, label: str, among: Sequence[str]) -> Row:
         chosen = [record for record in records if record.mode == mode and record.workload in among]
@@ -68,10 +76,16 @@ def summarise(records: Sequence[Record], plain_of: Mapping[str, str | None]) -> 
             sum(len(s.tokens) - 1 for s in samples) / passes if passes else None,
             _identical(chosen, [record for record in records if record.mode == plain_of[mode]]),
             len(chosen),
+            whole_speedup(mode, among),
         )
 
     groups = [*((workload, [workload]) for workload in workloads), (OVERALL, workloads)]
     return [row(mode, label, among) for label, among in groups for mode in plain_of]
+
+
+def _mean_ratio(pairs: Iterable[tuple[float | None, float | None]]) -> float | None:
+    ratios = [own / base for own, base in pairs if own and base]
+    return statistics.geometric_mean(ratios) if ratios else None
 
 
 def _identical(records: Sequence[Record], plain: Sequence[Record]) -> int | None:

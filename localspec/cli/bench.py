@@ -125,7 +125,7 @@ def _compare(
         name: {"chosen": server.settings, "tried": list(map(asdict, server.trials))}
         for name, server in searched.items()
     }
-    head = ["workload", "mode", "tokens/s", f"x {modes[0].name}", "repeats", "first token"]
+    head = ["workload", "mode", "tokens/s", f"x {modes[0].name}", "repeats", "first token", "whole"]
     threads = report["target"]["settings"]["n_threads"]
     return (
         report,
@@ -136,8 +136,8 @@ def _compare(
 
 
 def _cells(row: "Row") -> list[str]:
-    first_token = f"{row.first_token_seconds:.2f} s"
-    return [row.workload, row.mode, *measuring.speed_cells(row), first_token, *measuring.draft_cells(row)]
+    times = f"{row.first_token_seconds:.2f} s", f"{row.whole_speedup:.2f}" if row.whole_speedup else "-"
+    return [row.workload, row.mode, *measuring.speed_cells(row), *times, *measuring.draft_cells(row)]
 
 
 def _passes(flags: Flags, cached: str | None, rows: str | None, repeats: int) -> Outcome:

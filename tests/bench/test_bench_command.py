@@ -53,6 +53,7 @@ def test_the_summary():
     assert (a.tokens_per_second, a.speedup_low, a.speedup_high) == pytest.approx((2.5, 4 / 3, 4))
     assert (a.speedup, b.speedup, overall.speedup) == pytest.approx((2, 8, 4))
     assert (overall.first_token_seconds, overall.accept_rate, overall.tokens_per_pass) == (1, 0.5, 2)
+    assert (a.whole_speedup, b.whole_speedup, overall.whole_speedup) == pytest.approx((3, 4.5, 13.5**0.5))
     assert (overall.identical, overall.replies, plain.identical) == (3, 4, None)
 
 
