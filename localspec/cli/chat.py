@@ -94,8 +94,7 @@ class Chat:
         """Answer `asked`, less as many early turns as must go for it to fit. Only a reply makes it count."""
         self._asked = asked
         options = {name: getattr(self._options, name) for name in ("system", *OPTIONS)}
-        later = [index for index in range(self._start + 1, len(asked)) if asked[index]["role"] == "user"]
-        starts, shown = [self._start, *later], list[str]()
+        starts, shown = _starts(asked, self._start), list[str]()
         for start in starts:
             try:
                 with terminal.without_echo():
@@ -195,6 +194,16 @@ class Chat:
 
     def _exit(self) -> None:
         self._over = True
+
+
+def _starts(messages: Messages, first: int) -> list[int]:
+    """Where a prompt may begin, earliest first. Each try renders it, so a long chat is cut in strides."""
+    turns = [index for index in range(first + 1, len(messages)) if messages[index]["role"] == "user"]
+    starts = [first]
+    while turns:
+        starts.append(turns[0])
+        turns = turns[1 if len(starts) < 4 else max(1, len(turns) // 8) :]
+    return starts
 
 
 def _require_option(name: str) -> None:

@@ -5,6 +5,7 @@ the screen, since the cursor cannot reach what has scrolled away.
 """
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -46,16 +47,15 @@ class _Table(TableElement):
 
 
 class _Block(Markdown):
-    """One parsed block. A link shows its address as text, and a line break stays one."""
+    """One parsed block. A link shows its address as text."""
 
     elements = Markdown.elements | {"fence": _Code, "code_block": _Code, "table_open": _Table}
 
     def __init__(self, tokens: list[Token]) -> None:
         super().__init__("", hyperlinks=False)
         self.parsed = tokens
-        for child in (child for token in tokens for child in token.children or ()):
-            if child.type == "softbreak":
-                child.type = "hardbreak"
+        for token in tokens:
+            _as_models_mean_it(token.children or [])
 
 
 class MarkdownWriter:
@@ -111,7 +111,33 @@ def _blocks(source: str) -> Iterator[tuple[int, Markdown | Text]]:
     starts = [index for index, token in enumerate(tokens) if token.level == 0 and token.nesting >= 0]
     for start, end in pairwise([*starts, len(tokens)]):
         first, last = tokens[start].map or (0, 0)
-        if max(token.level for token in tokens[start:end]) > _DEEPEST:
-            yield first, Text("\n".join(source.split("\n")[first:last]))
-        else:
-            yield first, _Block(tokens[start:end])
+        block = tokens[start:end]
+        yield first, _Block(block) if _survives(block) else Text("\n".join(source.split("\n")[first:last]))
+
+
+def _survives(block: list[Token]) -> bool:
+    """Whether drawing it keeps what it says. "42." is an empty list, and years would be renumbered."""
+    expected: dict[int, int] = {}  # the next number of the list at each level
+    for token in block:
+        if token.type == "ordered_list_open":
+            expected.pop(token.level + 1, None)
+        elif token.type == "list_item_open" and token.info:
+            number = int(token.info)
+            if expected.get(token.level, number) not in (number, 2 if number == 1 else None):  # or all are 1
+                return False
+            expected[token.level] = number + 1
+    has_text = any(token.content or token.type in ("hr", "fence") for token in block)
+    return has_text and max(token.level for token in block) <= _DEEPEST
+
+
+def _as_models_mean_it(spans: list[Token]) -> None:
+    """Keep line breaks, and the marks in 2*3*4 and __init__."""
+    literal: list[bool] = []  # for each emphasis that is open
+    for before, span in pairwise([Token("text", "", 0), *spans]):
+        if span.type == "softbreak":
+            span.type = "hardbreak"
+        elif span.tag in ("em", "strong"):
+            if span.nesting > 0:
+                literal.append(span.markup == "__" or bool(re.match(r"[\w)]", before.content[-1:], re.ASCII)))
+            if literal[-1] if span.nesting > 0 else literal.pop():
+                span.type, span.tag, span.nesting, span.content = "text", "", 0, span.markup

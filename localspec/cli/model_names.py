@@ -21,7 +21,8 @@ def split_model(words: list[str]) -> tuple[str | None, list[str]]:
     """
     first, *rest = words
     try:
-        is_model, resembles = _names_model(first), _resembles_model(first)
+        name = first if _names_model(first) else _in_ollama(first)
+        is_model, resembles = name is not None, _resembles_model(first)
     except (InputError, OSError):  # such as the address of a data set
         return None, words
     if first.isalpha():  # an alias such as "primary" is a word too, unless the prompt is set apart from it
@@ -30,10 +31,10 @@ def split_model(words: list[str]) -> tuple[str | None, list[str]]:
     else:
         set_apart = len(rest) == 1
     if (rest and is_model) or (set_apart and resembles):  # resolving a wrong name suggests the nearest
-        return first, rest
+        return name or first, rest
     if is_model or resembles:
         part = "part of the prompt" if rest else "the prompt"
-        terminal.note(f"notice: {first} is taken as {part}. To run it as a model, give -m {first}.")
+        terminal.note(f"notice: {first} is taken as {part}. To run it as a model, give -m {name or first}.")
     return None, words
 
 
@@ -57,8 +58,8 @@ def _names_model(word: str) -> bool:
 
 
 def _resembles_model(word: str) -> bool:
-    """Whether it is a misspelt key, or a name of Ollama's."""
-    from localspec.models import external, registry, spelling
+    """Whether it is a misspelt key, or has the form of Ollama's names."""
+    from localspec.models import registry, spelling
 
     if not re.fullmatch(r"[\w.-]{1,100}(:[\w.-]{1,100})?", word):
         return False
@@ -66,9 +67,15 @@ def _resembles_model(word: str) -> bool:
         spelling.family_of(word) or did_you_mean(word.partition(":")[0], registry.names(), 0.8)
     ):
         return True
-    return bool(re.fullmatch(r"[a-z].*:\d+(\.\d+)?[bm](-.*)?", word)) or any(
-        name in (f"ollama:{word}", f"ollama:{word}:latest") for name in external.find("ollama")
-    )
+    return bool(re.fullmatch(r"[a-z].*:\d+(\.\d+)?[bm](-.*)?", word))
+
+
+def _in_ollama(word: str) -> str | None:
+    """Our name for the model that Ollama holds under this one."""
+    from localspec.models import external
+
+    held = external.find("ollama")
+    return next((name for name in (f"ollama:{word}", f"ollama:{word}:latest") if name in held), None)
 
 
 def complete_model(incomplete: str) -> list[str]:

@@ -93,6 +93,15 @@ def test_commands_change_the_reply_and_a_saved_chat_goes_on(run, saved, tmp_path
     assert not (localspec_home / "history.json").exists()
 
 
+def test_a_long_chat_is_cut_to_fit_and_saved_whole(run, saved, tmp_path):
+    turn = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    (tmp_path / "long.json").write_text(json.dumps({"version": 1, "messages": turn * 1000}))
+    with chat(run, "--context-length", 256) as screen:
+        screen.say(f"/load {tmp_path}/long.json")
+        assert "The context is full" in screen.say("hi")
+        assert len(saved(screen)["messages"]) == 2002
+
+
 def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(run, saved, localspec_home):
     localspec_home.mkdir()
     (localspec_home / "history.json").write_text('{"version": 2}')

@@ -83,7 +83,15 @@ def test_markup_becomes_style_and_no_text_is_lost(draw):
         "example.org/b",
     ):
         assert text in screen.text
+    assert draw(["1. a\n1. b\n1. c"])[0].text.split() == ["1", "a", "2", "b", "3", "c"]
     assert "deep" in draw(["> " * 30 + "deep"])[0].text
+
+
+@pytest.mark.parametrize(
+    "text", ["42.", "-", "1969. a\n1972. b", "2*3*4 and 2**3 + 4**2", "call __init__ first"]
+)
+def test_what_only_looks_like_markup_stays(draw, text):
+    assert draw([text])[0].text == text
 
 
 def test_text_shows_before_its_block_ends(draw):

@@ -51,6 +51,18 @@ def test_a_prompt_stays_a_prompt(line, hinted, capsys):
     assert (f"-m {words[0]}" in capsys.readouterr().err) == hinted
 
 
+def test_a_model_of_ollamas_runs_by_its_name(monkeypatch, tmp_path):
+    manifest = tmp_path / "manifests/registry.ollama.ai/library/mistral/latest"
+    for file in (manifest, tmp_path / "blobs/sha256-1"):
+        file.parent.mkdir(parents=True)
+        file.write_text(
+            '{"layers": [{"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:1"}]}'
+        )
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    assert split_model(["mistral", "why so?"]) == ("ollama:mistral:latest", ["why so?"])
+    assert split_model(["mistral", "blows", "where?"])[0] is None
+
+
 def test_run_takes_the_model_first(tiny):
     flags = ["--threads", 1, "--temperature", 0, "--max-tokens", 4]
     first, flagged = (json_of("run", *model, "hi", "there", *flags) for model in ([tiny()], ["-m", tiny()]))
