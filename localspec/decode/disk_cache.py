@@ -180,8 +180,6 @@ def _what_sets_the_bits(model: LlamaModel, files: PromptFiles) -> list[object]:
     assert model.hook
     # llama.cpp picks between two sets of rope factors by the size of the whole cache.
     two_ropes = any(tensor.name.endswith("rope_factors_long.weight") for tensor in model.header.tensors)
-    # A hybrid counts as portable only without snapshots, and should find its entries with them too.
-    portable = model.hook.portable and not model.checkpoints
     return [
         VERSION,
         binding.NUMERICS,
@@ -190,7 +188,7 @@ def _what_sets_the_bits(model: LlamaModel, files: PromptFiles) -> list[object]:
         model.knobs.model_dump(exclude=_SAME_BITS),
         two_ropes and model.context_length * len(model.cached),
         model.hook.paths,
-        portable or [cpu_name(), model.hook.isa],
+        model.hook.portable or [cpu_name(), model.hook.isa],
     ]
 
 

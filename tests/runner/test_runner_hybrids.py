@@ -210,3 +210,10 @@ def test_the_memory_estimate_counts_snapshots_and_checkpoints(tiny):
         size = model.checkpoints.size
     assert caches(method="none") == pytest.approx(17 * size, rel=0.1)
     assert caches(**always(6)) == pytest.approx(23 * size, rel=0.1)
+
+
+@pytest.mark.parametrize("arch", ["qwen35", "lfm2", "nemotron_h"])
+def test_rollback_is_portable(tiny, arch):
+    with Runner(tiny(arch), speculative_config={"method": "ngram", "hybrid": "rollback"}) as runner:
+        result = runner.generate("abcabcabc", max_tokens=12, temperature=0)
+    assert result.portable and result.stats.spec_verify_ct

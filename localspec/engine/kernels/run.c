@@ -50,8 +50,10 @@ static int64_t run_foreign(ls_program *p, ls_step *step) {
 static bool is_portable(const ls_program *p, const ls_node *node) {
     switch (node->op) {
     case OP_ADD: case OP_SUB: case OP_MUL: case OP_DIV: case OP_CPY: case OP_CONT: case OP_DUP: case OP_CONCAT:
-    case OP_FILL: case OP_REPEAT: case OP_PAD: case OP_SQR: case OP_RELU: case OP_NEG: case OP_GET_ROWS:
+    case OP_FILL: case OP_REPEAT: case OP_PAD: case OP_SQR: case OP_RELU: case OP_NEG: case OP_GET_ROWS: case OP_SET_ROWS:
         return p->hook->engine->types[node->t.type].block == 1;
+    case OP_ARANGE:
+        return ls_param(&node->t, 2) == 1; /* its step: then there is no product to round */
     default:
         return false;
     }
