@@ -194,6 +194,12 @@ REQUEST_FLAGS = (
     _flag("--stop", "stop", list[str], "End the answer before this text. May be repeated.", "TEXT"),
     _flag("--system", "system", str, "The system message.", "TEXT"),
     _flag("--raw/--no-raw", "raw", bool, "Continue the prompt as it is, without the chat template."),
+    _flag(
+        "--enable-thinking/--no-enable-thinking",
+        "enable_thinking",
+        bool,
+        "Whether a reasoning model thinks first. Default: as its chat template has it.",
+    ),
 )
 
 SHAPING_FLAGS = (
@@ -205,12 +211,6 @@ SHAPING_FLAGS = (
     _flag("--logit-bias", "logit_bias", list[str], "Add X to a token's logit. May be repeated.", "ID=X"),
     _flag(
         "--prediction", "prediction", str, "Draft from this file, which the answer should resemble.", "FILE"
-    ),
-    _flag(
-        "--enable-thinking/--no-enable-thinking",
-        "enable_thinking",
-        bool,
-        "Whether a reasoning model thinks first. Default: as its chat template has it.",
     ),
     _flag(
         "--reasoning-effort", "reasoning_effort", str, "none, minimal, low ... high, xhigh or max.", "LEVEL"
