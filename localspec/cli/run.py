@@ -33,7 +33,7 @@ def run(
     words: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[MODEL] PROMPT",
+            metavar="PROMPT",
             help="What to ask; - reads stdin. A model's name may come first.",
             show_default=False,
             autocompletion=complete_first_word,

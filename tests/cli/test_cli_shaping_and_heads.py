@@ -110,7 +110,7 @@ def test_only_the_answer_is_returned_for_the_history(capsys, stream):
     result = Result("Yes", [], "stop", True, "", Stats(), reasoning="Hm\x1b.")
     chunks = [Chunk("", reasoning="Hm"), Chunk("", reasoning="\x1b."), Chunk("Yes", result=result)]
     runner = SimpleNamespace(stream=lambda _: (chunk for chunk in chunks))
-    assert print_answer(runner, "?", as_json=False, stream=stream) == "Yes"
+    assert print_answer(runner, "?", as_json=False, stream=stream).text == "Yes"
     out, err = capsys.readouterr()
     assert out == "Yes\n" and err.startswith("Hm\\x1b.\n0 tokens")
 
