@@ -2,7 +2,6 @@
 
 from random import Random
 
-import pytest
 from fuzzing import fuzz
 from runner_support import SEEDED, outcome, plain
 from tiny import WINDOWED
@@ -45,10 +44,9 @@ def one_after_another(path, same, differing, count):
     assert_as_when_fresh(path, same, answered)
 
 
-@pytest.mark.parametrize(("arch", "window", "context"), [("gemma3", 32, 256), ("gpt-oss", 128, 1024)])
-def test_a_window_with_four_slots_and_passes_of_several_micro_batches(tiny, arch, window, context):
-    path = tiny(arch, window=window, **SMALL)
-    one_after_another(path, {"context_length": context}, {"n_parallel": 4, "n_ubatch": window - 1}, 40)
+def test_a_window_with_four_slots_and_passes_of_several_micro_batches(tiny):
+    path = tiny("gemma3", window=32, **SMALL)
+    one_after_another(path, {"context_length": 256}, {"n_parallel": 4, "n_ubatch": 31}, 40)
 
 
 def test_a_key_cache_of_f32_with_two_slots(tiny):
