@@ -10,7 +10,7 @@ from localspec.text.scanner import Reading, Scanner
 SPACE = "/[ \\n]{1,2}/?"  # in a grammar
 BLANKS = re.compile("[ \n]*")  # in a parser
 
-_PIECES = re.compile(r"(\(\(.*?\)\)|\$id|~|[ \n]+)", re.DOTALL)
+_PIECES = re.compile(r"(\(\(.*?\)\)|\$id|\$to|~|[ \n]+)", re.DOTALL)
 
 
 class Tag:
@@ -74,9 +74,10 @@ class Markers:
         return Tag(*(self._marker(part) for part in parts if part))
 
     def frame(self, pattern: str) -> Frame:
-        """White space may be left out, `~` is room for some, and `·` is a space that must be there.
+        """White space may be left out, `~` is room for some, and `·` and `¶` must be there.
 
-        `((text))` is optional, and `$id` is a short word of the model's choice.
+        Those are a space and a line break. `((text))` is optional, `$id` is a short word of the model's
+        choice, and `$to` is a function's name where it does not count.
         """
         return Frame([self._piece(piece) for piece in _PIECES.split(pattern) if piece])
 
@@ -85,11 +86,13 @@ class Markers:
             return Slack("", f"({self.frame(text[2:-2]).expression})?")
         if text == "$id":
             return Slack("0", "/[A-Za-z0-9_-]{1,40}/")
+        if text == "$to":
+            return Slack("", "/[A-Za-z0-9_.-]{1,128}/")
         if text == " ":
             return Slack(text, '" "?')
         if text == "~" or text.isspace():
             return Slack(text.strip("~"), SPACE if len(text) <= 2 else f"/[ \\n]{{1,{len(text)}}}/?")
-        return self(text.replace("·", " "))
+        return self(text.replace("·", " ").replace("¶", "\n"))
 
     def _marker(self, text: str) -> Marker:
         token = self._control_ids.get(text)

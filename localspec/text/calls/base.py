@@ -1,7 +1,7 @@
 """From one description of a call format to its grammar, its parser and its writer, so that they agree."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from localspec.config.tools import Function
@@ -27,6 +27,7 @@ class Syntax(NamedTuple):
     arguments: Callable[[Markers], Arguments] = Json
     also: tuple[str, ...] = ()  # other exact texts that models write in place of all before the first name
     bare: tuple[str, ...] = ()  # the same, up to `$name` and one more tag, if calls are only a whole reply
+    header: str = ""  # exact text with `$name` before the first tag, if a call is a message to its function
 
 
 class CallFormat:
@@ -40,7 +41,13 @@ class CallFormat:
         self.after_name, self.tail, self.end = map(markers.frame, (after, tail, syntax.end))
         self.arguments = syntax.arguments(markers)
         self.also, self.bare = [markers(text) for text in syntax.also], syntax.bare
+        self._header, self._markers = syntax.header, markers
         self.can_write = hasattr(self.arguments, "write")
+
+    def headed(self, names: Iterable[str]) -> list[Tag]:
+        """The first tag, with each function's header before it."""
+        pattern = self._header + self.opening.tags[0].text
+        return [self._markers(pattern.replace("$name", name)) for name in names] if self._header else []
 
     def write(self, calls: Sequence[Mapping[str, Any]]) -> str:
         """Past calls, each a name and arguments, as the model would have written them."""
@@ -82,6 +89,7 @@ class Calls:
         opener, *later = form.opening.tags
         usual = entry(opener, form.opening.after(opener))
         self.entries = [usual, *(entry(tag, Frame([])) for tag in form.also)]
+        self.entries += [usual._replace(tag=tag) for tag in form.headed(arguments)]
         # Reasoning may mention the opening tag, so there it takes the next tag too to begin a call.
         self.early = [usual]
         if later and opener.is_text and later[0].is_text:

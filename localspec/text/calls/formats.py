@@ -80,6 +80,36 @@ _SOLAR = Syntax(
     "<|tool_call:begin|>$id<|tool_call:name|>$name<|tool_call:args|>$arguments<|tool_call:end|>",
     "<|tool_calls|>~",
 )
+_DEEPSEEK_R1 = Syntax(
+    "<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name¶```json\n$arguments\n```<｜tool▁call▁end｜>",
+    start="<｜tool▁calls▁begin｜>~",
+    end="~<｜tool▁calls▁end｜>",
+)
+_KIMI_K3 = Syntax(
+    '<|open|>call·tool="$name"·index="$id"<|sep|>$arguments<|close|>call<|sep|>',
+    "<|open|>tools<|sep|>~",
+    "~",
+    "<|close|>tools<|sep|>((<|close|>message<|sep|>))",
+    partial(Xml, '<|open|>argument·key="$key"·type="$id"<|sep|>$value<|close|>argument<|sep|>'),
+)
+_MINICPM = Syntax(
+    '<function·name="$name">~$arguments~</function>',
+    arguments=partial(Xml, '<param·name="$key">$value</param>', cdata=True),
+)
+_MUSE = _invoked("atem:function_calls", "atem:")
+_MUSE = Syntax(
+    _MUSE.start + _MUSE.call + _MUSE.end,
+    between="<|eom|><|start|>assistant·to=$to<|message|>",
+    arguments=_MUSE.arguments,
+    header=" to=$name<|message|>",
+)
+_INKLING = Syntax(
+    '<|content_invoke_tool_json|>~{"name": "$name", "args": $arguments}',
+    between="<|end_message|><|message_model|>$to",
+    end="((<|end_message|>))",
+    header="$name",
+)
+_GIGACHAT = Syntax(f"<|message_sep|>¶¶function·call<|role_sep|>¶~{_OBJECT}", between=None)
 
 # The first row whose signs all occur in a chat template, or in its output, gives its format.
 FORMATS: list[tuple[tuple[str, ...], Syntax]] = [
@@ -99,6 +129,11 @@ FORMATS: list[tuple[tuple[str, ...], Syntax]] = [
     (("<|tool_call_start|>",), _LFM),
     (("List of tools: ", "<|im_start|>"), _LFM),
     (("<|tool_calls_section_begin|>",), _KIMI),
+    (("<|open|>call tool=",), _KIMI_K3),
+    (("function<｜tool▁sep｜>", "```json"), _DEEPSEEK_R1),
+    (('<function name="', '<param name="'), _MINICPM),
+    (("<atem:function_calls>",), _MUSE),
+    (("<|content_invoke_tool_json|>",), _INKLING),
     (("<|START_ACTION|>",), _COHERE),
     (("<|tool_call:begin|>",), _SOLAR),
     (
@@ -109,6 +144,7 @@ FORMATS: list[tuple[tuple[str, ...], Syntax]] = [
     (("<tool_calls>[",), _listed("<tool_calls>", "</tool_calls>", _WITH_ID)),  # Apriel
     (('<tool_calls>\n{"name"',), Syntax(_OBJECT, "<tool_calls>\n", end="\n</tool_calls>")),  # MiniMax M1
     (("<|function_call|>",), Syntax(f"<|function_call|>~{_OBJECT}", between=None)),  # GigaChat 3.1
+    (("function call<|role_sep|>",), _GIGACHAT),  # GigaChat 3
     (("<|tool_call|>", "JSON list"), _listed("<|tool_call|>")),  # Granite 3
     (("functools[",), Syntax(_OBJECT, "functools[~", ", ", "]")),  # FireFunction
     (("<function=", "<|eom_id|>"), Syntax("<function=$name>$arguments</function>")),  # Functionary 3.1

@@ -4,6 +4,7 @@ A string is written as it is, so only the schema tells whether `5` is a number o
 """
 
 import json
+import re
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from localspec.text.markup import BLANKS, SPACE, Markers, Tag
 from localspec.text.scanner import Reading, Scanner, Sink
 
 _NUMBERS: dict[str, tuple[type, ...]] = {"integer": (int,), "number": (int, float)}
+_CDATA = re.compile(r"<!\[CDATA\[(.+)\]\]>", re.DOTALL)
 _NOT_STRINGS = (type(None), bool, int, float, list, dict)
 
 
@@ -28,9 +30,13 @@ class _Value:
 
 
 class Xml:
-    """`pattern` is one argument, with `$key` and `$value`. `pad` stands on both sides of the value."""
+    """`pattern` is one argument, with `$key` and `$value`. `pad` stands on both sides of the value.
 
-    def __init__(self, pattern: str, markers: Markers, pad: str = "") -> None:
+    With `cdata`, a string may be wrapped in a CDATA section.
+    """
+
+    def __init__(self, pattern: str, markers: Markers, pad: str = "", cdata: bool = False) -> None:
+        self._cdata = cdata
         before, _, rest = pattern.partition("$key")
         between, _, end = rest.partition("$value")
         self._before, self._between = markers.frame(before), markers.frame(between)
@@ -109,10 +115,12 @@ class Xml:
             sink(json.dumps(value.fixed[spelling], ensure_ascii=False))
         elif not value.raw:
             yield from read_until(scanner, sink, ends[0])
-        elif value.rather:
+        elif value.rather or (self._cdata and (yield from scanner.sees("<![CDATA["))):
             parts: list[str] = []
             yield from scanner.until(ends, parts.append)
             text = "".join(parts)
+            if self._cdata and (wrapped := _CDATA.fullmatch(text)):
+                text = wrapped[1]
             sink(text.strip() if _is_json(text, value.rather) else json.dumps(text, ensure_ascii=False))
         else:
             sink('"')
