@@ -1,6 +1,7 @@
 """From a prompt and its options to a request that is ready to decode."""
 
 import json
+import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
@@ -72,10 +73,10 @@ class RequestMaker:
 
 def _checked(grammars: Grammars, functions: str) -> list[Function]:
     """The functions in this JSON text, each with its schema as the grammar will enforce it."""
-    checked = []
+    checked, began = [], time.thread_time()
     for function in json.loads(functions):
         where, strict = f"tools ({function['name']})", "strict" in function
-        expression = grammars.check_arguments(arguments_schema(function), where, strict)
+        expression = grammars.check_arguments(arguments_schema(function), where, strict, began)
         parameters = json.loads(expression.removeprefix("%json "))
         checked.append({"name": function["name"], "parameters": parameters})
     return checked

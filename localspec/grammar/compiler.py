@@ -2,8 +2,9 @@
 
 import re
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["Grammar", "Grammars"]
 
 CACHED = 16  # compiled grammars
+TOOL_SECONDS = 10  # of CPU time, to check the schemas of one request's tools
 
 _SHORT = 200  # characters of an expression whose check is worth remembering
 _GBNF = re.compile(r"(?:\s|#[^\n]*\n)*[\w-]+[ \t]*::=")
@@ -38,6 +40,10 @@ class Constrained(Protocol):
     def grammar(self) -> str | None: ...
     @property
     def logit_bias(self) -> Mapping[int, float] | None: ...
+
+
+class _LateError(Exception):
+    """Time is up. Unlike a `SettingError`, it does not lead to a try with a simpler schema."""
 
 
 class Grammars:
@@ -82,12 +88,28 @@ class Grammars:
 
         return Enforcer(where, _problem_of, self._failure_of).exact(schema)
 
-    def check_arguments(self, schema: Mapping[str, Any], where: str, strict: bool) -> str:
-        """As `check_schema`, for a function. Unless it is `strict`, what cannot be enforced is left out."""
+    def check_arguments(
+        self, schema: Mapping[str, Any], where: str, strict: bool, began: float | None = None
+    ) -> str:
+        """As `check_schema`, for a function. Unless it is `strict`, what cannot be enforced is left out.
+
+        `began` is the `time.thread_time()` at which the work on the request's tools began.
+        """
         from localspec.grammar.enforce import Enforcer
 
-        enforcer = Enforcer(where, _problem_of, self._failure_of, arguments=True)
-        return enforcer.exact(schema) if strict else enforcer.nearest(schema)
+        deadline = (time.thread_time() if began is None else began) + TOOL_SECONDS
+
+        def in_time(ask: Callable[[str], str | None], expression: str) -> str | None:
+            if time.thread_time() > deadline:
+                raise _LateError
+            return ask(expression)
+
+        enforcer = Enforcer(where, partial(in_time, _problem_of), partial(in_time, self._failure_of), True)
+        try:
+            return enforcer.exact(schema) if strict else enforcer.nearest(schema)
+        except _LateError:
+            problem = f"take more than {TOOL_SECONDS} s to check. Give fewer or simpler tools."
+            raise SettingError("tools", problem) from None
 
     def lark(self, text: str, where: str = "grammar") -> Grammar:
         """Compile a Lark grammar. It can name any token as <[id]>, and a control token by its text."""

@@ -12,6 +12,7 @@ from itertools import count
 import xxhash
 
 from localspec.errors import PromptError
+from localspec.text.abridge import abridged
 from localspec.text.history import as_user, joined, result_as_text
 from localspec.text.messages import Message
 
@@ -28,7 +29,6 @@ def fitted(
 
     `tool` is the name of a tool that `render` must show too, or empty.
     """
-    outline, labels = _outline(messages)
 
     def lost(tried: list[Message]) -> int:
         try:
@@ -37,6 +37,10 @@ def fitted(
             return labels + 2
         return labels - len(set(_LABEL.findall(text))) + (tool not in text)
 
+    outline, labels = _outline(abridged(messages))
+    if len(outline) < len(messages) and not lost(outline):
+        return messages, True
+    outline, labels = _outline(messages)
     best: list[Repair] = []
     applied: list[Repair] = []
     least, current = lost(outline), outline

@@ -1,6 +1,7 @@
 """Conversations and replies under every chat template that llama.cpp ships."""
 
 import json
+import random
 import re
 
 import gguf
@@ -11,6 +12,7 @@ from families import Family, calls_of, result_of, tool
 from localspec.config.request import RequestOptions
 from localspec.errors import LocalSpecError
 from localspec.text.prompt import PromptEncoder
+from localspec.text.template import ChatTemplate
 
 STRING = {"type": "string", "description": "Text"}
 TOOLS = [
@@ -21,8 +23,7 @@ NOT_FOR_CHAT = re.compile("-tts$|translategemma")  # they take speech or languag
 
 # These get the taught format: the template shows no tools, or we do not know its syntax.
 TAUGHT = re.compile(
-    "SmolLM3|ASR|R1-Distill|V3.1|deepseek-r1|rwkv|gemma-2|Phi-3.5|"
-    "command-r-plus|GigaChat3-|Kimi-K3|MiniMax-M3|functionary-medium-v3.2|muse|Inkling|MiniCPM5"
+    "SmolLM3|ASR|R1-Distill|V3.1|rwkv|gemma-2|Phi-3.5|command-r-plus|MiniMax-M3|functionary-medium-v3.2"
 )
 
 
@@ -121,6 +122,30 @@ def test_an_ordinary_chat_is_left_to_the_template(encoders):
         assert prompt(encoder, messages) == own, name
 
 
+def test_a_long_conversation_gets_the_repairs_that_all_of_it_needs(encoders, monkeypatch):
+    rng = random.Random(0)
+    usual = ["UA", "UCRA", "UCRCRCRCRCRCRCRA"]
+    for fault in ["", "U", "UAS", "UCRCRCRCR", "UDRRA", "UCRCRCRRCRCRCRA", "UAA", "UE"]:
+        exchanges = [rng.choice(usual)] * 9
+        messages = conversation("".join([*exchanges[:6], fault, *exchanges[6:], "U"]))
+        for name in rng.sample(sorted(encoders), 8):
+            abridged = prompt(encoders[name], messages, tools=TOOLS)
+            with monkeypatch.context() as patch:
+                patch.setattr("localspec.text.repairs.abridged", list)
+                assert prompt(encoders[name], messages, tools=TOOLS) == abridged, (name, fault)
+
+
+@pytest.mark.parametrize("shape", ["UA" * 50 + "U", "SU" + "CR" * 50, "UCRCRA" * 20 + "U"])
+def test_a_long_conversation_without_faults_is_rendered_once(encoders, monkeypatch, shape):
+    sizes, text = [], ChatTemplate.text
+    monkeypatch.setattr(
+        ChatTemplate, "text", lambda *given: sizes.append(len(given[1]["messages"])) or text(*given)
+    )
+    for name in ("openai-gpt-oss-120b", "google-gemma-4-31B-it"):
+        prompt(encoders[name], conversation(shape), tools=TOOLS)
+    assert [size for size in sizes if size > 50] == [len(shape)] * 2
+
+
 def test_templates_that_are_not_for_chat_answer_or_refuse_in_one_line(templates):
     for name in filter(NOT_FOR_CHAT.search, templates):
         with pytest.raises(LocalSpecError, match=r"^The model's chat template [^\n]*$"):
@@ -152,11 +177,13 @@ def test_a_model_gets_its_own_tool_prompt(encoders):
 
 
 _TAGS = re.compile(
-    r"<\|[\w:\"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]|\uff5cDSML\uff5c|</?[\w:|]*(?:think|tool_calls?|arg_\w+)[\w:]*>"
+    r"<\|[\w:\"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}\]|\uff5cDSML\uff5c|</?[\w:|]*(?:think|tool_calls?|arg_\w+)[\w:]*>|"
+    r"<\uff5ctool\u2581[\w\u2581]+\uff5c>"
 )
 _ENDS = re.compile(
     r"\s*(<\|(im_end|eo[tm]_id|call|calls|end_of_text|role_end|message_sep|END_OF_TURN_TOKEN|ifm\|im_end|"
     r"observation)\|>|</s>|<seed:eos>|<\|tool_response>|\[e~\[|<end_of_sentence>|<SPECIAL_12>|<sep>|"
+    r"<\|(eot|end_of_msg|content_model_end_sampling)\|>|"
     r"</assistant>|<\uff5c(end|hy_eos)|\[Done|(?<=</tool_calls>)\n<\|end\|>)"
 )
 
@@ -176,7 +203,7 @@ def test_a_call_as_the_template_writes_it_is_parsed(encoders, templates, puppets
         start = re.search(
             "|".join(map(re.escape, [form.opening.tags[0].text, " to=functions", '{"name"'])), whole
         )
-        reply = whole[start.start() : _ENDS.search(whole, start.start()).start()]
+        reply = whole[start.start() : _ENDS.search(whole, start.end()).start()]
         tags = dict.fromkeys(_TAGS.findall(reply)) if kind == "control" else ()
         puppet = puppets(Family("", templates[name], tuple(tags), gguf.TokenType.CONTROL), 20_000)
         chunks = puppet.say(reply, tools=TOOLS, enable_thinking=False)
@@ -188,6 +215,16 @@ def test_a_call_as_the_template_writes_it_is_parsed(encoders, templates, puppets
 _HEAD = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>"
 _JSON, _PAIR = '{"path": "a"}', "<arg_key>path</arg_key>\n<arg_value>a</arg_value>"
 _XML = "<function=read>\n<parameter=path>\na\n</parameter>\n</function>\n</tool_call>"
+_ATEM = (
+    ' to=read<|message|><atem:function_calls>\n<atem:invoke name="read">\n'
+    '<atem:parameter name="path">a</atem:parameter>\n</atem:invoke>\n</atem:function_calls>'
+)
+_INVOKE = f'<|message_model|>read<|content_invoke_tool_json|>{{"name":"read","args":{_JSON}}}<|end_message|>'
+_K3 = (
+    '<|open|>call tool="read" index="1"<|sep|><|open|>argument key="path" type="string"<|sep|>a'
+    "<|close|>argument<|sep|><|close|>call<|sep|>"
+)
+_PARAM = '<function name="read"><param name="path">{}</param></function>'
 _GEMMA = '<|tool_call>call:read{path:<|"|>a<|"|>}<tool_call|>'
 
 
@@ -248,6 +285,17 @@ _GEMMA = '<|tool_call>call:read{path:<|"|>a<|"|>}<tool_call|>'
             1,
         ),
         ("google-gemma-4-31B-it", _GEMMA, "", "", 1),
+        ("muse-glimmer", _ATEM, "", "", 1),
+        ("muse-glimmer", " to=self<|message|>Hm." + f"<|eom|><|start|>assistant{_ATEM}" * 2, "Hm.", "", 2),
+        ("thinkingmachines-Inkling", "<|content_thinking|>Hm.<|end_message|>" + _INVOKE * 2, "Hm.", "", 2),
+        ("thinkingmachines-Inkling", "<|content_text|>I read<|end_message|>" + _INVOKE, "", "I read", 1),
+        (
+            "Kimi-K3",
+            "Hm.<|close|>think<|sep|><|open|>response<|sep|><|close|>response<|sep|>"
+            f"<|open|>tools<|sep|>{_K3 * 2}<|close|>tools<|sep|><|close|>message<|sep|>",
+            *("Hm.", "", 2),
+        ),
+        ("openbmb-MiniCPM5-1B", "\n".join(map(_PARAM.format, ["a", "<![CDATA[a]]>"])), "", "", 2),
         ("Cohere2MoE", "Hm.<|END_THINKING|><|START_TEXT|>Yes<|END_TEXT|>", "Hm.", "Yes", 0),
         ("upstage-Solar-Open-100B", "<|think|>Hm.<|end|><|begin|>assistant<|content|>Yes", "Hm.", "Yes", 0),
         ("ByteDance-Seed-OSS", "<seed:think>Hm.</seed:think>Yes", "Hm.", "Yes", 0),

@@ -1,7 +1,7 @@
 """Replies in every family's format, through the real grammar and parser."""
 
 import json
-from itertools import permutations
+from itertools import count, permutations
 
 import jsonschema
 import numpy as np
@@ -11,6 +11,7 @@ from tiny import EOS, FIRST_BYTE
 
 from localspec.config.request import RequestOptions
 from localspec.config.tools import callable_functions
+from localspec.errors import SettingError
 
 STRING = {"type": "string"}
 WEATHER = tool("weather", ["city"], city=STRING, days={"type": "integer", "minimum": 1})
@@ -264,6 +265,17 @@ def test_whatever_the_model_wants_arguments_satisfy_the_schema(puppets, family):
                     arguments, {**schema, "type": "object"}, format_checker=jsonschema.FormatChecker()
                 )
     assert finished > 1.6 * len(SCHEMAS)
+
+
+def test_all_the_tools_of_a_request_share_one_limit_on_time(puppets, monkeypatch):
+    maker, ticks = puppets("xml").maker, count()
+    prompt = maker._prompts.encode([{"role": "user", "content": "Hi"}], RequestOptions())
+    monkeypatch.setattr("time.thread_time", lambda: next(ticks) / 4)
+    options = RequestOptions(tools=[tool(f"timed{n}", path=STRING) for n in range(50)])
+    mode, functions = callable_functions(options.tools, None)
+    assert maker._parser(prompt, options, mode, functions[:2]).grammar
+    with pytest.raises(SettingError, match="tools take more than 10 s to check"):
+        maker._parser(prompt, options, mode, functions)
 
 
 def test_the_largest_schemas_compile(puppets):
