@@ -1,6 +1,5 @@
 """Token recycling (arXiv 2408.08696): the target's likeliest tokens the last times that it saw such text."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from localspec.config.settings import SpeculativeSettings
 from localspec.drafters.base import Drafter, Guess
 from localspec.drafters.phrases import Phrases, Seen, TokenText
+from localspec.drafters.seen_table import SeenTable
 from localspec.engine.kernels.likeliest import Ranked, likeliest
 from localspec.engine.protocol import Logits
 from localspec.sampling.sampler import Sampler
@@ -51,8 +51,7 @@ class Recycle(Drafter):
     name = "recycle"
 
     def __init__(self, max_contexts: int = MAX_CONTEXTS, phrases: Phrases | None = None) -> None:
-        self._max_contexts, self._phrases = max_contexts, phrases
-        self._table: OrderedDict[tuple[int, ...], Seen] = OrderedDict()
+        self._table, self._phrases = SeenTable(max_contexts, CANDIDATES), phrases
 
     def begin(self, prompt: Sequence[int]) -> None:
         """It keeps nothing for a request, so one can serve every slot."""
@@ -66,7 +65,7 @@ class Recycle(Drafter):
         get, before, phrases = self._table.get, context[:-1], self._phrases
         # A token that the target passed over often comes next instead, or is followed by the same words.
         passed_over = after_rival = None
-        if rivals := [pair for pair in get(before, (0, []))[1] if pair[0] != context[-1]]:
+        if rivals := [pair for pair in (get(before) or (0, []))[1] if pair[0] != context[-1]]:
             total = sum(map(_CHANCE, rivals)) + 0.05
             passed_over = 1, [(token, chance / total) for token, chance in rivals]
             after_rival = get(rivals[0][:1]) or (phrases.after(rivals[0][:1]) if phrases else None)
@@ -89,7 +88,7 @@ class Recycle(Drafter):
                     self._learn(key, ranked)
 
     def _learn(self, context: tuple[int, ...], ranked: Ranked) -> None:
-        visits, old = self._table.pop(context, (0, []))
+        visits, old = self._table.get(context) or (0, [])
         visits = min(visits + 1, _MEMORY)
         if old:
             keep = 1 - 1 / visits
@@ -97,9 +96,7 @@ class Recycle(Drafter):
             for token, chance in ranked:
                 mean[token] = mean.get(token, 0.0) + chance / visits
             ranked = sorted(mean.items(), key=_CHANCE, reverse=True)[:CANDIDATES]
-        self._table[context] = visits, ranked
-        if len(self._table) > self._max_contexts:
-            self._table.popitem(last=False)
+        self._table.put(context, visits, ranked)
 
 
 def combine(evidence: Sequence[Seen | None]) -> Ranked:
