@@ -43,6 +43,11 @@ class EmbeddingModel(LlamaModel):
         self.knobs = self.knobs.model_copy(update={"n_batch": rows, "n_ubatch": rows})
         settings = params.context_params(self.knobs, rows, 1, _TEXTS - 1)
         settings.embeddings = True
+        # llama.cpp's mean is a product over the whole pass, whose rounding depends on where a text lies.
+        pooling = self.header.metadata.get(f"{self.header.metadata['general.architecture']}.pooling_type")
+        self._takes_mean = pooling == lib.LLAMA_POOLING_TYPE_MEAN
+        if self._takes_mean:
+            settings.pooling_type = lib.LLAMA_POOLING_TYPE_NONE
         self._new_context(settings)
         self._batch = Batch(rows, 1)
         self.width: int = lib.llama_model_n_embd_out(self.handle)
@@ -91,14 +96,22 @@ class EmbeddingModel(LlamaModel):
             lib.llama_memory_clear(memory, False)
         for start in range(0, len(rows), self.knobs.n_ubatch):
             self._read(rows[start : start + self.knobs.n_ubatch])
-        pooled = [lib.llama_get_embeddings_seq(self.context, number) for number in range(len(batch))]
-        vectors = np.array(
-            [pointer[: self.width] if pointer else [np.nan] * self.width for pointer in pooled]
-        )
+        if self._takes_mean:
+            each = self._floats(lib.llama_get_embeddings(self.context), len(rows))
+            parts = np.split(each, np.cumsum([len(text) for text in batch[:-1]], dtype=int))
+        else:
+            parts = [
+                self._floats(lib.llama_get_embeddings_seq(self.context, n), 1) for n in range(len(batch))
+            ]
+        vectors = np.array([part.mean(axis=0, dtype=np.float64) for part in parts])
         if not np.isfinite(vectors).all():
             raise EngineError(f"{self.path.name} gave no usable vector. Its file may be damaged.")
         lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
         return np.asarray(vectors / np.where(lengths, lengths, 1), np.float32)
+
+    def _floats(self, pointer: Any, rows: int) -> Vectors:
+        shape = rows, self.width
+        return np.ctypeslib.as_array(pointer, shape) if pointer else np.full(shape, np.nan, np.float32)
 
     def _read(self, rows: Sequence[Row]) -> None:
         with self.files.reading():

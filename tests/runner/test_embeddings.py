@@ -87,8 +87,23 @@ def test_texts_share_passes_and_keep_their_own_vectors(runner, batches):
     together = runner.embed(texts).vectors
     assert len(batches) < len(texts) / 3
     alone = [runner.embed([text]).vectors[0] for text in texts[:41]]
-    assert np.abs(together[:41] - alone).max() < 1e-3
-    assert np.abs(together[40:] - alone[40]).max() < 1e-3
+    assert np.array_equal(together[:41], alone)
+    assert (together[40:] == alone[40]).all()
+
+
+@pytest.mark.parametrize("pooling", ["mean_tokens", "lasttoken"])
+@pytest.mark.parametrize("kind", ["encoder", "decoder"])
+def test_neighbours_change_no_bit_of_a_vector(tmp_path, kind, pooling):
+    if kind == "encoder":
+        folder = write_embedder(tmp_path, pooling, max_position_embeddings=512)
+    else:
+        folder = add_pooling(write_checkpoint(tmp_path, "qwen3", tokenizer="llama3"), pooling)
+    random = np.random.default_rng(1)
+    texts = [random.integers(0, 150, length).tolist() for length in (1, 100, 77, 200, 3, 33, 140, 17, 17)]
+    with Runner(f"{folder}:q8_0", context_length=512) as runner:
+        alone = [runner.embed([text]).vectors[0] for text in texts]
+        assert np.array_equal(runner.embed(texts).vectors, alone)
+        assert np.array_equal(runner.embed(texts[::-1]).vectors, alone[::-1])
 
 
 @pytest.mark.parametrize("context", [2, 33, 100])

@@ -101,6 +101,23 @@ static int tile_length(const ls_record *record, int64_t first, int64_t left) {
     return most;
 }
 
+/* Without a cache, texts lie side by side, and a later one begins where no token sees across. */
+static bool begins_text(const ls_tensor *attention, int64_t slice, int64_t token) {
+    const uint16_t *mask = mask_of(attention, slice, token);
+    if (attention->src[LS_CELL_LIST] || token >= attention->src[LS_MASK]->ne[0] || mask[token] == LS_MASKED) return false;
+    if (mask_of(attention, slice, token - 1)[token] != LS_MASKED) return false;
+    while (token && mask[token - 1] == LS_MASKED) token--;
+    return !token;
+}
+
+/* Ends the tile where another text begins. Returns what to add to the columns so that its own begins a span. */
+static int32_t keep_to_text(const ls_tensor *attention, ls_tile *tile, int32_t shift) {
+    for (int t = 1; t < tile->tokens; t++)
+        if (begins_text(attention, tile->slice, tile->first_token + t)) tile->tokens = t;
+    const int64_t first = tile->first_token;
+    return !first || begins_text(attention, tile->slice, first) ? (int32_t)(LS_ROUND_UP(first, LS_SPAN) - first) : shift;
+}
+
 typedef struct {
     int32_t column, cell, position;
 } seen_cell;
@@ -119,7 +136,7 @@ static seen_cell *sort_by_position(ls_program *p, seen_cell *seen, int count, se
 }
 
 /* `seen` has room for twice the mask's columns. */
-static seen_cell *list_seen(ls_program *p, const ls_tensor *attention, const ls_record *record, const ls_tile *tile, seen_cell *seen, int *count) {
+static seen_cell *list_seen(ls_program *p, const ls_tensor *attention, const ls_record *record, const ls_tile *tile, int32_t shift, seen_cell *seen, int *count) {
     const ls_tensor *mask = attention->src[LS_MASK];
     const uint8_t *rows = (const uint8_t *)mask_of(attention, tile->slice, tile->first_token);
     bool sorted = true;
@@ -129,7 +146,7 @@ static seen_cell *list_seen(ls_program *p, const ls_tensor *attention, const ls_
         while (t >= 0 && ls_u16(rows + (size_t)t * mask->nb[1] + 2 * (size_t)column) == LS_MASKED) t--;
         const int32_t cell = t < 0 ? -1 : cell_of(attention, tile->slice, column);
         if (cell < 0) continue;
-        seen[n] = (seen_cell){column, cell, record ? LS_MAX(record->positions[cell], 0) : column};
+        seen[n] = (seen_cell){column, cell, record ? LS_MAX(record->positions[cell], 0) : column + shift};
         sorted &= !n || seen[n - 1].position <= seen[n].position;
         n++;
     }
@@ -191,6 +208,7 @@ static int64_t build_view(ls_program *p, ls_step *step) {
     const bool own_tokens = record && record->fresh_count == q->ne[1] * q->ne[3];
     if (own_tokens && !record->placed) place_fresh_cells(attention, record);
     seen_cell *room = ls_reserve(p->hook, &p->lists, 2 * (size_t)attention->src[LS_MASK]->ne[0] * sizeof *room);
+    int32_t shift = 0;
     view->count = 0;
     for (int64_t slice = 0; room && slice < q->ne[3]; slice++)
         for (int64_t first = 0; first < q->ne[1];) {
@@ -198,8 +216,10 @@ static int64_t build_view(ls_program *p, ls_step *step) {
             int count;
             if (!tile) return 0;
             tile->slice = slice, tile->first_token = first;
-            first += tile->tokens = tile_length(own_tokens ? record : NULL, slice * q->ne[1] + first, q->ne[1] - first);
-            const seen_cell *seen = list_seen(p, attention, record, tile, room, &count);
+            tile->tokens = tile_length(own_tokens ? record : NULL, slice * q->ne[1] + first, q->ne[1] - first);
+            if (!record) shift = keep_to_text(attention, tile, shift);
+            first += tile->tokens;
+            const seen_cell *seen = list_seen(p, attention, record, tile, shift, room, &count);
             if (!fill_tile(p, attention, tile, seen, count)) return 0;
         }
     return 0;
