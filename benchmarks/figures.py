@@ -113,7 +113,7 @@ def scaling(spec: str) -> None:
 
 
 def long(spec: str) -> None:
-    """One row with 8,000 tokens cached, beside the read limit. The cache repeats 250 tokens' keys and values."""
+    """One row with 8,000 tokens cached, beside the read limit. The cache repeats 250 tokens' rows."""
     with closing(LlamaModel(fetch(resolve(spec)), Knobs(context_length=8192))) as model:
         tokens, limit, times = model.vocabulary.encode([(TEXT, False)])[:250], ReadLimit(physical_cores()), []
         model.score(tokens, 0)

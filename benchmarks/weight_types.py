@@ -1,4 +1,4 @@
-"""Times each weight type beside llama.cpp's own kernels, on a generated model that is larger than a CPU's cache.
+"""Times each weight type beside llama.cpp's own kernels, on a generated model of 120M weights.
 
 python benchmarks/weight_types.py FOLDER [TYPE...]
 

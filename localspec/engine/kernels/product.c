@@ -314,6 +314,7 @@ static member *add_member(ls_hook *hook, products *all, ls_node *node) {
 static ls_node *addition_after(const ls_program *p, const ls_node *node, bool early) {
     ls_node *sum = ls_sole_reader(p, node);
     if (!sum || sum->op != OP_ADD || node->op != OP_MUL_MAT || ls_is_head(node->t.src[0]) || sum->t.view_src) return NULL;
+    if (ls_root(node->t.src[0])->op) return NULL; /* the sum may have been given the memory of a computed matrix */
     const ls_tensor *other = sum->t.src[sum->t.src[0] == &node->t];
     if (sum->t.src[0] != &node->t && sum->t.src[1] != &node->t) return NULL;
     const bool fits = ls_same_shape(&sum->t, &node->t) && ls_has_float_rows(&sum->t) && ls_has_float_rows(other) && other->ne[0] == node->t.ne[0];
@@ -327,7 +328,7 @@ static void take_addition(member *m, const ls_node *node, ls_node *sum) {
 static bool shares_input(const ls_program *p, const ls_node *first, const ls_node *other) {
     const ls_tensor *a = first->t.src[0], *b = other->t.src[0];
     return !other->done && other->op == first->op && other->t.src[1] == first->t.src[1] && other->t.src[2] == first->t.src[2] &&
-           !b->op && a->ne[2] == b->ne[2] && a->ne[3] == b->ne[3] && !ls_is_head(a) && !ls_is_head(b) && can_multiply(p->hook, other);
+           !a->op && !b->op && a->ne[2] == b->ne[2] && a->ne[3] == b->ne[3] && !ls_is_head(a) && !ls_is_head(b) && can_multiply(p->hook, other);
 }
 
 static bool take_gated_pair(ls_program *p, products *all, ls_node *first) {
