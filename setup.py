@@ -1,5 +1,6 @@
 """Builds the kernels as a plain C library inside the package, and puts the registry beside its reader."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -28,6 +29,11 @@ class BuildKernels(build_ext):
     """The library is loaded with ctypes: it has no module entry point and suits every Python version."""
 
     def build_extension(self, ext):
+        if built := os.environ.get("LOCALSPEC_BUILT_KERNELS"):  # scripts/bootstrap.py took it from a wheel
+            target = Path(self.get_ext_fullpath(ext.name))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(Path(built).read_bytes())
+            return
         msvc = self.compiler.compiler_type == "msvc"
         ext.extra_compile_args = MSVC_FLAGS if msvc else GNU_FLAGS
         ext.libraries = [] if msvc or sys.platform == "win32" else ["m", "pthread"]

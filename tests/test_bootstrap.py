@@ -2,11 +2,14 @@
 
 import importlib.util
 import os
+import queue
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import threading
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -34,21 +37,37 @@ class Checkout:
     def environment(self):
         return bootstrap.Environment(self.root)
 
-    def prepare(self, dev=False):
+    def prepare(self, dev=False, model=None):
         self.steps = []
-        self.environment.prepare(dev)
+        self.environment.prepare(dev, model)
         return self.steps
+
+    def add_wheels(self, version="1.2.3", platform="here"):
+        folder = self.environment.wheels
+        folder.mkdir()
+        (self.kernels / "pool.c").write_bytes(b"int a;\n")
+        (folder / f"llama_cpp_python-{version}-py3-none-{platform}.whl").touch()
+        with zipfile.ZipFile(folder / f"localspec-0.1.0-py3-none-{platform}.whl", "w") as wheel:
+            wheel.writestr("localspec/engine/kernels/pool.c", "int a;\r\n")
+            wheel.writestr("localspec/engine/kernels/liblocalspec.so", "built kernels")
 
     def call(self, command, *, env, stdout, **_):
         environment = self.environment
         if command[2] == "venv":
             step, files = "venv", [environment.python, environment.folder / "pyvenv.cfg"]
+        elif "download" in command:  # pip takes a wheel of the right name, version and platform
+            pattern = command[-1].replace("-", "_").replace("==", "-") + "-*here.whl"
+            for wheel in environment.wheels.glob(pattern):
+                shutil.copy(wheel, command[command.index("--dest") + 1])
+            return 0
         elif "wheel" in command:
             step, files = "compile", [Path(command[command.index("--wheel-dir") + 1], "engine.whl")]
         elif "-e" in command:
             step, files = command[-1], [environment.command, self.kernels / "kernels.so"]
+            if built := env["LOCALSPEC_BUILT_KERNELS"]:
+                step += " with " + Path(built).read_text()
         else:
-            step, files = "engine", []
+            step, files = "engine" if "--no-deps" in command else "dependencies", []
         self.steps.append(step)
         self.calls[step] = command, env
         for path in files:
@@ -64,7 +83,7 @@ class Checkout:
 @pytest.fixture
 def checkout(tmp_path, monkeypatch):
     checkout = Checkout(tmp_path.resolve() / "Zoë's projects" / "localspec")
-    for name in ("LOCALSPEC_VENV", "CMAKE_ARGS"):
+    for name in ("LOCALSPEC_VENV", "LOCALSPEC_WHEELS", "CMAKE_ARGS"):
         monkeypatch.delenv(name, raising=False)
     for name in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
         monkeypatch.setenv(name, str(tmp_path / "cache"))
@@ -208,6 +227,105 @@ def test_a_missing_compiler_is_named(checkout, monkeypatch, tmp_path, variable, 
     monkeypatch.delenv(variable)
     with pytest.raises(bootstrap.SetupError, match=f"No {language} compiler"):
         checkout.prepare()
+
+
+def test_wheels_at_hand_need_no_compiler(checkout, monkeypatch):
+    checkout.add_wheels()
+    for name in ("CC", "CXX"):
+        monkeypatch.setenv(name, "no-such-compiler")
+    assert checkout.prepare(model="") == ["venv", "engine", ".[serve] with built kernels"]
+    assert checkout.calls["engine"][0][-1].endswith("llama_cpp_python-1.2.3-py3-none-here.whl")
+    assert checkout.prepare() == []
+
+
+def test_what_a_wheel_does_not_hold_is_compiled(checkout, monkeypatch):
+    checkout.add_wheels()
+    checkout.prepare()
+    (checkout.kernels / "pool.c").write_text("int b;\n")
+    assert checkout.prepare() == [".[serve]"]
+    monkeypatch.setenv("CMAKE_ARGS", "-DGGML_CUDA=ON")
+    assert checkout.prepare() == ["compile", "engine", ".[serve]"]
+
+
+@pytest.mark.parametrize(
+    ("wheels", "last"),
+    [({"platform": "other"}, ".[serve]"), ({"version": "1"}, ".[serve] with built kernels")],
+)
+def test_a_wheel_for_another_system_or_pin_is_passed_over(checkout, capsys, wheels, last):
+    checkout.add_wheels(**wheels)
+    assert checkout.prepare() == ["venv", "compile", "engine", last]
+    assert "No wheel of llama-cpp-python==1.2.3" in capsys.readouterr().err
+    assert checkout.prepare() == []
+
+
+def test_without_its_wheels_a_checkout_gets_a_native_engine_and_then_keeps_it(checkout):
+    checkout.add_wheels()
+    checkout.prepare()
+    shutil.rmtree(checkout.environment.wheels)
+    assert checkout.prepare() == ["compile", "engine", ".[serve]"]
+    checkout.add_wheels()
+    checkout.prepare()
+    assert checkout.calls["engine"][0][-1].endswith("engine.whl")
+
+
+@pytest.mark.parametrize(
+    ("command", "model"),
+    [
+        ("run Hello", ""),
+        ("serve", ""),
+        ("run Hello there --model=qwen3_8b --json", "qwen3_8b"),
+        ("verify -m a/b:q4_0", "a/b:q4_0"),
+        *((each, None) for each in ("", "list", "run -m", "run -m a --help", "run -c a.yaml", "run a Hi")),
+    ],
+)
+def test_only_a_model_that_the_command_is_sure_to_need_is_fetched_early(command, model):
+    assert bootstrap.model_needed(command.split()) == model
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_fetch_starts_before_the_compiler_and_never_outlives_the_set_up(checkout, monkeypatch, fails):
+    started, popen = [], subprocess.Popen
+    done = checkout.root / "done"
+    (checkout.root / "scripts" / "prefetch.py").write_text(
+        f"import pathlib, sys; sys.stdin.read(); pathlib.Path({str(done)!a}).write_text(sys.argv[1])"
+    )
+
+    def start(command, **options):
+        if command[1].endswith("prefetch.py"):
+            started.append(list(checkout.steps))
+        return popen([sys.executable, *command[1:]], **options)
+
+    monkeypatch.setattr(bootstrap.subprocess, "Popen", start)
+    if fails:
+        checkout.faults["compile"] = 1
+        with pytest.raises(bootstrap.SetupError):
+            checkout.prepare(model="mine")
+        assert not done.exists()
+    else:
+        assert checkout.prepare(model="mine") == ["venv", "dependencies", *EVERYTHING[1:]]
+        assert done.read_text() == "mine"
+    assert started == [["venv", "dependencies"]]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs tomllib")
+def test_the_dependencies_are_read_as_toml_has_them():
+    import tomllib
+
+    project = tomllib.loads((SCRIPTS.parent / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert bootstrap.Environment(SCRIPTS.parent).requirements() == project["dependencies"]
+
+
+@pytest.mark.parametrize(
+    ("output", "shown"),
+    [("  [1/8] cc\n  [2/8] cc [9/9]\n", "25% after "), ("[ 40%] Building\n", "40% after "), ("text\n", "")],
+)
+def test_a_long_step_reports_its_progress(tmp_path, monkeypatch, output, shown):
+    said = queue.SimpleQueue()
+    monkeypatch.setattr(bootstrap, "REPORT_SECONDS", 0.01)
+    monkeypatch.setattr(bootstrap, "say", said.put)
+    (tmp_path / "log").write_text(output)
+    with bootstrap.reporting("Compiling", tmp_path / "log"):
+        assert re.fullmatch(rf"Compiling: {shown}\d+ s", said.get(timeout=60))
 
 
 def test_missing_ensurepip_is_named(checkout, monkeypatch):

@@ -57,6 +57,7 @@ def bench(
     if cold is not None and cold < 1:
         raise ConfigError(f"--cold must be at least 1, not {cold}.")
     measuring.check_outputs(csv, plot)
+    _warn_of_a_slow_baseline()
     if passes:
         report, table, notes = _passes(flags, cached, rows, repeats or 5)
     else:
@@ -70,6 +71,16 @@ def bench(
         measuring.write_csv(csv, report["rows"])
     if plot:
         plot_bench(report["rows"], plot)
+
+
+def _warn_of_a_slow_baseline() -> None:
+    from localspec.engine.stock import unused_instructions
+
+    if unused := unused_instructions():
+        terminal.note(
+            f"notice: This llama.cpp was built without {unused}, which this CPU has, so it flatters any "
+            "comparison with stock. For a fair one, build it here, as docs/install.md explains."
+        )
 
 
 Outcome = tuple[dict[str, Any], list[list[str]], list[str]]  # for --json, the table, and lines under it

@@ -8,7 +8,8 @@ from typing import Any
 import llama_cpp
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from localspec.engine import params
+from localspec.engine import ggml, params
+from localspec.engine.kernels import binding
 from localspec.engine.knobs import Knobs
 from localspec.engine.model import LlamaModel
 from localspec.engine.native import captured_errors, lib, reason
@@ -68,3 +69,12 @@ class StockLlama:
 
     def close(self) -> None:
         self._llama.close()
+
+
+def unused_instructions() -> str | None:
+    """Instructions that this CPU has and llama.cpp was built without, as in a portable wheel."""
+    available = binding.instruction_sets()
+    for ours, name in (("avx2", "avx2"), ("neon", "dotprod")):
+        if ours in available and not ggml.function(f"ggml_cpu_has_{name}")():
+            return name.upper()
+    return None
