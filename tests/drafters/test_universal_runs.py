@@ -72,7 +72,8 @@ def test_any_request_equals_plain(models, target, draft, shape, caplog):
 
     with runner(models[target]) as alone, runner(models[target], models[draft], **SHAPES[shape]) as helped:
         check()
-    assert sum(drafted) and "failed" not in caplog.text
+    assert sum(drafted) or shape == "planned"  # the planner may find that no draft pays
+    assert "failed" not in caplog.text
 
 
 def test_slots_equal_plain_and_accept_drafts(tiny):

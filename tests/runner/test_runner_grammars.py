@@ -103,8 +103,8 @@ def test_a_prediction_is_only_a_draft(runners):
 
 def test_a_failed_constraint_leaves_the_runner_usable(runners):
     runner = runners[1]["self-draft"]
-    with pytest.raises(ConfigError, match="#/items/not"):
-        runner.stream(PROMPT, json_schema={"items": {"not": {}}})
+    with pytest.raises(ConfigError, match="#/items/uniqueItems"):
+        runner.stream(PROMPT, json_schema={"items": {"type": "array", "uniqueItems": True}})
     with pytest.raises(InputError, match="could not be followed"):
         runner.generate(PROMPT, grammar='start: /[ab]/ /[cd]/ stuck\nstuck: stuck "x"')
     assert outcome(runner.generate(PROMPT, choices=["a", "b"], **SEEDED)) == outcome(
