@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from localspec.bench.modes import Mode, Ours, Sample, Stock
 from localspec.bench.prompts import Prompt
-from localspec.bench.server import SETTINGS, server_modes
+from localspec.bench.server import server_modes
+from localspec.bench.server_dialects import MODES
 from localspec.config.methods import MODEL_FREE
 from localspec.config.request import RequestOptions
 from localspec.config.validation import did_you_mean
@@ -37,7 +38,7 @@ def open_mode(name: str, loaded: Session) -> Mode:
         return Ours(name, loaded, ours[name], trees=name != "chain")
     if name in ("stock", "stock-lookup"):
         return Stock(loaded, lookup=name != "stock")
-    if name in SETTINGS:
+    if name in MODES:
         raise ConfigError(f"The mode {name} needs --llama-server{' and a draft model' * ('draft' in name)}.")
     known = ["stock", "stock-lookup", *ours]
     raise ConfigError(

@@ -22,6 +22,11 @@ class Sample:
     passes: int | None = None
     drafted: int | None = None
     accepted: int | None = None
+    generated: int | None = None  # the engine's own count, where `tokens` only spells its text again
+
+    @property
+    def length(self) -> int:
+        return self.generated or len(self.tokens)
 
 
 class Mode(Protocol):

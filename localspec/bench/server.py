@@ -1,4 +1,4 @@
-"""llama.cpp's own server as benchmark modes: plain, with a draft model and with n-grams."""
+"""A llama-server as benchmark modes: plain, with a draft model and with n-grams."""
 
 import statistics
 from collections.abc import Callable
@@ -7,27 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from localspec.bench.modes import Sample
+from localspec.bench.server_dialects import MODES, dialect_of
 from localspec.bench.server_process import ServerProcess
 from localspec.config.request import RequestOptions
 from localspec.decode.request import Request
 from localspec.engine.model import LlamaModel
+from localspec.engine.vocabulary import Vocabulary
 from localspec.errors import EngineError
 from localspec.session.session import Session
 
-# The server takes these only at its start, so each one tried costs a load of the model.
-SETTINGS = {
-    "server": ("",),
-    "server-draft": tuple(
-        f"--spec-type draft-simple --spec-draft-n-max {length} --spec-draft-p-min {p_min}"
-        for length, p_min in ((3, 0), (3, 0.6), (7, 0.5), (16, 0.75))
-    ),
-    "server-ngram": (
-        "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 3",
-        "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 15",
-        "--spec-type ngram-map-k --spec-ngram-map-k-size-n 3 --spec-ngram-map-k-size-m 7",
-        "--spec-type ngram-mod --spec-ngram-mod-n-match 6 --spec-ngram-mod-n-min 1 --spec-ngram-mod-n-max 15",
-    ),
-}
 _SEARCH_PROMPTS = (  # raw, because a chat template would double the time spent reading them
     "The main reason that bread rises is",
     'Original:\nfor row in rows:\n    print(row.name, row.size, sep=", ")\ntotal = len(rows)\n\n'
@@ -46,7 +34,7 @@ class Trial:
 
 def server_modes(loaded: Session) -> list[str]:
     """llama-server's draft must have the target's tokenizer."""
-    return [name for name in SETTINGS if "draft_model" in loaded.methods or name != "server-draft"]
+    return [name for name in MODES if "draft_model" in loaded.methods or name != "server-draft"]
 
 
 class Server:
@@ -61,8 +49,9 @@ class Server:
         advance: Callable[[int, int], None],
     ) -> None:
         self.name, self.plain = name, None if name == "server" else "server"
-        self._binary = binary
-        self._arguments = _target_arguments(loaded.target)
+        self._binary, self._vocabulary = binary, loaded.target.vocabulary
+        self.dialect = dialect_of(binary)
+        self._arguments = _target_arguments(loaded.target) + self.dialect.fixed.split()
         if name == "server-draft" and loaded.draft:
             self._arguments += _draft_arguments(loaded.draft)
         self.trials = self._search(loaded, options, advance) if self.plain else []
@@ -79,7 +68,7 @@ class Server:
 
     def run(self, request: Request) -> Sample:
         cold, self._cold = self._cold, False
-        return _ask(self._process, request, cold)
+        return _ask(self._process, request, cold, self._vocabulary)
 
     def close(self) -> None:
         self._process.close()
@@ -93,17 +82,18 @@ class Server:
         short = options.merged(max_tokens=_SEARCH_TOKENS, raw=True, system=None, seed=options.seed or 0)
         requests = [loaded.request(prompt, short) for prompt in _SEARCH_PROMPTS]
         trials: list[Trial] = []
-        for settings in SETTINGS[self.name]:
-            advance(len(trials), len(SETTINGS[self.name]))
+        choices = self.dialect.settings[self.name]
+        for settings in choices:
+            advance(len(trials), len(choices))
             with closing(self._start(settings)) as process:
-                samples = [_ask(process, request, cold=True) for request in requests]
-            speeds = [(len(s.tokens) - 1) / s.decode_seconds for s in samples if len(s.tokens) > 1]
+                samples = [_ask(process, request, True, self._vocabulary) for request in requests]
+            speeds = [(s.length - 1) / s.decode_seconds for s in samples if s.length > 1]
             trials.append(Trial(settings, statistics.geometric_mean(speeds) if speeds else 0.0))
         advance(1, 1)
         return trials
 
 
-def _ask(process: ServerProcess, request: Request, cold: bool) -> Sample:
+def _ask(process: ServerProcess, request: Request, cold: bool, vocabulary: Vocabulary) -> Sample:
     answer = process.complete(
         {
             "prompt": request.tokens,
@@ -115,14 +105,18 @@ def _ask(process: ServerProcess, request: Request, cold: bool) -> Sample:
         }
     )
     try:
-        tokens, timings = list(answer["tokens"]), answer["timings"]
+        timings = answer["timings"]
+        if "tokens" in answer:
+            tokens, generated = list(answer["tokens"]), None
+        else:  # ik_llama.cpp gives only text
+            tokens, generated = vocabulary.continuation(answer["content"]), int(timings["predicted_n"])
         drafted, accepted = timings.get("draft_n", 0), timings.get("draft_n_accepted", 0)
         # predicted_ms starts once the first token is sampled, so it covers n - 1 tokens, as our time does.
         seconds = timings["prompt_ms"] / 1000, timings["predicted_ms"] / 1000
     except (KeyError, TypeError, AttributeError):
         raise EngineError("llama-server answered without tokens or timings. Try a newer build.") from None
-    passes = max(len(tokens) - 1 - accepted, min(len(tokens) - 1, 1))
-    return Sample(tokens, *seconds, None, passes, drafted, accepted)
+    decoded = (generated or len(tokens)) - 1
+    return Sample(tokens, *seconds, None, max(decoded - accepted, min(decoded, 1)), drafted, accepted, generated)
 
 
 def _target_arguments(model: LlamaModel) -> list[str]:
@@ -141,14 +135,12 @@ def _target_arguments(model: LlamaModel) -> list[str]:
         "--rope-freq-base": knobs.rope_freq_base or None,
         "--rope-freq-scale": knobs.rope_freq_scale or None,
         "--parallel": 1,
-        "--poll": 0,  # an idle server must not take time from the mode being measured
         "--cache-ram": 0,  # one cached prompt, as in the other modes
-        "--fit": "off",
     }
     if knobs.gpu_layers:
         split = ",".join(map(str, knobs.tensor_split)) or None
         values |= {"--split-mode": knobs.split_mode, "--main-gpu": knobs.main_gpu, "--tensor-split": split}
-    switches = ["--no-webui", *["--mlock"] * knobs.use_mlock, *["--no-kv-offload"] * (not knobs.offload_kqv)]
+    switches = ["--mlock"] * knobs.use_mlock + ["--no-kv-offload"] * (not knobs.offload_kqv)
     return [str(word) for pair in values.items() if pair[1] is not None for word in pair] + switches
 
 

@@ -17,6 +17,7 @@ from localspec.errors import ConfigError, EngineError
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 600
+_HELP_SECONDS = 60
 _STOP_SECONDS = 3
 _LOG_TAIL = 4096  # bytes
 
@@ -28,6 +29,18 @@ def find_binary(given: Path) -> Path:
     if found is None:
         raise ConfigError(f"{given} is not a program. Give the path of llama.cpp's llama-server.")
     return Path(found).absolute()
+
+
+def help_text(binary: Path) -> str:
+    try:
+        asked = subprocess.run(
+            [str(binary), "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_HELP_SECONDS
+        )
+    except OSError as error:
+        raise ConfigError(f"Cannot start {binary}: {error.strerror}.") from None
+    except subprocess.TimeoutExpired:
+        raise ConfigError(f"{binary} does not answer --help. Give the path of a llama-server.") from None
+    return asked.stdout.decode(errors="replace")
 
 
 class ServerProcess:

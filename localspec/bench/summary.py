@@ -43,7 +43,7 @@ def summarise(records: Sequence[Record], plain_of: Mapping[str, str | None]) -> 
                 for r in records
                 if (r.mode, r.workload) == (mode, workload) and repeat in (None, r.repeat)
             ]
-            if tokens := sum(len(sample.tokens) - 1 for sample in chosen):
+            if tokens := sum(sample.length - 1 for sample in chosen):
                 speeds.append(tokens / sum(sample.decode_seconds for sample in chosen))
         return statistics.geometric_mean(speeds) if speeds else None
 
@@ -54,7 +54,7 @@ def summarise(records: Sequence[Record], plain_of: Mapping[str, str | None]) -> 
     def whole_speed(mode: str, workload: str) -> float | None:
         cold = [r.sample for r in records if (r.mode, r.workload, r.cold) == (mode, workload, True)]
         seconds = sum(sample.first_token_seconds + sample.decode_seconds for sample in cold)
-        return sum(len(sample.tokens) for sample in cold) / seconds if seconds else None
+        return sum(sample.length for sample in cold) / seconds if seconds else None
 
     def whole_speedup(mode: str, among: Sequence[str]) -> float | None:
         return _mean_ratio((whole_speed(mode, one), whole_speed(baseline, one)) for one in among)
@@ -73,7 +73,7 @@ def summarise(records: Sequence[Record], plain_of: Mapping[str, str | None]) -> 
             max(each, default=None),
             statistics.fmean(record.sample.first_token_seconds for record in chosen if record.cold),
             sum(s.accepted or 0 for s in samples) / drafted if drafted else None,
-            sum(len(s.tokens) - 1 for s in samples) / passes if passes else None,
+            sum(s.length - 1 for s in samples) / passes if passes else None,
             _identical(chosen, [record for record in records if record.mode == plain_of[mode]]),
             len(chosen),
             whole_speedup(mode, among),

@@ -136,12 +136,14 @@ def _compare(
         name: {"chosen": server.settings, "tried": list(map(asdict, server.trials))}
         for name, server in searched.items()
     }
+    report["server_engine"] = engine = next((server.dialect.engine for server in servers.values()), None)
     head = ["workload", "mode", "tokens/s", f"x {modes[0].name}", "repeats", "first token", "whole"]
     threads = report["target"]["settings"]["n_threads"]
     return (
         report,
         [[*head, *measuring.DRAFT_COLUMNS], *map(_cells, rows)],
         [f"{report['cpu']}, {threads} threads, {len(prompts)} prompts."]
+        + [f"The server is {engine}'s."] * bool(engine)
         + [f"{name}, the fastest of {len(one.trials)}: {one.settings}" for name, one in searched.items()],
     )
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 FAULT = os.environ.get("STAND_IN_FAULT")
 ARGUMENTS = " ".join(sys.argv[1:])
-FASTEST = ("--spec-draft-n-max 7 ", "--spec-type ngram-mod ")
+IS_IK = bool(os.environ.get("STAND_IN_IK"))
+FASTEST = ("--spec-draft-n-max 7 ", "draft:n_max=7,", "--spec-type ngram-mod")
 
 
 def record(**facts):
@@ -33,6 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         timings = {"prompt_ms": 250, "predicted_ms": each * (count - 1)}
         if "--spec-type" in ARGUMENTS:
             timings |= {"draft_n": 6, "draft_n_accepted": 3}
+        if IS_IK:
+            return self.answer(200, {"content": "a", "timings": timings | {"predicted_n": count}})
         return self.answer(200, {} if FAULT == "empty" else {"tokens": [100] * count, "timings": timings})
 
     def answer(self, status, value):
@@ -44,6 +47,11 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+if ARGUMENTS == "--help":
+    print("--run-time-repack" if IS_IK else "--poll")
+    sys.exit()
+if IS_IK and any(flag in ARGUMENTS for flag in ("--poll", "--no-webui", "--fit off", "--spec-draft-n-max")):
+    sys.exit("unknown argument")
 record(arguments=ARGUMENTS)
 if FAULT == "start":
     sys.exit("loading\nunknown model architecture")

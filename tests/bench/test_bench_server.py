@@ -45,6 +45,15 @@ def test_the_default_modes_run_at_their_fastest_settings(command, server):
         assert (row["accept_rate"], row["tokens_per_pass"], row["identical"]) == (0.5, 7 / 4, 4)
 
 
+def test_ik_llama_gets_its_own_flags_and_is_timed_by_its_own_count(command, server, monkeypatch):
+    monkeypatch.setenv("STAND_IN_IK", "1")
+    report = report_of(*command, *server, "--modes", "server,server-draft", "--repeats", 1)
+    overall = [row for row in report["rows"] if row["workload"] == "overall"]
+    assert report["server_engine"] == "ik_llama.cpp"
+    assert [row["tokens_per_second"] for row in overall] == pytest.approx([100, 200])
+    assert report["server_settings"]["server-draft"]["chosen"] == "--spec-type draft:n_max=7,p_min=0.5"
+
+
 def test_the_server_gets_our_settings_and_token_ids(command, server, tmp_path):
     report_of(*command, *server, "--modes", "server", "--cache-type-k", "q8_0")
     start, *requests = logged(tmp_path)
