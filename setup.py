@@ -2,6 +2,8 @@
 
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -25,6 +27,12 @@ GNU_FLAGS = [
 MSVC_FLAGS = ["/std:c11", "/O2", "/fp:precise", "/Zc:preprocessor"]
 
 
+def compile_side_by_side(compile_files, sources, **options):
+    """setuptools would compile one file at a time, and each instruction set's takes up to a minute."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return [made for (made,) in pool.map(lambda source: compile_files([source], **options), sources)]
+
+
 class BuildKernels(build_ext):
     """The library is loaded with ctypes: it has no module entry point and suits every Python version."""
 
@@ -37,6 +45,8 @@ class BuildKernels(build_ext):
         msvc = self.compiler.compiler_type == "msvc"
         ext.extra_compile_args = MSVC_FLAGS if msvc else GNU_FLAGS
         ext.libraries = [] if msvc or sys.platform == "win32" else ["m", "pthread"]
+        if not msvc:
+            self.compiler.compile = partial(compile_side_by_side, self.compiler.compile)
         super().build_extension(ext)
 
     def get_export_symbols(self, ext):
