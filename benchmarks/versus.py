@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 
 CACHED, PROMPT_TOKENS, TURN_SECONDS = 256, 512, 0.25
@@ -140,23 +141,37 @@ def memory(given, path, draft):
 
 def start(given, name):
     """From starting a warm `localspec run` to its first output. Both sides use the user's stored models."""
-    command = [sys.executable, "-m", "localspec", "run", "-m", name, "Hi", "--max-tokens", "1"]
+    command = [
+        sys.executable,
+        "-m",
+        "localspec",
+        "run",
+        "-m",
+        name,
+        "--max-tokens",
+        "24",
+        "--temperature",
+        "0",
+    ]
 
-    def seconds(root, bytecode):
+    def seconds(root, bytecode, question):
         variables = os.environ | {"PYTHONPATH": str(root), "PYTHONPYCACHEPREFIX": bytecode}
         variables.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         started = time.perf_counter()
-        with subprocess.Popen([*command, "--temperature", "0"], cwd=root, env=variables, **pipes) as child:
+        with subprocess.Popen([*command, question], cwd=root, env=variables, **pipes) as child:
             first, taken = child.stdout.read(1), time.perf_counter() - started
-            errors = child.stderr.read()
+            errors = child.communicate()[1]
         if child.returncode or not first:
             sys.exit(f"{root} gave no answer: {errors.decode()}")
         return taken
 
     with tempfile.TemporaryDirectory() as bytecode:
         roots = given.other.resolve(), Path(__file__).resolve().parents[1]
-        pairs = [[seconds(root, bytecode) for root in roots] for _ in range(given.repeats + 1)]
+        pairs = [
+            [seconds(root, bytecode, each) for root in roots]
+            for each in islice(cycle(QUESTIONS), given.repeats + 1)
+        ]
     report("first token", pairs[1:])  # the first pair fills the caches and passes the self-tests
 
 

@@ -116,7 +116,9 @@ def _ask(process: ServerProcess, request: Request, cold: bool, vocabulary: Vocab
     except (KeyError, TypeError, AttributeError):
         raise EngineError("llama-server answered without tokens or timings. Try a newer build.") from None
     decoded = (generated or len(tokens)) - 1
-    return Sample(tokens, *seconds, None, max(decoded - accepted, min(decoded, 1)), drafted, accepted, generated)
+    return Sample(
+        tokens, *seconds, None, max(decoded - accepted, min(decoded, 1)), drafted, accepted, generated
+    )
 
 
 def _target_arguments(model: LlamaModel) -> list[str]:

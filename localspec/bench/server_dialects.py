@@ -10,7 +10,7 @@ _DRAFTS = (3, 0), (3, 0.6), (7, 0.5), (16, 0.75)  # length and p-min
 
 
 class Dialect(NamedTuple):
-    """A server takes `settings` only at its start, so each one that a mode tries costs a load of the model."""
+    """A server takes `settings` only at its start, so each one that is tried costs a load of the model."""
 
     engine: str
     fixed: str

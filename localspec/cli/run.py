@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from localspec.cli import stdin, terminal
+from localspec.cli import resume_collecting, stdin, terminal
 from localspec.cli.answer import print_answer
 from localspec.cli.flags import (
     CACHE_FLAG,
@@ -67,7 +67,8 @@ def run(
     """
     started = time.monotonic()
     model, words = split_model(words) if words and "model" not in flags.values else (None, words)
-    settings = flags.settings(model).model_copy(update={"n_parallel": 1})  # more would only cost memory
+    # More slots would only cost memory.
+    settings = flags.settings(model).model_copy(update={"n_parallel": 1, "keep_opening": True})
     raw = settings.request.raw
     as_json = as_json or settings.request.logprobs
     if highlight and as_json:
@@ -100,6 +101,7 @@ def run(
     from localspec.runner import Runner
 
     with Runner.from_settings(settings, progress=Progress()) as runner:
+        resume_collecting()
         answer = functools.partial(
             print_answer,
             runner,

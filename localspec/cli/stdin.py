@@ -32,7 +32,7 @@ def read_all() -> str:
         data += block
         if len(data) > MAX_BYTES:
             raise PromptError(f"Standard input is larger than {MAX_BYTES >> 20} MiB, too long for a prompt.")
-    text = decode_text(bytes(data))
+    text = decode_text(bytes(data)) if data else ""  # which spares an import
     if "\0" in text:
         raise PromptError("Standard input is not text: it contains NUL bytes.")
     return text

@@ -101,6 +101,5 @@ class RunnerSettings(Checked):
         return folder.absolute()
 
     n_parallel_given: bool = False  # False: a server may trade slots for a longer context
-    agent_memory: int | None = (
-        None  # a server's bytes: an unset context_length grows to fit agents within them
-    )
+    agent_memory: int | None = None  # a server's bytes, within which an unset context_length grows
+    keep_opening: bool = False  # store what the chat template puts before every conversation

@@ -25,6 +25,8 @@ _SAME_BITS = {
     "main_gpu", "offload_kqv",
 }  # fmt: skip
 _DIGEST_BYTES = 16
+_LEAST_OPENING = 12  # tokens: bringing them back costs about as much as reading a few
+_OPENINGS_BYTES = 256 << 20
 
 
 def open_disk_cache(model: LlamaModel, exact: bool, directory: Path, max_bytes: int) -> "DiskCache | None":
@@ -34,25 +36,41 @@ def open_disk_cache(model: LlamaModel, exact: bool, directory: Path, max_bytes: 
     elif not can_move_cache(model):
         problem = "its cache cannot be copied" + ("" if model.knobs.flash_attn else " with flash_attn off")
     else:
-        files = None
         try:
-            files = PromptFiles(directory, max_bytes)
-            return DiskCache(model, files)
-        except BaseException as error:
-            if files:
-                files.close()
-            if not isinstance(error, OSError):
-                raise
+            return _open(model, PromptFiles(directory, max_bytes))
+        except OSError as error:
             problem = f"{error.filename or directory} cannot be used: {error.strerror or error}"
     log.warning("The prompts of %s are not kept on disk, because %s.", model.path.name, problem)
     return None
 
 
-class DiskCache:
-    """Moves prefixes between a model's slots and `files`. Use it on the engine's thread, between passes."""
+def open_opening_cache(model: LlamaModel, opening: list[int]) -> "DiskCache | None":
+    """One that stores only these tokens of an exact model, if that pays. It fails without a notice."""
+    fits = stored_bytes(len(opening), len(opening) * transfer.token_bytes(model)) <= _OPENINGS_BYTES
+    if len(opening) < _LEAST_OPENING or model.checkpoints or not (fits and can_move_cache(model)):
+        return None
+    try:
+        return _open(model, PromptFiles(storage.home() / "openings", _OPENINGS_BYTES, quiet=True), opening)
+    except OSError:
+        return None
 
-    def __init__(self, model: LlamaModel, files: PromptFiles) -> None:
-        self._model, self.files = model, files
+
+def _open(model: LlamaModel, files: PromptFiles, only: list[int] | None = None) -> "DiskCache":
+    try:
+        return DiskCache(model, files, only)
+    except BaseException:
+        files.close()
+        raise
+
+
+class DiskCache:
+    """Moves prefixes between a model's slots and `files`. Use it on the engine's thread, between passes.
+
+    only: it stores no token beyond these, and nothing of a text that does not start with them.
+    """
+
+    def __init__(self, model: LlamaModel, files: PromptFiles, only: list[int] | None = None) -> None:
+        self._model, self.files, self._only = model, files, only
         with model.files.reading():  # so that the digest is that of the weights which are loaded
             self._root = selftest.name_of(_what_sets_the_bits(model, files))
         self._token_bytes = transfer.token_bytes(model)
@@ -127,6 +145,8 @@ class DiskCache:
         """Hand the slot's tokens that are not stored to the writer. They stay in the slot."""
         model, cached = self._model, self._model.cached[slot]
         length = len(cached) - len(cached) % BLOCK * whole_blocks
+        if self._only:
+            length = len(self._only) * (cached[: len(self._only)] == self._only)
         if not (self._works and length):
             return
         rows = chain(self._root, cached[:length])

@@ -11,6 +11,8 @@ from localspec.config.tools import Function, callable_functions
 from localspec.decode.request import Request, check_room
 from localspec.decode.result import Promise
 from localspec.drafters.base import Conversation
+from localspec.engine.protocol import common_prefix
+from localspec.errors import LocalSpecError
 from localspec.grammar.compiler import Grammar, Grammars
 from localspec.text.calls.schema import arguments_schema
 from localspec.text.prompt import Messages, Prompt, PromptEncoder
@@ -56,6 +58,17 @@ class RequestMaker:
     def count(self, prompt: str | Messages, options: RequestOptions) -> int:
         """The length of the prompt in tokens."""
         return len(self._prompts.encode(prompt, options).tokens)
+
+    def opening(self, options: RequestOptions) -> list[int]:
+        """The template's own tokens before a first message. Of the options, only their thinking counts."""
+        if options.raw or options.system is not None or not self._vocabulary.chat_template:
+            return []
+        bare = RequestOptions(enable_thinking=options.thinks)
+        try:
+            one, other = (self._prompts.encode([{"role": "user", "content": text}], bare) for text in "A1")
+        except LocalSpecError:  # the request will say why
+            return []
+        return one.tokens[: common_prefix(one.tokens, other.tokens)]
 
     def _parser(
         self, prompt: Prompt, options: RequestOptions, mode: str, functions: list[Function]

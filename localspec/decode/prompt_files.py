@@ -105,10 +105,10 @@ class Listing:
 class PromptFiles:
     """The entries under `directory`, of at most `max_bytes`. Raises OSError if it cannot be made private."""
 
-    def __init__(self, directory: Path, max_bytes: int) -> None:
+    def __init__(self, directory: Path, max_bytes: int, *, quiet: bool = False) -> None:
         self.folder, self.max_bytes = directory / f"prompts-v{VERSION}", max_bytes
         self._make_folder()
-        self._complained = False
+        self._complained = quiet
         self._start_writer()
         self._jobs.put(self._trim)  # the limit may be lower than it was
 

@@ -40,7 +40,7 @@ _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 _RUN = 128
 MAX_BYTES = 256 << 20  # of a header; one with a vocabulary of 260,000 tokens has about 16 MB
 MAX_ENTRIES, MAX_TOKENS = 100_000, 2_000_000
-_READS = (1 << 20, 16 << 20, MAX_BYTES)  # a header's length is known only once it is parsed
+_READS = (2 << 20, 16 << 20, MAX_BYTES)  # a header's length is known only once it is parsed
 _distinct: set[str] = set()  # digests of checked vocabularies: a longer read and a draft meet them again
 _length_at = struct.Struct("<Q").unpack_from
 
@@ -169,10 +169,16 @@ class _Cursor:
 
     def strings(self, count: int) -> list[bytes]:
         data, at, found = self.data, self.at, []
-        for _ in range(count):
-            start = at + 8
-            at = start + _length_at(data, at)[0]
-            found.append(data[start:at])
+        for left in range(count, 0, -_RUN):
+            run = left >= _RUN and _short_strings().match(data, at)
+            if run and data.count(0, at, run.end()) == 7 * _RUN:  # so only their lengths hold zeros
+                found += [each[:-1] for each in (run[0] + b".").split(bytes(7))[1:]]
+                at = run.end()
+                continue
+            for _ in range(min(left, _RUN)):
+                start = at + 8
+                at = start + _length_at(data, at)[0]
+                found.append(data[start:at])
         self.skip(at - self.at)
         return found
 

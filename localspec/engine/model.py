@@ -38,6 +38,7 @@ class LlamaModel:
     load_mtp: also load the file's multi-token prediction layers.
     snapshots: how many of its last pass's tokens a hybrid can undo, where llama.cpp supports that.
     repack: False leaves the weights in their file, where they can be paged. By default, if they do not fit.
+    start: False only reads the file, which two models may do at once. `start` must then follow.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class LlamaModel:
         load_mtp: bool = False,
         snapshots: int = 0,
         repack: bool | None = None,
+        start: bool = True,
     ) -> None:
         self.path = validate(path)
         self.header = read_header(self.path)
@@ -69,28 +71,33 @@ class LlamaModel:
         self.handle: Any = None  # llama_model
         self.context: Any = None  # llama_context
         try:
-            isa = None if stock_kernels or self.knobs.gpu_layers else binding.chosen_instruction_set()
+            self._isa = None if stock_kernels or self.knobs.gpu_layers else binding.chosen_instruction_set()
             self._require_trial(stock_kernels)
             with self.files.reading():
-                self._load(isa, load_mtp)
-            self._start(slots)
+                self._load()
+            if start:
+                self.start(slots)
         except BaseException:
             self.close()
             raise
+
+    def start(self, slots: int) -> None:
+        """One model at a time: hooks and contexts set up what the whole process shares."""
+        if self._isa:
+            self.hook = binding.Hook(
+                self._isa, self._matrix_types(), fits_in_memory=self.repack, lock=self.knobs.use_mlock
+            )
+        self._start(slots)
         if self.hook and self.hook.lock_failed:
             log.warning("use_mlock could not lock all of %s. Raise the locked-memory limit.", self.path.name)
 
     def _require_trial(self, stock_kernels: bool) -> None:
         require_trial(self.header, self.knobs, stock_kernels, self.load_mtp, self.repack)
 
-    def _load(self, isa: str | None, load_mtp: bool) -> None:
-        if isa:
-            self.hook = binding.Hook(
-                isa, self._matrix_types(), fits_in_memory=self.repack, lock=self.knobs.use_mlock
-            )
+    def _load(self) -> None:
         with captured_errors() as errors:
-            settings = params.model_params(self.knobs, stock_kernels=not isa)
-            settings.load_mtp = load_mtp
+            settings = params.model_params(self.knobs, stock_kernels=not self._isa)
+            settings.load_mtp = self.load_mtp
             self.handle = lib.llama_model_load_from_file(encode_path(self.path), settings)
         if not self.handle:
             raise ModelFileError(f"Cannot load {self.path}: {reason(errors)}.")

@@ -25,7 +25,7 @@ _NO_DEVICES = (ctypes.c_void_p * 1)()
 
 def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
     """The knobs that will be in force. Refuses those that this model or this build cannot take."""
-    context = knobs.context_length or min(trained_context(header), DEFAULT_CONTEXT)
+    context = context_length(knobs, header)
     if context > (longest := longest_context(header)):
         raise ConfigError(f"context_length must be at most {longest} for {name}, not {context}.")
     if knobs.cache_type_v not in _FLOAT_CACHES and not knobs.flash_attn:
@@ -88,6 +88,10 @@ def trained_context(header: Header) -> int:
     return trained if isinstance(trained, int) and trained > 0 else DEFAULT_CONTEXT
 
 
+def context_length(knobs: Knobs, header: Header) -> int:
+    return knobs.context_length or min(trained_context(header), DEFAULT_CONTEXT)
+
+
 def longest_context(header: Header) -> int:
     """A model with a table of positions, like GPT-2, has none past its training length."""
     has_table = any(tensor.name == "position_embd.weight" for tensor in header.tensors)
@@ -98,7 +102,7 @@ def why_rows_cannot_mix(knobs: Knobs, header: Header, slots: int) -> str | None:
     """None if a pass can hold several sequences, of requests or of a tree, without changing their bits."""
     if not knobs.flash_attn:
         return "flash_attn is off"
-    context = knobs.context_length or min(trained_context(header), DEFAULT_CONTEXT)
+    context = context_length(knobs, header)
     switch = header.metadata.get(f"{header.architecture}.rope.scaling.original_context_length")
     has_two = any(tensor.name.endswith("rope_factors_long.weight") for tensor in header.tensors)
     if has_two and isinstance(switch, int) and context <= switch < context * slots:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from localspec.engine import ggml
+from localspec.engine.kernels.binding import library
 from localspec.engine.long_runs import check_runs, with_stack
 from localspec.engine.native import lib
 from localspec.errors import ModelFileError, PromptError, brief
@@ -42,12 +44,13 @@ class Splitter:
     @cached_property
     def specials(self) -> list[Special]:
         """The tokens that llama.cpp looks for before it splits the rest, in order of id."""
-        found = []
-        for token in range(lib.llama_vocab_n_tokens(self._vocab)):
-            attributes = lib.llama_vocab_get_attr(self._vocab, token)
-            if attributes & (CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED) and (text := self._text(token)):
-                found.append(Special(text, token, attributes))
-        return found
+        attributes = np.empty(lib.llama_vocab_n_tokens(self._vocab), np.int32)
+        fact = ggml.address(ggml.function("llama_vocab_get_attr"))
+        library().ls_each_token(fact, self._vocab, len(attributes), attributes.ctypes.data)
+        tokens = np.flatnonzero(attributes & (CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED)).tolist()
+        return [
+            Special(text, token, int(attributes[token])) for token in tokens if (text := self._text(token))
+        ]
 
     def check(self, text: str) -> None:
         """Refuse a text past the limits. For one that is tokenized in parts, they hold for the whole."""

@@ -9,7 +9,8 @@ where Ctrl-C can leave them held for good.
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -72,6 +73,19 @@ def later(work: Callable[[], object]) -> None:
             logging.getLogger("localspec").warning("%s", error)
 
     _jobs.put((logged, SimpleQueue()))
+
+
+@contextmanager
+def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+    """On the engine's thread: run `work` on a second one during the block, and wait for it to end."""
+    answers: Answers = SimpleQueue()
+    threading.Thread(target=_do, args=(work, answers), name="localspec-loader", daemon=True).start()
+    try:
+        yield
+    finally:
+        _, error = answers.get()
+    if error:
+        raise error
 
 
 def is_current() -> bool:

@@ -3,12 +3,12 @@
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 from localspec.config.methods import DRAFT_MODELS
 from localspec.config.request import RequestOptions
-from localspec.decode.disk_cache import DiskCache, open_disk_cache
+from localspec.decode.disk_cache import DiskCache, open_disk_cache, open_opening_cache
 from localspec.decode.loop import PROMPT_CHUNK, Decoder
 from localspec.decode.prepare import RequestMaker
 from localspec.decode.prompt_cache import PromptCache
@@ -20,13 +20,13 @@ from localspec.engine.header import read_header
 from localspec.engine.model import LlamaModel, graph_facts, require_trial
 from localspec.engine.selftest_state import can_roll_back
 from localspec.engine.watch import Watch
-from localspec.engine.worker import later, on_engine_thread
+from localspec.engine.worker import later, meanwhile, on_engine_thread
 from localspec.errors import IncompatibleError, LocalSpecError, ModelFileError
 from localspec.heads import target_needs
 from localspec.models.progress import Progress, silent
 from localspec.session.plan import Plan
 from localspec.session.promises import Promises
-from localspec.session.speculator import Drafters, Speculator, wanted_branches, wanted_rows
+from localspec.session.speculator import Drafters, Speculator, read_draft_model, wanted_branches, wanted_rows
 from localspec.text.prompt import Messages
 
 log = logging.getLogger("localspec")
@@ -79,7 +79,9 @@ def _try_head(plan: Plan) -> None:
     """A head runs only beside its target, so its trial is a few short replies that always draft."""
     assert plan.source
     speculative = plan.settings.speculative.model_copy(update={"adaptive": False, "max_model_len": None})
-    plan.settings = plan.settings.model_copy(update={"speculative": speculative, "prompt_cache_dir": None})
+    plan.settings = plan.settings.model_copy(
+        update={"speculative": speculative, "prompt_cache_dir": None, "keep_opening": False}
+    )
     with closing(Session(plan)) as session, suppress(LocalSpecError):  # only a crash counts from here on
         decoder = session.decoder([plan.source.method])
         for prompt in ("Hello", "1, 2, 3,"):
@@ -95,6 +97,41 @@ def _check_rollback(plan: Plan) -> None:
         if plan.settings.speculative.on_incompatible == "error":
             raise IncompatibleError(f"{problem} Use --method none to run it plainly.")
         plan.run_plainly(problem)
+
+
+def _read_models(
+    plan: Plan, rows: int, branches: int, load_mtp: bool
+) -> tuple[LlamaModel, LlamaModel | None]:
+    """The target and any draft model, not yet started. Reading takes one thread, so both go at once."""
+    source, targets, drafts = plan.source, list[LlamaModel](), list[LlamaModel]()
+    knobs = plan.settings.target.knobs
+
+    def read_draft() -> None:
+        if source and source.method in DRAFT_MODELS:
+            drafts.append(read_draft_model(plan, source))
+
+    at_once = source and not (knobs.gpu_layers or source.knobs.gpu_layers)
+    try:
+        with meanwhile(read_draft) if at_once else nullcontext():
+            targets.append(
+                LlamaModel(
+                    plan.path,
+                    knobs,
+                    rows,
+                    branches=branches,
+                    load_mtp=load_mtp,
+                    snapshots=plan.snapshots,
+                    repack=plan.repack,
+                    start=False,
+                )
+            )
+        if not at_once:
+            read_draft()
+    except BaseException:
+        for model in targets + drafts:
+            model.close()
+        raise
+    return targets[0], drafts[0] if drafts else None
 
 
 class Session:
@@ -114,18 +151,11 @@ class Session:
             self._keep_rows_apart(reason)
             branches = 0
         head_rows, load_mtp = target_needs(source.method, source.path, path) if source else (0, False)
-        self.target = target = LlamaModel(
-            path,
-            settings.target.knobs,
-            max(wanted_rows(settings, self.slots, head_rows) if speculate else self.slots, selftest.ROWS),
-            slots=self.slots,
-            branches=branches,
-            load_mtp=load_mtp,
-            snapshots=plan.snapshots,
-            repack=plan.repack,
-        )
-        self.files = Watch([])
+        rows = wanted_rows(settings, self.slots, head_rows) if speculate else self.slots
+        target, self.draft = _read_models(plan, max(rows, selftest.ROWS), branches, load_mtp)
+        self.target, self.files = target, Watch([])
         try:
+            target.start(self.slots)
             self.files = Watch([*target.header.shards, *(read_header(source.path).shards if source else ())])
             self._memory = plan.memory
             self.promises = Promises(target, settings.target.ref.name, settings.exact)
@@ -135,16 +165,17 @@ class Session:
             elif exact and (self.slots > 1 or branches) and not selftest.can_mix_rows(target):
                 self._keep_rows_apart("its logits would depend on the rest of the pass")
                 target.max_branches = 0
+            self._requests = RequestMaker(target.vocabulary, target.context_length, self.promises.checked)
             if folder := settings.prompt_cache_dir:
                 self._disk = open_disk_cache(target, exact, folder, settings.prompt_cache_max_bytes)
+            elif settings.keep_opening and settings.prompt_cache and exact:
+                self._disk = open_opening_cache(target, self._requests.opening(settings.request))
             if speculate:
                 with self.files.reading():
-                    self.speculator = Speculator(plan, target, self.slots)
-            self._requests = RequestMaker(target.vocabulary, target.context_length, self.promises.checked)
+                    self.speculator = Speculator(plan, target, self.draft, self.slots)
         except BaseException:
             self.close()
             raise
-        self.draft = self.speculator.model if self.speculator else None
         self.seconds = time.perf_counter() - started
 
     def _keep_rows_apart(self, reason: str) -> None:
@@ -209,7 +240,8 @@ class Session:
     def close(self) -> None:
         if self.speculator:
             self.speculator.close()
-        self.target.close()
+        for model in reversed(self.models()):
+            model.close()
         if self._disk:
             self._disk.files.close()
         self.files.close()
@@ -219,7 +251,7 @@ class Session:
 
     def describe(self) -> dict[str, Any]:
         speculative, speculator = self.settings.speculative, self.speculator
-        source = self.plan.source
+        source, folder = self.plan.source, self.settings.prompt_cache_dir
         method = speculative.method if speculator else "none"
         facts: dict[str, Any] = {
             "method": source.method if source and method != "auto" else method,
@@ -229,7 +261,7 @@ class Session:
             "n_draft": speculator.depth if speculator else speculative.num_speculative_tokens,
             "adaptive": speculative.adaptive,
             "trees": self.target.max_branches > 0,
-            "prompt_cache_dir": self._disk and str(self.settings.prompt_cache_dir),
+            "prompt_cache_dir": self._disk and folder and str(folder),
             "tuned": self.plan.tuned_file and str(self.plan.tuned_file),
             "target": describe_model(self.target, self.settings.target.ref.name),
             "draft": None,

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 from localspec import storage
-from localspec.config.methods import DRAFT_MODELS, MODEL_FREE, UNIVERSAL
+from localspec.config.methods import MODEL_FREE, UNIVERSAL
 from localspec.config.settings import RunnerSettings
 from localspec.drafters.base import Drafter
 from localspec.drafters.bridge import Bridge
@@ -55,16 +55,32 @@ def _max_draft(settings: RunnerSettings) -> int:
     return len(settings.speculative.token_tree or ()) or settings.speculative.num_speculative_tokens
 
 
+def read_draft_model(plan: Plan, source: Source) -> LlamaModel:
+    """Not yet started. Unless it has its own, it takes the target's threads and context."""
+    target, knobs = plan.settings.target.knobs, source.knobs
+    context = params.context_length(target, read_header(plan.path))
+    usable = (
+        plan.settings.speculative.max_model_len or context,
+        params.longest_context(read_header(source.path)),
+    )
+    inherited = {
+        "context_length": knobs.context_length or min(context, *usable),
+        "n_threads": knobs.n_threads or target.n_threads,
+    }
+    rows = ROWS if source.method == UNIVERSAL else 1
+    return LlamaModel(source.path, knobs.model_copy(update=inherited), rows, repack=plan.repack, start=False)
+
+
 class Speculator:
     """The loaded draft model or head of a plan, if it has one, and the maker of its planners.
 
-    Make it on the engine's thread, and close it before the target.
+    `model` is from `read_draft_model`. Make this on the engine's thread, and close it before the target.
     """
 
-    def __init__(self, plan: Plan, target: LlamaModel, slots: int) -> None:
+    def __init__(self, plan: Plan, target: LlamaModel, model: LlamaModel | None, slots: int) -> None:
         settings, source = plan.settings, plan.source
         self._settings, self._timings, self._target, self._slots = settings, plan.timings, target, slots
-        self.model: LlamaModel | None = None
+        self.model = model
         self.vocabulary: DraftVocabulary | None = None
         self._bridge: Bridge | None = None
         self.head: Head | None = None
@@ -72,8 +88,8 @@ class Speculator:
         self.depth = settings.speculative.num_speculative_tokens
         try:
             self._pass_seconds = _one_row_seconds(target)
-            if source and source.method in DRAFT_MODELS:
-                self.model = self._open_model(source)
+            if source and self.model:
+                self.model.start(slots)
                 kept = settings.speculative.draft_vocab
                 if source.method != UNIVERSAL:
                     self.vocabulary = open_draft_vocabulary(kept, self.model, target)
@@ -88,22 +104,6 @@ class Speculator:
         except BaseException:
             self.close()
             raise
-
-    def _open_model(self, source: Source) -> LlamaModel:
-        """Unless it has its own, a draft takes the target's threads and as much context as it can use."""
-        target, knobs = self._target, source.knobs
-        context = min(
-            target.context_length, self._settings.speculative.max_model_len or target.context_length
-        )
-        inherited = {
-            "context_length": knobs.context_length
-            or min(context, params.longest_context(read_header(source.path))),
-            "n_threads": knobs.n_threads or target.knobs.n_threads,
-        }
-        rows = ROWS if source.method == UNIVERSAL else 1
-        return LlamaModel(
-            source.path, knobs.model_copy(update=inherited), rows, slots=self._slots, repack=target.repack
-        )
 
     def _open_head(self, source: Source) -> None:
         head = self.head = open_head(source.method, source.path, self._target, source.knobs)

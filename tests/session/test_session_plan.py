@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,9 @@ from localspec import Runner
 from localspec.cli.app import build_app
 from localspec.config.build import from_keywords
 from localspec.drafters.ngram import Ngram
-from localspec.errors import IncompatibleError
+from localspec.engine.kernels.binding import Hook
+from localspec.engine.model import LlamaModel
+from localspec.errors import IncompatibleError, ModelFileError
 from localspec.server.pool import Pool
 from localspec.server.settings import ServerSettings
 from localspec.session import plan as planning
@@ -119,3 +122,29 @@ def test_a_model_free_drafter_is_one_module_and_its_name(tiny, monkeypatch):
     with Runner(tiny(), speculative_config=config, n_threads=1) as runner:
         assert runner.describe()["drafters"] == ["echo"]
         assert runner.generate("1212121212", max_tokens=32, temperature=0).stats.spec_draft_token_num
+
+
+def test_two_files_are_read_at_once_but_started_by_one_thread(tiny, monkeypatch):
+    both, hooked, load, hook = threading.Barrier(2, timeout=60), [], LlamaModel._load, Hook.__init__
+    monkeypatch.setattr(LlamaModel, "_load", lambda model: (both.wait(), load(model)))
+    monkeypatch.setattr(
+        Hook, "__init__", lambda *a, **k: hooked.append(threading.get_ident()) or hook(*a, **k)
+    )
+    Runner(tiny(), speculative_config={"model": tiny(seed=1)}).close()
+    assert hooked == hooked[:1] * 2
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_if_either_file_cannot_be_read_the_other_is_freed(tiny, monkeypatch, failing):
+    paths, read, load = (tiny(), tiny(seed=1)), [], LlamaModel._load
+
+    def reading(model):
+        if model.path == paths[failing]:
+            raise ModelFileError("Unreadable.")
+        load(model)
+        read.append(model)
+
+    monkeypatch.setattr(LlamaModel, "_load", reading)
+    with pytest.raises(ModelFileError, match="Unreadable"):
+        Runner(paths[0], speculative_config={"model": paths[1]})
+    assert [model.handle for model in read] == [None]

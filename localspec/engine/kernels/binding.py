@@ -39,6 +39,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_pages_zero": (c_bool, c_void_p, c_size_t),
     "ls_head_trim": (None, c_void_p, c_bool),
     "ls_likeliest": (None, c_void_p, c_int, c_int32, c_int, ctypes.c_float, c_void_p, c_void_p),
+    "ls_each_token": (None, c_void_p, c_void_p, c_int32, c_void_p),
     "ls_hook_free": (None, c_void_p),
     "ls_hook_prepare": (None, c_void_p, c_int, c_void_p),
     "ls_hook_reports": (c_int, c_void_p),

@@ -1,4 +1,4 @@
-/* Work on rows of logits: the sampler's arithmetic, and the best few tokens for drafters. */
+/* Loops over a vocabulary: the sampler's arithmetic, the best few tokens for drafters, and tokens' attributes. */
 #include "hook.h"
 
 enum { STRETCH = 64 }; /* logits that one vectorised test can rule out */
@@ -33,6 +33,11 @@ void ls_likeliest(const float *logits, int rows, int32_t size, int count, float 
         for (int i = 0; i < count; i++) total += chances[i] = chances[i] - top > -reach ? ls_exp(chances[i] - top) : 0;
         for (int i = 0; i < count && total > 0; i++) chances[i] /= total;
     }
+}
+
+/* One of llama.cpp's facts about each token, without a call from Python for each. */
+LS_API void ls_each_token(int32_t (*fact)(const void *, int32_t), const void *vocabulary, int32_t count, int32_t *facts) {
+    for (int32_t token = 0; token < count; token++) facts[token] = fact(vocabulary, token);
 }
 
 /* exp((scores - top) * factor). `top` is the highest score. */
