@@ -43,14 +43,16 @@ def model(tiny):
 @pytest.mark.parametrize("role", ["target", "draft"])
 @pytest.mark.parametrize("source", ["keywords", "yaml"])
 def test_every_knob_reaches_llama_cpp_and_reads_back(model, tmp_path, monkeypatch, role, source):
-    given, load, init = [], lib.llama_model_load_from_file, lib.llama_init_from_model
+    by_model, given, load, init = {}, [], lib.llama_model_load_from_file, lib.llama_init_from_model
 
     def loading(path, p):
         split = p.tensor_split[:2] if p.tensor_split else []
-        given.append([p.load_mode, p.split_mode, p.main_gpu, split])
-        return load(path, p)
+        loaded = load(path, p)
+        by_model[loaded] = [p.load_mode, p.split_mode, p.main_gpu, split]
+        return loaded
 
     def opening(loaded, p):
+        given.append(list(by_model[loaded]))
         given[-1] += [p.n_threads, p.n_batch, p.n_ubatch, p.flash_attn_type, p.n_ctx, p.type_k, p.type_v]
         given[-1] += [p.offload_kqv, p.rope_freq_base, p.rope_freq_scale]
         return init(loaded, p)
