@@ -7,6 +7,7 @@
 LS_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")
 #define LANES 16
 #define DOT_BYTES _mm512_dpbusd_epi32
+#define DOT_WORDS _mm512_dpwssd_epi32
 #include "x86.h"
 
 #include "attend.h"

@@ -7,6 +7,7 @@
 LS_TARGET_BEGIN("avx2,fma,f16c,avxvnni")
 #define LANES 8
 #define DOT_BYTES _mm256_dpbusd_avx_epi32
+#define DOT_WORDS _mm256_dpwssd_avx_epi32
 #include "x86.h"
 
 #include "attend.h"

@@ -64,6 +64,7 @@ enum { LS_GRID_TOKENS = 4, LS_MOST_HELD = 8, LS_MOST_PANELS = 4 };
 typedef struct {
     const char *name;
     int held_tokens; /* the most in one call of `multiply` */
+    int held_panels; /* `multiply` rounds its count of panels up to a multiple of this, in its work and in `out` */
     /* Round k activations into runs[0], runs[stride], ... */
     void (*quantise)(const ls_format *f, const float *x, int64_t k, ls_run *runs, int stride);
     /* out[panel * tokens + token][row] = row . token. `x` is ls_run[k / 32][tokens], or for float weights float[tokens][k]. */
@@ -76,7 +77,7 @@ typedef struct {
     void (*to_halves)(const float *x, uint16_t *halves, int64_t n);
 } ls_isa;
 
-#define LS_ISA(name) {name, HELD_TOKENS, quantise, multiply, grid_rows, attend, activate, to_halves}
+#define LS_ISA(name) {name, HELD_TOKENS, HELD_PANELS, quantise, multiply, grid_rows, attend, activate, to_halves}
 
 extern const ls_isa ls_scalar, ls_avx2, ls_avx_vnni, ls_avx512, ls_avx512_vnni, ls_neon, ls_neon_i8mm;
 

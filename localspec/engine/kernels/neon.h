@@ -6,7 +6,7 @@
 #define SUMS_IN_PAIRS 0
 #define UNIT_MULTIPLIER 1
 
-enum { HELD_TOKENS = 4 }; /* 16 registers of sums, 4 of weights and 4 of activations */
+enum { HELD_TOKENS = 4, HELD_PANELS = 1 }; /* 16 registers of sums, 4 of weights and 4 of activations */
 
 typedef struct { int32x4_t a, b; } vi;
 typedef struct { float32x4_t a, b; } vf, f8;

@@ -157,7 +157,7 @@ static void measure(const ls_hook *hook, products *all) {
         if (!all->gated || m == all->members) panels += m->panel_count;
         if (m->path != REPACKED) all->stretches = 1;
     }
-    while (all->stretches > 1 && panels * all->batch_count < all->stretches * ITEMS_PER_THREAD * hook->threads) all->stretches /= 2;
+    while (all->stretches > hook->isa->held_panels && panels * all->batch_count < all->stretches * ITEMS_PER_THREAD * hook->threads) all->stretches /= 2;
     for (member *m = all->members; m < all->members + all->count; m++) {
         m->stretch = LS_CEIL(m->panel_count, all->stretches);
         m->panels_per_item = all->gated && m > all->members ? m[-1].panels_per_item : (int64_t)LS_CEIL(ITEM_BYTES, m->stride * (size_t)all->stretches);

@@ -1,22 +1,54 @@
 /* The matrix tile loop, written once for every weight type and instruction set.
  *
  * The including file defines LANES, SUMS_IN_PAIRS, the vector types vi and vf and the operations on them, and
- * the tile that its registers hold: HELD_TOKENS tokens by a panel of rows. `f` and `tokens` are
+ * the tile that its registers hold: HELD_TOKENS tokens by HELD_PANELS panels of rows. `f` and `tokens` are
  * constants wherever these functions are inlined, so each pair gets its own straight code. A quad of weights
  * is unpacked and at once meets every token, which keeps the multipliers busy during the unpacking.
  */
 #pragma once
 
 enum { VECTORS = LS_PANEL / LANES, RUNS = 256 / LS_RUN };
-enum { PREFETCH_BYTES = 768 }; /* much further ahead is slower: the processor's own prefetcher then does less */
+/* Much further ahead is slower: the processor's own prefetcher then does less. */
+enum { PREFETCH_BYTES = 768 * HELD_PANELS };
 
-#define EACH_HELD(v, t) LS_UNROLL for (int t = 0; t < tokens; t++) LS_UNROLL for (int v = 0; v < VECTORS; v++)
+/* Panels that share each load of an activation. Few tokens wait for memory anyway, and expanded rows come a panel at a time. */
+LS_INLINE int held_panels(ls_format f, int tokens) { return tokens > 2 && f.type != T_EXPANDED ? HELD_PANELS : 1; }
+
+/* The held panels' vectors are numbered in one sequence. */
+#define EACH_VECTOR(v) LS_UNROLL for (int v = 0; v < VECTORS * held_panels(f, tokens); v++)
+#define EACH_HELD(v, t) LS_UNROLL for (int t = 0; t < tokens; t++) EACH_VECTOR(v)
+#define LANE_OF(v) ((v) % VECTORS * LANES)
+#define BLOCK_OF(v) (blocks.at[(v) / VECTORS])
+#define OUT_OF(v, t) (out[(v) / VECTORS * tokens + (t)] + LANE_OF(v))
+
+typedef struct {
+    const uint8_t *at[HELD_PANELS];
+} held_blocks;
+
+/* An odd panel at the end is held twice. */
+LS_INLINE held_blocks blocks_from(ls_panels w, int panel) {
+    held_blocks blocks;
+    LS_UNROLL for (int i = 0; i < HELD_PANELS; i++) blocks.at[i] = w.first + (size_t)(panel + (i && panel + i < w.count)) * w.apart;
+    return blocks;
+}
 
 /* Quads whose products may share a sum: a group has one scale, and a 16-bit sum must not overflow. */
 LS_INLINE int quads_per_sum(ls_format f) { return f.group == 16 || (SUMS_IN_PAIRS && f.high && !f.zero) ? 4 : 8; }
 
 /* Values that need all eight bits reach `dot_wide` signed; the others reach `dot_narrow` as value + zero. */
 LS_INLINE bool is_wide(ls_format f) { return f.zero == 128; }
+
+/* Where one instruction multiplies 16-bit halves and adds them to a sum, it scales a group's dot if that fits in 16 bits.
+ * Q4_K's do once `centre` is taken from each code, and the block's end makes up for that. */
+#ifdef DOT_WORDS
+enum { STARTS_DOTS = true }; /* from what cancels the zero, which saves adding it */
+LS_INLINE bool has_short_dots(ls_format f) { return ls_is_grouped(f) && !f.table && f.low + f.high <= 4; }
+#else
+enum { STARTS_DOTS = false };
+LS_INLINE bool has_short_dots(ls_format f) { return (void)f, false; }
+#define DOT_WORDS(sum, a, b) vi_add(sum, vi_dot_pairs(a, b))
+#endif
+LS_INLINE int centre(ls_format f) { return has_short_dots(f) && f.low == 4 ? 8 : 0; }
 
 /* Bits [from, from + bits) of each byte, moved to bit `to`. */
 LS_INLINE vi byte_field(vi bytes, int from, int bits, int to) {
@@ -55,129 +87,144 @@ LS_INLINE vf block_scale(ls_format f, const uint8_t *block, int lane) {
 LS_INLINE vi group_scale(ls_format f, const uint8_t *block, int group, int lane) {
     const uint8_t *at = block + ls_group_scales_at(f) + group * LS_PANEL + lane;
     const vi scales = load_multipliers(at, !f.floor); /* only types without floors have negative scales */
+    if (has_short_dots(f) && !f.floor) return vi_and(scales, vi_splat(0xffff));
     return f.floor == FLOOR_NIBBLES ? vi_and(scales, vi_splat(0x000f000f)) : scales;
 }
 
-/* The floors of groups 2 * pair and 2 * pair + 1, in the two halves of each lane. */
+/* The bytes of groups 2 * pair and 2 * pair + 1, in the two halves of each lane. */
+LS_INLINE vi byte_pair(const uint8_t *field, int pair, int lane) {
+    const uint8_t *at = field + 2 * pair * LS_PANEL + lane;
+    return vi_or(vi_from_u8(at), vi_shift_left(vi_from_u8(at + LS_PANEL), 16));
+}
+
 LS_INLINE vi floor_pair(ls_format f, const uint8_t *block, int pair, int lane) {
-    const uint8_t *at = block + (f.floor == FLOOR_BYTES ? ls_group_floors_at(f) : ls_group_scales_at(f));
-    at += 2 * pair * LS_PANEL + lane;
-    const vi both = vi_or(vi_from_u8(at), vi_shift_left(vi_from_u8(at + LS_PANEL), 16));
-    return f.floor == FLOOR_BYTES ? both : byte_field(both, 4, 4, 0);
+    if (f.floor == FLOOR_BYTES) return byte_pair(block + ls_group_floors_at(f), pair, lane);
+    return byte_field(byte_pair(block + ls_group_scales_at(f), pair, lane), 4, 4, 0);
 }
 
-LS_INLINE void read_ahead(ls_format f, const uint8_t *block, int run) {
-    LS_UNROLL for (int at = 0; at < ls_read_per_run(f); at += 64) LS_PREFETCH((uintptr_t)block + (size_t)(run * ls_read_per_run(f) + PREFETCH_BYTES + at));
+LS_INLINE void read_ahead(ls_format f, held_blocks blocks, int run, int tokens) {
+    LS_UNROLL for (int i = 0; i < held_panels(f, tokens); i++)
+        LS_UNROLL for (int at = 0; at < ls_read_per_run(f); at += 64)
+            LS_PREFETCH((uintptr_t)blocks.at[i] + (size_t)(run * ls_read_per_run(f) + PREFETCH_BYTES + at));
 }
 
-typedef vi held_sums[HELD_TOKENS][VECTORS];
+typedef vi held_sums[HELD_TOKENS][HELD_PANELS * VECTORS];
 
 #ifdef DOT_TOKEN_PAIRS
 #include "i8mm.h"
 #endif
 
 /* The multipliers of the group that starts at quad `first`, or ones. */
-LS_INLINE void held_scales(ls_format f, const uint8_t *block, int run, int first, vi *scales) {
-    LS_UNROLL for (int v = 0; v < VECTORS; v++)
-        scales[v] = ls_is_grouped(f) ? group_scale(f, block, run * (LS_RUN / f.group) + 4 * first / f.group, LANES * v) : vi_splat(UNIT_MULTIPLIER);
+LS_INLINE void held_scales(ls_format f, held_blocks blocks, int run, int first, int tokens, vi *scales) {
+    const int group = run * (LS_RUN / f.group) + 4 * first / f.group;
+    EACH_VECTOR(v) scales[v] = ls_is_grouped(f) ? group_scale(f, BLOCK_OF(v), group, LANE_OF(v)) : vi_splat(UNIT_MULTIPLIER);
 }
 
 /* Add each token's products with one run, times the group scales if there are any. */
-LS_INLINE void add_run(ls_format f, const uint8_t *block, int run, const ls_run *x, int tokens, held_sums sums) {
-    const uint8_t *planes = block + ls_codes_at(f) + run * ls_run_bytes(f);
+LS_INLINE void add_run(ls_format f, held_blocks blocks, int run, const ls_run *x, int tokens, held_sums sums) {
+    const uint8_t *planes[HELD_PANELS];
+    LS_UNROLL for (int i = 0; i < HELD_PANELS; i++) planes[i] = blocks.at[i] + ls_codes_at(f) + run * ls_run_bytes(f);
     const bool wide = is_wide(f), early = wide && SUMS_IN_PAIRS; /* then every quad is scaled on its own */
     LS_UNROLL for (int first = 0; first < 8; first += quads_per_sum(f)) {
-        vi scales[VECTORS];
+        vi scales[HELD_PANELS * VECTORS];
         held_sums dots;
         int paired = 0;
-        LS_UNROLL for (int v = 0; v < VECTORS; v++) scales[v] = vi_splat(0);
-        if (early) held_scales(f, block, run, first, scales);
-        EACH_HELD(v, t) dots[t][v] = vi_splat(0);
+        EACH_VECTOR(v) scales[v] = vi_splat(0);
+        if (early) held_scales(f, blocks, run, first, tokens, scales);
+        EACH_HELD(v, t) dots[t][v] = vi_splat(STARTS_DOTS && f.zero + centre(f) ? x[t].start[first / 4] : 0);
 #ifdef DOT_TOKEN_PAIRS
-        LS_UNROLL for (int v = 0; v < VECTORS && tokens > 1; v++) paired = paired_dots(f, planes, v, first, x, tokens, dots);
+        LS_UNROLL for (int v = 0; v < VECTORS && tokens > 1; v++) paired = paired_dots(f, planes[0], v, first, x, tokens, dots);
 #endif
         LS_UNROLL for (int j = first; j < first + quads_per_sum(f); j++) {
-            vi quads[VECTORS];
-            if (tokens > 2) LS_FORGET(planes); /* loading a slice again is cheaper than spilling it */
-            LS_UNROLL for (int v = 0; v < VECTORS; v++) quads[v] = unpack_quad(f, planes + 4 * LANES * v, j);
+            vi quads[HELD_PANELS * VECTORS];
+            if (tokens > 2 && HELD_PANELS == 1) LS_FORGET(planes[0]); /* loading a slice again is cheaper than spilling it */
+            EACH_VECTOR(v) quads[v] = unpack_quad(f, planes[v / VECTORS] + 4 * LANE_OF(v), j);
             EACH_HELD(v, t) if (t >= paired) dots[t][v] = dot_step(dots[t][v], quads[v], x[t].values, j, wide, scales[v]);
         }
-        if (!early) held_scales(f, block, run, first, scales);
+        if (!early) held_scales(f, blocks, run, first, tokens, scales);
         EACH_HELD(v, t) {
-            const vi dot = dot_end(dots[t][v], f.zero ? x[t].start[first / 4] : 0, wide, scales[v], ls_is_grouped(f));
-            sums[t][v] = vi_add(sums[t][v], dot);
+            const int32_t start = f.zero && !STARTS_DOTS ? x[t].start[first / 4] : 0;
+            if (has_short_dots(f)) sums[t][v] = DOT_WORDS(sums[t][v], dots[t][v], scales[v]);
+            else sums[t][v] = vi_add(sums[t][v], dot_end(dots[t][v], start, wide, scales[v], ls_is_grouped(f)));
         }
     }
 }
 
-/* Add a block's sums, and its floors, to the totals of one vector of rows. */
-LS_INLINE void end_vector(ls_format f, const uint8_t *block, held_sums sums, int v, const ls_run *x, int tokens, float (*restrict out)[LS_PANEL]) {
-    const int lane = v * LANES, pairs = f.floor ? ls_groups(f) / 2 : 0;
-    const vf scale = block_scale(f, block, lane);
-    const vf floor = f.floor ? vf_from_halves(block + ls_floor_at(f) + 2 * lane) : scale;
-    vi floors[8];
-    LS_UNROLL for (int pair = 0; pair < pairs; pair++) floors[pair] = floor_pair(f, block, pair, lane);
-    LS_UNROLL for (int t = 0; t < tokens; t++) {
-        vf total = plus_scaled(vf_load(out[t] + lane), sums[t][v], scale, x[t].scale);
-        vi sum = vi_splat(pairs ? 0 : (uint32_t)x[t].sums);
+/* Add a block's sums, and its floors, to the totals. */
+LS_INLINE void end_block(ls_format f, held_blocks blocks, held_sums sums, const ls_run *x, int tokens, float (*restrict out)[LS_PANEL]) {
+    EACH_VECTOR(v) {
+        const uint8_t *block = BLOCK_OF(v);
+        const int lane = LANE_OF(v), pairs = f.floor ? ls_groups(f) / 2 : 0;
+        const vf scale = block_scale(f, block, lane);
+        const vf floor = f.floor ? vf_from_halves(block + ls_floor_at(f) + 2 * lane) : scale;
+        vi floors[8], centres[8];
         LS_UNROLL for (int pair = 0; pair < pairs; pair++) {
-            const ls_run *last = x + ((pair + 1) * RUNS / pairs - 1) * tokens + t; /* of the pair's runs */
-            sum = vi_add(sum, vi_dot_pairs(floors[pair], vi_splat((uint32_t)last->sums)));
+            floors[pair] = floor_pair(f, block, pair, lane);
+            centres[pair] = vi_shift_left(byte_pair(block + ls_group_scales_at(f), pair, lane), 3); /* scale * centre */
         }
-        vf_store(out[t] + lane, f.floor ? plus_scaled(total, sum, floor, x[t].scale) : total);
+        LS_UNROLL for (int t = 0; t < tokens; t++) {
+            vi products = sums[t][v], sum = vi_splat(pairs ? 0 : (uint32_t)x[t].sums);
+            LS_UNROLL for (int pair = 0; pair < pairs; pair++) {
+                const ls_run *last = x + ((pair + 1) * RUNS / pairs - 1) * tokens + t; /* of the pair's runs */
+                sum = DOT_WORDS(sum, floors[pair], vi_splat((uint32_t)last->sums));
+                if (centre(f)) products = DOT_WORDS(products, centres[pair], vi_splat((uint32_t)last->sums));
+            }
+            const vf total = plus_scaled(vf_load(OUT_OF(v, t)), products, scale, x[t].scale);
+            vf_store(OUT_OF(v, t), f.floor ? plus_scaled(total, sum, floor, x[t].scale) : total);
+        }
     }
 }
 
-LS_INLINE void end_block(ls_format f, const uint8_t *block, held_sums sums, const ls_run *x, int tokens, float (*restrict out)[LS_PANEL]) {
-    LS_UNROLL for (int v = 0; v < VECTORS; v++) end_vector(f, block, sums, v, x, tokens, out);
-}
+#define EACH_PANEL(panel) for (int panel = 0; panel < w.count; panel += held_panels(f, tokens))
 
 LS_INLINE void quantised_panels(ls_format f, ls_panels w, int64_t k, const ls_run *x, int tokens, float (*restrict out)[LS_PANEL]) {
     for (int64_t i = 0; i < k; i += f.block, w.first += ls_block_bytes(f), x += ls_runs(f) * tokens) {
         held_sums sums[LS_MOST_PANELS];
-        for (int panel = 0; panel < w.count && ls_is_grouped(f); panel++) EACH_HELD(v, t) sums[panel][t][v] = vi_splat(0);
+        if (ls_is_grouped(f)) EACH_PANEL(panel) EACH_HELD(v, t) sums[panel][t][v] = vi_splat(0);
         LS_UNROLL_BY(1) for (int run = 0; run < ls_runs(f); run++)
-            LS_UNROLL_BY(1) for (int panel = 0; panel < w.count; panel++) {
-                const uint8_t *block = w.first + (size_t)panel * w.apart;
+            LS_UNROLL_BY(1) EACH_PANEL(panel) {
+                const held_blocks blocks = blocks_from(w, panel);
                 held_sums own;
                 EACH_HELD(v, t) own[t][v] = vi_splat(0);
-                read_ahead(f, block, run);
+                read_ahead(f, blocks, run, tokens);
                 LS_FORGET(x); /* or it would keep, and spill, the activations from panel to panel */
-                add_run(f, block, run, x + run * tokens, tokens, ls_is_grouped(f) ? sums[panel] : own);
-                if (!ls_is_grouped(f)) end_block(f, block, own, x, tokens, out + panel * tokens);
+                held_sums *kept = sums + panel;
+                if (HELD_PANELS > 1) LS_FORGET(kept); /* these sums stay in memory: the dots need the registers */
+                add_run(f, blocks, run, x + run * tokens, tokens, ls_is_grouped(f) ? *kept : own);
+                if (!ls_is_grouped(f)) end_block(f, blocks, own, x, tokens, out + panel * tokens);
             }
-        for (int panel = 0; panel < w.count && ls_is_grouped(f); panel++)
-            end_block(f, w.first + (size_t)panel * w.apart, sums[panel], x, tokens, out + panel * tokens);
+        if (ls_is_grouped(f)) EACH_PANEL(panel) end_block(f, blocks_from(w, panel), sums[panel], x, tokens, out + panel * tokens);
     }
 }
 
 /* `x` is [tokens][k]. */
-LS_INLINE void float_columns(ls_format f, const uint8_t *column, int columns, const float *x, int64_t k, int tokens, float (*restrict out)[LS_PANEL]) {
-    vf sums[HELD_TOKENS][VECTORS];
-    EACH_HELD(v, t) sums[t][v] = vf_load(out[t] + v * LANES);
-    LS_UNROLL_BY(2) for (int i = 0; i < columns; i++, column += ls_block_bytes(f)) {
-        vf weights[VECTORS];
-        LS_UNROLL for (int v = 0; v < VECTORS; v++) {
-            const uint8_t *at = column + v * LANES * f.bytes;
+LS_INLINE void float_columns(ls_format f, held_blocks blocks, int columns, const float *x, int64_t k, int tokens, float (*restrict out)[LS_PANEL]) {
+    vf sums[HELD_TOKENS][HELD_PANELS * VECTORS];
+    EACH_HELD(v, t) sums[t][v] = vf_load(OUT_OF(v, t));
+    LS_UNROLL_BY(2) for (int i = 0; i < columns; i++) {
+        vf weights[HELD_PANELS * VECTORS];
+        EACH_VECTOR(v) {
+            const uint8_t *at = BLOCK_OF(v) + i * ls_block_bytes(f) + LANE_OF(v) * f.bytes;
             weights[v] = f.type == T_F16   ? vf_from_halves(at)
                          : f.type == T_F32 ? vf_from_bits(vi_load(at))
                                            : vf_from_bits(vi_shift_left(vi_from_u16(at), 16));
         }
         EACH_HELD(v, t) sums[t][v] = vf_fma(weights[v], vf_splat(x[t * k + i]), sums[t][v]);
     }
-    EACH_HELD(v, t) vf_store(out[t] + v * LANES, sums[t][v]);
+    EACH_HELD(v, t) vf_store(OUT_OF(v, t), sums[t][v]);
 }
 
 LS_INLINE void float_panels(ls_format f, ls_panels w, int64_t k, const float *x, int tokens, float (*restrict out)[LS_PANEL]) {
     for (int64_t i = 0; i < k; i += LS_FLOAT_RUN, w.first += ls_read_per_run(f))
-        for (int panel = 0; panel < w.count; panel++) {
-            read_ahead(f, w.first + (size_t)panel * w.apart, 0);
-            float_columns(f, w.first + (size_t)panel * w.apart, (int)LS_MIN(LS_FLOAT_RUN, k - i), x + i, k, tokens, out + panel * tokens);
+        EACH_PANEL(panel) {
+            read_ahead(f, blocks_from(w, panel), 0, tokens);
+            float_columns(f, blocks_from(w, panel), (int)LS_MIN(LS_FLOAT_RUN, k - i), x + i, k, tokens, out + panel * tokens);
         }
 }
 
 LS_INLINE void any_panels(ls_format f, const ls_panels *w, int64_t k, const void *x, int tokens, float (*out)[LS_PANEL]) {
-    for (int panel = 0; panel < w->count; panel++) EACH_HELD(v, t) vf_store(out[panel * tokens + t] + v * LANES, vf_splat(0));
+    for (int row = 0; row < LS_ROUND_UP(w->count, held_panels(f, tokens)) * tokens; row++)
+        LS_UNROLL for (int lane = 0; lane < LS_PANEL; lane += LANES) vf_store(out[row] + lane, vf_splat(0));
     if (ls_is_float(f)) float_panels(f, *w, k, x, tokens, out);
     else quantised_panels(f, *w, k, x, tokens, out);
 }
@@ -246,6 +293,7 @@ LS_INLINE int32_t pair_of(int low, int high) { return (int32_t)((uint32_t)(low &
 static void quantise(const ls_format *format, const float *x, int64_t k, ls_run *run, int stride) {
     const ls_format f = *format;
     const bool by_halves = quads_per_sum(f) == 4;
+    const int zero = f.zero + centre(f);
     int previous = 0;
     for (int64_t first = 0; first < k; first += f.block) {
         const float largest = largest_size(x + first, f.block);
@@ -255,8 +303,8 @@ static void quantise(const ls_format *format, const float *x, int64_t k, ls_run 
             round_run(x + first + i, inverse, run->values, sums);
             const int low = sums[0][0] + sums[0][1], high = sums[1][0] + sums[1][1];
             for (int half = 0; half < 2; half++) {
-                const int even = -f.zero * (by_halves ? sums[half][0] : sums[0][0] + sums[1][0]);
-                const int odd = -f.zero * (by_halves ? sums[half][1] : sums[0][1] + sums[1][1]);
+                const int even = -zero * (by_halves ? sums[half][0] : sums[0][0] + sums[1][0]);
+                const int odd = -zero * (by_halves ? sums[half][1] : sums[0][1] + sums[1][1]);
                 run->start[half] = SUMS_IN_PAIRS ? pair_of(even, odd) : even + odd;
             }
             run->sums = !ls_is_grouped(f) ? low + high : f.group == 16 ? pair_of(low, high) : pair_of(previous, low + high);

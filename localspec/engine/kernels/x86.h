@@ -1,6 +1,6 @@
 /* The x86 operations that tile.h and attend.h are written in.
  *
- * The including file sets LANES (8 for 256-bit registers, 16 for 512-bit ones), and DOT_BYTES if it has VNNI.
+ * The including file sets LANES (8 for 256-bit registers, 16 for 512-bit ones), and with VNNI, DOT_BYTES and DOT_WORDS.
  * The rounding of activations, and attention for a single token, use 256-bit registers everywhere.
  */
 #pragma once
@@ -62,6 +62,7 @@ LS_INLINE vi in_order(vi sum) {
 
 #ifdef DOT_BYTES
 #define SUMS_IN_PAIRS 0
+enum { HELD_PANELS = LANES == 16 ? 2 : 1 }; /* a load for each product would leave half of the multipliers idle */
 #define UNIT_MULTIPLIER 1
 
 LS_INLINE vi load_multipliers(const uint8_t *at, bool is_signed) { return is_signed ? vi_from_i8(at) : vi_from_u8(at); }
@@ -79,6 +80,7 @@ LS_INLINE vi dot_end(vi sum, int32_t start, bool wide, vi scale, bool scaled) {
 #else
 /* Each lane holds two 16-bit sums. They may wrap on the way, since the final ones are known to fit. */
 #define SUMS_IN_PAIRS 1
+enum { HELD_PANELS = 1 };
 #define UNIT_MULTIPLIER 0x00010001
 
 /* A byte for each lane, in both of the lane's halves. */

@@ -73,7 +73,8 @@ static void end(int isa, const char *kind, int a, int b, int c) {
 /* With a pattern, weights and activations are all at their limits, which would overflow a sum that is too narrow. */
 static void product(int isa, int type, int tokens, int experts, int pattern) {
     begin(isa);
-    const int rows = tokens == 3 && experts == 1 ? 1100 : 19, k = rows > 19 ? 256 : 512, used = 2; /* once in several stretches */
+    /* Once in several stretches, and once with a panel that has no other to pair with. */
+    const int rows = tokens == 3 && experts == 1 ? 1100 : tokens == 6 ? 35 : 19, k = rows > 35 ? 256 : 512, used = 2;
     ls_tensor *w = filled(tensor(type, k, rows, experts), pattern), *x = filled(experts > 1 ? tensor(T_F32, k, 1, tokens) : tensor(T_F32, k, tokens, 1), -1);
     ls_tensor *node = experts > 1 ? tensor(T_F32, rows, used, tokens) : tensor(T_F32, rows, tokens, 1), *ids = tensor(T_I32, used, tokens, 1);
     for (int i = 0; i < used * tokens; i++) ((int32_t *)ids->data)[i] = (int32_t)(next() % (uint32_t)experts);

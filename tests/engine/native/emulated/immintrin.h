@@ -55,3 +55,7 @@ LANEWISE(nearest_halves, __m128i, uint16_t, __m256, float, ls_to_half(in[i]))
 FUSED(_mm256_fmadd_ps, __m256)
 FUSED(_mm512_fmadd_ps, __m512)
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#undef _mm256_dpwssd_avx_epi32
+#undef _mm512_dpwssd_epi32
+#define _mm256_dpwssd_avx_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+#define _mm512_dpwssd_epi32(sum, a, b) _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
