@@ -136,7 +136,7 @@ LS_INLINE void add_run(ls_format f, held_blocks blocks, int run, const ls_run *x
         LS_UNROLL for (int v = 0; v < VECTORS && tokens > 1; v++) paired = paired_dots(f, planes[0], v, first, x, tokens, dots);
 #endif
         LS_UNROLL for (int j = first; j < first + quads_per_sum(f); j++) {
-            vi quads[HELD_PANELS * VECTORS];
+            vi quads[HELD_PANELS * VECTORS] = {0};
             if (tokens > 2 && HELD_PANELS == 1) LS_FORGET(planes[0]); /* loading a slice again is cheaper than spilling it */
             EACH_VECTOR(v) quads[v] = unpack_quad(f, planes[v / VECTORS] + 4 * LANE_OF(v), j);
             EACH_HELD(v, t) if (t >= paired) dots[t][v] = dot_step(dots[t][v], quads[v], x[t].values, j, wide, scales[v]);
@@ -202,7 +202,7 @@ LS_INLINE void float_columns(ls_format f, held_blocks blocks, int columns, const
     vf sums[HELD_TOKENS][HELD_PANELS * VECTORS];
     EACH_HELD(v, t) sums[t][v] = vf_load(OUT_OF(v, t));
     LS_UNROLL_BY(2) for (int i = 0; i < columns; i++) {
-        vf weights[HELD_PANELS * VECTORS];
+        vf weights[HELD_PANELS * VECTORS] = {0};
         EACH_VECTOR(v) {
             const uint8_t *at = BLOCK_OF(v) + i * ls_block_bytes(f) + LANE_OF(v) * f.bytes;
             weights[v] = f.type == T_F16   ? vf_from_halves(at)
