@@ -54,6 +54,8 @@ class Server:
         self._arguments = _target_arguments(loaded.target) + self.dialect.fixed.split()
         if name == "server-draft" and loaded.draft:
             self._arguments += _draft_arguments(loaded.draft)
+            if self.dialect.drafts_from_one_batch:
+                self._arguments += ["--batch-size", str(loaded.target.knobs.context_length)]
         self.trials = self._search(loaded, options, advance) if self.plain else []
         best = max(self.trials, key=lambda trial: trial.tokens_per_second, default=None)
         self.settings = best.settings if best else ""
@@ -79,7 +81,8 @@ class Server:
     def _search(
         self, loaded: Session, options: RequestOptions, advance: Callable[[int, int], None]
     ) -> list[Trial]:
-        short = options.merged(max_tokens=_SEARCH_TOKENS, raw=True, system=None, seed=options.seed or 0)
+        sampling = {name: getattr(options, name) for name in (*_SAMPLING, *_PENALTIES)}
+        short = RequestOptions(max_tokens=_SEARCH_TOKENS, raw=True, seed=options.seed or 0, **sampling)
         requests = [loaded.request(prompt, short) for prompt in _SEARCH_PROMPTS]
         trials: list[Trial] = []
         choices = self.dialect.settings[self.name]
@@ -124,7 +127,7 @@ def _ask(process: ServerProcess, request: Request, cold: bool, vocabulary: Vocab
 def _target_arguments(model: LlamaModel) -> list[str]:
     knobs = model.knobs
     values = {
-        "--model": model.path,
+        "--model": model.path.absolute(),
         "--threads": knobs.n_threads,
         "--threads-batch": knobs.n_threads,
         "--ctx-size": knobs.context_length,
@@ -148,7 +151,7 @@ def _target_arguments(model: LlamaModel) -> list[str]:
 
 def _draft_arguments(model: LlamaModel) -> list[str]:
     values = {
-        "--model-draft": model.path,
+        "--model-draft": model.path.absolute(),
         "--threads-draft": model.knobs.n_threads,
         "--cache-type-k-draft": model.knobs.cache_type_k,
         "--cache-type-v-draft": model.knobs.cache_type_v,

@@ -15,6 +15,7 @@ class Dialect(NamedTuple):
     engine: str
     fixed: str
     settings: Mapping[str, tuple[str, ...]]
+    drafts_from_one_batch: bool = False  # its draft model aborts on a prompt that is longer than a batch
 
 
 LLAMA = Dialect(
@@ -48,6 +49,7 @@ IK = Dialect(
             "--spec-type ngram-mod:ngram_size_n=6,n_min=1,n_max=15",
         ),
     },
+    drafts_from_one_batch=True,
 )
 MODES = tuple(LLAMA.settings)
 

@@ -33,9 +33,14 @@ def find_binary(given: Path) -> Path:
 
 def help_text(binary: Path) -> str:
     try:
-        asked = subprocess.run(
-            [str(binary), "--help"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_HELP_SECONDS
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            asked = subprocess.run(
+                [str(binary), "--help"],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_HELP_SECONDS,
+                cwd=folder,
+            )
     except OSError as error:
         raise ConfigError(f"Cannot start {binary}: {error.strerror}.") from None
     except subprocess.TimeoutExpired:
@@ -53,6 +58,7 @@ class ServerProcess:
         # llama-server also reads its settings, and an API key, from these variables.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("LLAMA_ARG_", "LLAMA_API_"))}
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 (it lives as long as the process)
+        self._folder = tempfile.TemporaryDirectory()  # ik_llama.cpp's server writes llama.log where it runs
         try:
             self._process = subprocess.Popen(
                 [str(binary), *arguments, "--host", _HOST, "--port", str(self._port)],
@@ -60,9 +66,11 @@ class ServerProcess:
                 stdout=self._log,
                 stderr=subprocess.STDOUT,
                 env=inherited,
+                cwd=self._folder.name,
             )
         except OSError as error:
             self._log.close()
+            self._folder.cleanup()
             raise ConfigError(f"Cannot start {binary}: {error.strerror}.") from None
         try:
             self._wait_until_ready()
@@ -93,6 +101,7 @@ class ServerProcess:
             self._process.kill()
             self._process.wait()
             self._log.close()
+            self._folder.cleanup()
 
     def _wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS

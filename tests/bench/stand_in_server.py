@@ -47,6 +47,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+if IS_IK:
+    Path("llama.log").touch()
 if ARGUMENTS == "--help":
     print("--run-time-repack" if IS_IK else "--poll")
     sys.exit()

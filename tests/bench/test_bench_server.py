@@ -54,6 +54,34 @@ def test_ik_llama_gets_its_own_flags_and_is_timed_by_its_own_count(command, serv
     assert report["server_settings"]["server-draft"]["chosen"] == "--spec-type draft:n_max=7,p_min=0.5"
 
 
+def test_ik_llamas_draft_gets_a_batch_that_holds_any_prompt(command, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("STAND_IN_IK", "1")
+    report_of(*command, *server, "--modes", "server-draft", "--repeats", 1, "--n-batch", 64)
+    starts = [
+        entry["arguments"] for entry in logged(tmp_path) if "--model-draft" in entry.get("arguments", "")
+    ]
+    assert {arguments.rpartition("--batch-size ")[2].split()[0] for arguments in starts} == {"512"}
+
+
+def test_settings_are_searched_whatever_the_chat_template_is_told(command, server, tmp_path):
+    flags = "--no-enable-thinking", "--system", "Be brief.", "--temperature", 0.5
+    report = report_of(*command, *server, "--modes", "server-ngram", "--repeats", 1, *flags)
+    assert len(report["server_settings"]["server-ngram"]["tried"]) == 4
+    assert {entry["body"]["temperature"] for entry in logged(tmp_path) if "body" in entry} == {0.5}
+
+
+def test_the_server_leaves_no_file_where_bench_runs(tiny, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("STAND_IN_IK", "1")
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    shutil.copy(tiny(), "mine.gguf")
+    report_of(
+        "bench", "-m", "mine.gguf", *SMALL, "--prompts", prompts_file(tmp_path), *server, "--modes", "server"
+    )
+    assert [path.name for path in Path.cwd().iterdir()] == ["mine.gguf"]
+    assert f"--model {Path.cwd() / 'mine.gguf'} " in logged(tmp_path)[0]["arguments"]
+
+
 def test_the_server_gets_our_settings_and_token_ids(command, server, tmp_path):
     report_of(*command, *server, "--modes", "server", "--cache-type-k", "q8_0")
     start, *requests = logged(tmp_path)
