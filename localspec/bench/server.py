@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from localspec.bench.modes import Sample
 from localspec.bench.server_dialects import MODES, dialect_of
@@ -81,8 +82,9 @@ class Server:
     def _search(
         self, loaded: Session, options: RequestOptions, advance: Callable[[int, int], None]
     ) -> list[Trial]:
-        sampling = {name: getattr(options, name) for name in (*_SAMPLING, *_PENALTIES)}
-        short = RequestOptions(max_tokens=_SEARCH_TOKENS, raw=True, seed=options.seed or 0, **sampling)
+        short = RequestOptions(
+            max_tokens=_SEARCH_TOKENS, raw=True, seed=options.seed or 0, **_sampling(options)
+        )
         requests = [loaded.request(prompt, short) for prompt in _SEARCH_PROMPTS]
         trials: list[Trial] = []
         choices = self.dialect.settings[self.name]
@@ -96,6 +98,11 @@ class Server:
         return trials
 
 
+def _sampling(options: RequestOptions) -> dict[str, Any]:
+    """The options that llama-server takes under our names."""
+    return {name: getattr(options, name) for name in (*_SAMPLING, *_PENALTIES)}
+
+
 def _ask(process: ServerProcess, request: Request, cold: bool, vocabulary: Vocabulary) -> Sample:
     answer = process.complete(
         {
@@ -104,7 +111,7 @@ def _ask(process: ServerProcess, request: Request, cold: bool, vocabulary: Vocab
             "seed": request.sampler.seed % (2**32 - 1),  # the top value means "random"
             "cache_prompt": not cold,
             "return_tokens": True,
-            **{name: getattr(request.options, name) for name in (*_SAMPLING, *_PENALTIES)},
+            **_sampling(request.options),
         }
     )
     try:
