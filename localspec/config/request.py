@@ -30,9 +30,11 @@ class RequestOptions(Checked):
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     seed: Annotated[int, Field(ge=0, le=2**64 - 1)] | None = None  # None: a new one for each request
     repeat_penalty: Annotated[float, Field(gt=0)] = 1.0
+    repeat_last_n: Annotated[int, Field(ge=-1)] | None = None  # the penalties' window; -1: all, 0: off
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    ignore_eos: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0  # before logprobs, whose validator reads it
     logprobs: Annotated[bool, Field(validate_default=True)] = False
     system: str | None = None
@@ -50,12 +52,16 @@ class RequestOptions(Checked):
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
     reasoning_effort: Effort | None = None
+    reasoning_budget: Annotated[int, Field(ge=0)] | None = None  # the most tokens of thought
     verbosity: Verbosity | None = None
     chat_template_kwargs: dict[str, Any] | None = None  # more variables for the chat template
 
     def merged(self, **overrides: Any) -> "RequestOptions":
-        """These options with `overrides` in place, validated. A new constraint replaces the old one."""
-        kept = dict(self)
+        """These options with `overrides` in place, validated. A new constraint replaces the old one.
+
+        `model_fields_set` names only the options that were given, here or before.
+        """
+        kept = {name: value for name, value in self if name in self.model_fields_set}
         if _constraints_in(overrides):
             kept = {name: value for name, value in kept.items() if name not in CONSTRAINTS}
         return RequestOptions(**{**kept, **overrides}) if overrides else self
@@ -141,6 +147,12 @@ class RequestOptions(Checked):
         """vLLM spells "off" as -1."""
         return 0 if isinstance(value, int | str) and value in (-1, "-1") else value
 
+    @field_validator("reasoning_budget", mode="before")
+    @classmethod
+    def _minus_one_is_none(cls, value: Any) -> Any:
+        """llama-server spells "no limit" as -1."""
+        return None if isinstance(value, int | str) and value in (-1, "-1") else value
+
     @field_validator("logprobs")
     @classmethod
     def _implied_by_top_logprobs(cls, value: bool, info: ValidationInfo) -> bool:
@@ -162,9 +174,11 @@ class RequestKwargs(TypedDict, total=False):
     min_p: float
     seed: int | None
     repeat_penalty: float
+    repeat_last_n: int | None
     frequency_penalty: float
     presence_penalty: float
     stop: str | Sequence[str] | None
+    ignore_eos: bool
     top_logprobs: int
     logprobs: bool
     system: str | None
@@ -182,6 +196,7 @@ class RequestKwargs(TypedDict, total=False):
     parallel_tool_calls: bool
     continue_final_message: bool
     reasoning_effort: Effort | None
+    reasoning_budget: int | None
     verbosity: Verbosity | None
     chat_template_kwargs: Mapping[str, Any] | str | None
 
