@@ -126,6 +126,12 @@ def test_fusing_steps_changes_no_bit(definition):
     assert fused == {case: definition[case.replace("fused", "apart")] for case in fused}
 
 
+def test_weights_that_stay_in_their_file_give_the_bits_of_repacked_ones(definition):
+    mapped = {case: digest for case, digest in definition.items() if case.startswith("mapped")}
+    assert len(mapped) > 48
+    assert mapped == {case: definition[case.replace("mapped", "product")] for case in mapped}
+
+
 def test_clang_with_address_and_undefined_behaviour_sanitizers(tmp_path, check):
     flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DLS_COMPACT"]
     check(build(tmp_path, "clang", *flags), binding.instruction_sets())

@@ -105,7 +105,7 @@ def test_attention_does_not_depend_on_which_cells_hold_the_sequence(tiny, arch, 
 def test_a_model_too_large_to_repack_is_still_row_invariant(tiny, monkeypatch):
     monkeypatch.setattr(model_module, "free_bytes", lambda: 1000)
     with opened(tiny("qwen3moe", quant="q4_k_m")) as model:
-        assert set(model.kernel_paths()["tensor_types"].values()) == {"row by row"}
+        assert set(model.kernel_paths()["tensor_types"].values()) == {"mapped tiles"}
         assert in_pieces(model, [1, 2, 9, 33]).tobytes() == in_pieces(model, []).tobytes()
 
 

@@ -86,7 +86,7 @@ def test_a_head_that_is_not_repacked_or_ends_in_half_a_panel_on_three_threads(ti
         check_kept_rows(model)
     monkeypatch.setattr(model_module, "free_bytes", lambda: 1000)
     with opened(path, threads=3) as model:
-        assert model.kernel_paths()["tensor_types"]["Q8_0"] == "row by row"
+        assert model.kernel_paths()["tensor_types"]["Q8_0"] == "mapped tiles"
         check_kept_rows(model)
 
 

@@ -17,10 +17,10 @@ from localspec.errors import ConfigError, EngineError
 LIBRARY = Path(__file__).with_name("liblocalspec.dll" if sys.platform == "win32" else "liblocalspec.so")
 CHOICE_VARIABLE = "LOCALSPEC_KERNELS"
 
-NUMERICS = 2  # changes whenever a release changes the bits; releases without it count as 1
+NUMERICS = 3  # changes whenever a release changes the bits
 
 _TYPE_LIMIT = 64  # room in ls_engine
-_REPACK, _LOCK, _GRIDS = 1, 2, 4
+_REPACK, _LOCK, _TILES = 1, 2, 4
 _FAILED_MEMORY, _FAILED_LOCK, _CANCELLED, _FAILED_OTHER, _DECLINED, _NOT_PORTABLE = 1, 2, 4, 8, 16, 32
 _F32, _F16 = 0, 1
 _OBJECT_BYTES = 32  # that ggml keeps before each tensor
@@ -148,12 +148,12 @@ class Hook:
         self.paths = dict.fromkeys(types, "row by row")
         for name in self.paths:
             number = _type_numbers().get(name.upper(), -1)
-            if repack and library().ls_repacks(number):
-                self.paths[name] = "repacked tiles"
+            if tuned and library().ls_repacks(number):
+                self.paths[name] = "repacked tiles" if repack else "mapped tiles"
             elif tuned and library().ls_expands(number):
                 self.paths[name] = "expanded tiles"
                 _engine().types[number].grid = grid_of(name).ctypes.data
-        options = _REPACK * repack | _GRIDS * tuned | _LOCK * lock
+        options = _REPACK * repack | _TILES * tuned | _LOCK * lock
         engine = ctypes.addressof(_engine())
         self.pointer: int | None = library().ls_hook_new(engine, instruction_sets().index(isa), options)
         if not self.pointer:

@@ -7,6 +7,7 @@
 
 #include "program.h"
 
+enum { NARROW_CELL = 512, NARROW_CELLS = 4096 }; /* bytes, of which that many cells fill a huge page */
 enum { MOST_TILE_TOKENS = 32 }; /* share each read of a key or value */
 
 bool ls_writes_cache(const ls_tensor *set_rows) {
@@ -42,7 +43,11 @@ void ls_track_write(ls_program *p, const ls_node *set_rows) {
     const ls_tensor *cache = set_rows->t.view_src, *cells = set_rows->t.src[1];
     ls_record *record = ls_writes_cache(&set_rows->t) ? ls_record_of(p->hook, cache, true) : NULL;
     if (!record) return;
-    if (!record->leader) renew_buffer(p->hook, cache->buffer);
+    if (!record->leader) {
+        renew_buffer(p->hook, cache->buffer);
+        /* Or a short text in a long context would take a huge page of every cache. */
+        if (cache->nb[1] < NARROW_CELL) ls_pages_keep_small(cache->data, LS_MIN(cache->nb[2], NARROW_CELLS * cache->nb[1]));
+    }
     for (int i = 0; i < p->family_count; i++)
         if (p->families[i].cells == cells && p->families[i].leader->tensor->ne[1] == cache->ne[1]) {
             record->leader = p->families[i].leader;

@@ -85,8 +85,6 @@ LS_INLINE int ls_read_per_run(ls_format f) { return ls_is_float(f) ? LS_FLOAT_RU
 
 /* pack.c */
 const ls_format *ls_format_of(int type); /* NULL for a type that we do not repack */
-/* Repack `rows` (at most 16) rows of k weights into `panel`, which must be zeroed. */
-void ls_pack_panel(int type, const uint8_t *first_row, size_t stride, int rows, int64_t k, uint8_t *panel);
 void ls_unpack_row(int type, const uint8_t *row, float *to, int64_t n); /* from the file's form of any type here */
 bool ls_can_round_to(int type);
 void ls_round_row(int type, const float *from, uint8_t *to, int64_t n);

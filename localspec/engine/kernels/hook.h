@@ -6,7 +6,7 @@
 
 /* What Python hears of. Failures are cleared by the asking; the last two last as long as the hook. */
 enum { LS_FAILED_MEMORY = 1, LS_FAILED_LOCK = 2, LS_CANCELLED = 4, LS_FAILED_OTHER = 8, LS_DECLINED = 16, LS_NOT_PORTABLE = 32 };
-enum { LS_REPACK = 1, LS_LOCK = 2, LS_GRIDS = 4 }; /* options of ls_hook_new */
+enum { LS_REPACK = 1, LS_LOCK = 2, LS_TILES = 4 }; /* options of ls_hook_new. Without tiles, ggml multiplies. */
 
 typedef struct {
     void *allocation;
@@ -78,6 +78,7 @@ typedef struct {
 void *ls_reserve(ls_hook *hook, ls_scratch *scratch, size_t bytes); /* 64-byte aligned; NULL if out of memory */
 void ls_report(ls_hook *hook, uint64_t what);
 ls_record *ls_record_of(ls_hook *hook, const ls_tensor *tensor, bool create);
+bool ls_is_packable(const ls_hook *hook, const ls_tensor *weights);
 const uint8_t *ls_panels_of(ls_hook *hook, const ls_tensor *weights); /* repacks them once; NULL if they stay as they are */
 void ls_free_records(ls_hook *hook);
 

@@ -72,17 +72,24 @@ typedef struct {
     /* What `multiply` gives for the expansion of these gridded rows, for up to LS_GRID_TOKENS. May be NULL. */
     void (*grid_rows)(int type, const uint8_t *grid, const uint8_t *first_row, size_t stride, int rows, int64_t k, const ls_run *x,
                       int tokens, float (*out)[LS_PANEL]);
+    /* Repack a whole panel from the file's form. May be NULL. */
+    void (*pack)(int type, const uint8_t *first_row, size_t stride, int rows, int64_t k, uint8_t *panel);
+    /* `pack` and `multiply` in one, for whole panels of quantised rows and one token. May be NULL. */
+    void (*multiply_mapped)(int type, const ls_panels *rows, size_t stride, int64_t k, const ls_run *x, float (*out)[LS_PANEL]);
     void (*attend)(const ls_attention *a);
     void (*activate)(const ls_activation *how, const float *x, const float *up, float *out, int64_t n); /* `up` NULL: ones */
     void (*to_halves)(const float *x, uint16_t *halves, int64_t n);
 } ls_isa;
 
-#define LS_ISA(name) {name, HELD_TOKENS, HELD_PANELS, quantise, multiply, grid_rows, attend, activate, to_halves}
+#define LS_ISA(name) {name, HELD_TOKENS, HELD_PANELS, quantise, multiply, grid_rows, pack, multiply_mapped, attend, activate, to_halves}
 
 extern const ls_isa ls_scalar, ls_avx2, ls_avx_vnni, ls_avx512, ls_avx512_vnni, ls_neon, ls_neon_i8mm;
 
 /* The instruction sets of this CPU, fastest first, then NULL. The last is always `ls_scalar`. (cpu.c) */
 const ls_isa *ls_isa_at(int index);
+
+/* Repack `rows` (at most 16) rows of k weights. (pack.c) */
+void ls_pack_panel(const ls_isa *isa, int type, const uint8_t *first_row, size_t stride, int rows, int64_t k, uint8_t *panel);
 
 /* A block whose largest activation is below this counts as zero, so that 127 / largest is finite. */
 #define LS_TINY 1e-30f

@@ -31,6 +31,28 @@ LS_INLINE vi vi_add(vi x, vi y) { return BOTH(vi, vaddq_s32, x, y); }
 LS_INLINE vi vi_shift_left(vi v, int bits) { return (vi){S32(vreinterpretq_u32_s32(v.a) << bits), S32(vreinterpretq_u32_s32(v.b) << bits)}; }
 LS_INLINE vi vi_shift_right(vi v, int bits) { return (vi){S32(vreinterpretq_u32_s32(v.a) >> bits), S32(vreinterpretq_u32_s32(v.b) >> bits)}; }
 
+LS_INLINE void vi_store(uint8_t *at, vi v) {
+    vst1q_u8(at, vreinterpretq_u8_s32(v.a));
+    vst1q_u8(at + 16, vreinterpretq_u8_s32(v.b));
+}
+
+LS_INLINE uint16x8_t narrow(vi v) { return vuzp1q_u16(vreinterpretq_u16_s32(v.a), vreinterpretq_u16_s32(v.b)); }
+LS_INLINE void vi_store_u16(uint8_t *at, vi v) { vst1q_u8(at, vreinterpretq_u8_u16(narrow(v))); }
+LS_INLINE void vi_store_u8(uint8_t *at, vi v) { vst1_u8(at, vmovn_u16(narrow(v))); }
+
+/* 16 bytes of each of LANES rows. Lane i of words[j] is word j of row i. */
+LS_INLINE void vi_load_rows(const uint8_t *at, size_t stride, vi words[4]) {
+    vi rows[4];
+    LS_UNROLL for (size_t i = 0; i < 4; i++)
+        rows[i] = (vi){vreinterpretq_s32_u8(vld1q_u8(at + i * stride)), vreinterpretq_s32_u8(vld1q_u8(at + (i + 4) * stride))};
+    const vi low[2] = {BOTH(vi, vzip1q_s32, rows[0], rows[2]), BOTH(vi, vzip1q_s32, rows[1], rows[3])};
+    const vi high[2] = {BOTH(vi, vzip2q_s32, rows[0], rows[2]), BOTH(vi, vzip2q_s32, rows[1], rows[3])};
+    words[0] = BOTH(vi, vzip1q_s32, low[0], low[1]);
+    words[1] = BOTH(vi, vzip2q_s32, low[0], low[1]);
+    words[2] = BOTH(vi, vzip1q_s32, high[0], high[1]);
+    words[3] = BOTH(vi, vzip2q_s32, high[0], high[1]);
+}
+
 LS_INLINE int32x4_t lookup(int32x4_t table, int32x4_t codes) {
     return vreinterpretq_s32_u8(vqtbl1q_u8(vreinterpretq_u8_s32(table), vreinterpretq_u8_s32(codes)));
 }

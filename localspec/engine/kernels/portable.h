@@ -116,6 +116,7 @@ void *ls_pages_new(size_t bytes); /* zeroed, and on huge pages where the system 
 void ls_pages_free(void *pages, size_t bytes);
 bool ls_pages_lock(void *start, size_t bytes);
 void ls_pages_evict(const void *start, size_t bytes); /* of a file mapping: a later read brings them back */
+void ls_pages_keep_small(void *start, size_t bytes);
 void ls_pages_renew(void *start, size_t bytes); /* of zeros: have them come back as huge pages, where possible */
 
 /* threads.c */

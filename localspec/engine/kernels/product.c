@@ -2,7 +2,8 @@
  *
  * The first rounds each token's activations, after the norm that comes before if there is one. The second cuts the
  * matrices into items of a few panels, and adds a bias or residual, or joins gate and up, as the sums come out.
- * Repacked and gridded weights go to the instruction set. Anything else goes to ggml's own dot product, one row
+ * Repacked and gridded weights go to the instruction set, and so do those that stay in their file, which are
+ * packed as they pass. Anything else goes to ggml's own dot product, one row
  * and one token at a time, which is as independent of the batch but shares no work.
  */
 #include "program.h"
@@ -14,7 +15,7 @@ enum { DIRECT_TOKENS = 16 };     /* the most for which gridded rows are not expa
 enum { ITEMS_PER_THREAD = 4 };   /* the fewest that share a step out evenly */
 enum { ROUNDED_PER_ITEM = 8192 };
 
-typedef enum { REPACKED, GRIDDED, IN_PLACE } path;
+typedef enum { REPACKED, MAPPED, GRIDDED, IN_PLACE } path;
 typedef float panel_sums[LS_PANEL]; /* of one token */
 
 typedef struct {
@@ -50,6 +51,7 @@ typedef struct {
     bool experts, gated; /* gated: the two members are gate and up, and only their activation is stored */
     ls_activation activation;
     ls_step norm;
+    size_t largest_panel; /* of any member, in bytes */
     /* In a pass */
     entry *entries; /* grouped by the matrix that they meet */
     batch *batches;
@@ -105,7 +107,7 @@ static int64_t entries_per_item(const ls_step *step) { return LS_CEIL(ROUNDED_PE
 static int64_t begin_rounding(ls_program *p, ls_step *step) {
     products *all = step->detail;
     if (!list_entries(p, &step->node->t, all)) return 0;
-    size_t starts[MEMBERS], bytes = 0;
+    size_t starts[MEMBERS] = {0}, bytes = 0;
     for (int i = 0; i < all->count; i++) {
         const member *m = all->members + i;
         starts[i] = m->form == i ? bytes : starts[m->form];
@@ -155,7 +157,8 @@ static void measure(const ls_hook *hook, products *all) {
         }
         m->panel_count = LS_CEIL(m->height, LS_PANEL);
         if (!all->gated || m == all->members) panels += m->panel_count;
-        if (m->path != REPACKED) all->stretches = 1;
+        const bool paired = m->path == MAPPED && all->entry_count > all->batch_count;
+        if (m->path != REPACKED) all->stretches = LS_MIN(all->stretches, paired ? hook->isa->held_panels : 1);
     }
     while (all->stretches > hook->isa->held_panels && panels * all->batch_count < all->stretches * ITEMS_PER_THREAD * hook->threads) all->stretches /= 2;
     for (member *m = all->members; m < all->members + all->count; m++) {
@@ -206,6 +209,8 @@ static void multiply_part(const ls_hook *hook, const panel *from, int64_t first_
     const void *x = m->activations + (size_t)first_entry * m->token_bytes;
     if (m->path == REPACKED || from->expanded) {
         hook->isa->multiply(m->format->type, &from->weights, w->ne[0], x, tokens, sums);
+    } else if (m->path == MAPPED) {
+        hook->isa->multiply_mapped(w->type, &from->weights, w->nb[1], w->ne[0], x, sums);
     } else {
         memset(sums, 0, (size_t)tokens * sizeof *sums);
         if (m->path == IN_PLACE) multiply_in_place(type, from, x, tokens, sums);
@@ -217,15 +222,25 @@ static void multiply_part(const ls_hook *hook, const panel *from, int64_t first_
         for (int i = 0; i < LS_PANEL; i++) sums[t][i] *= unit;
 }
 
-/* With many tokens, expanding gridded rows once beats looking them up for each part. */
-static bool expand(ls_hook *hook, const products *all, const batch *b, panel *from, int side, int thread) {
-    const ls_tensor *w = from->member->weights;
-    if (hook->isa->grid_rows && b->tokens <= DIRECT_TOKENS && all->entries[b->first].part_tokens <= LS_GRID_TOKENS) return true;
-    const size_t bytes = LS_ROUND_UP(ls_panel_bytes(*from->member->format, w->ne[0]), 64);
-    uint8_t *room = ls_reserve(hook, hook->own + thread, 2 * bytes);
+/* Gives rows of the file the form of panels, in the thread's own memory. Gridded rows are worth that only for many tokens. */
+static bool pack_in_passing(ls_hook *hook, const products *all, const batch *b, panel *from, int64_t index, int side, int thread) {
+    const member *m = from->member;
+    const ls_tensor *w = m->weights;
+    const bool few = b->tokens <= DIRECT_TOKENS && all->entries[b->first].part_tokens <= LS_GRID_TOKENS;
+    if (m->path == REPACKED || m->path == IN_PLACE || (m->path == GRIDDED && hook->isa->grid_rows && few)) return true;
+    const bool whole = (index + (from->weights.count - 1) * m->stretch + 1) * LS_PANEL <= m->height;
+    if (m->path == MAPPED && hook->isa->multiply_mapped && b->tokens == 1 && whole && !ls_is_float(*m->format)) return true;
+    const size_t bytes = LS_ROUND_UP(all->largest_panel, 64), each_side = (size_t)all->stretches * bytes;
+    uint8_t *room = ls_reserve(hook, hook->own + thread, 2 * each_side);
     if (!room) return false;
-    ls_expand_panel(w->type, hook->engine->types[w->type].grid, from->weights.first, w->nb[1], from->rows, w->ne[0], room + (size_t)side * bytes);
-    from->weights.first = room + (size_t)side * bytes;
+    room += (size_t)side * each_side;
+    for (int i = 0; i < from->weights.count; i++) {
+        const uint8_t *first_row = from->weights.first + (size_t)i * from->weights.apart;
+        const int rows = (int)LS_MIN(LS_PANEL, m->height - (index + i * m->stretch) * LS_PANEL);
+        if (m->path == MAPPED) ls_pack_panel(hook->isa, w->type, first_row, w->nb[1], rows, w->ne[0], room + (size_t)i * bytes);
+        else ls_expand_panel(w->type, hook->engine->types[w->type].grid, first_row, w->nb[1], rows, w->ne[0], room);
+    }
+    from->weights = (ls_panels){room, bytes, from->weights.count};
     return from->expanded = true;
 }
 
@@ -274,7 +289,7 @@ static void multiply_item(ls_program *p, const ls_step *step, int64_t item, int 
         for (int side = 0; side <= all->gated; side++) {
             const ls_panels weights = {first_panel(m + side, b->matrix) + (size_t)index * m[side].stride, (size_t)m->stretch * m[side].stride, count};
             sides[side] = (panel){m + side, weights, (int)LS_MIN(LS_PANEL, m->height - index * LS_PANEL), false};
-            if (m[side].path == GRIDDED && !expand(p->hook, all, b, sides + side, side, thread)) return;
+            if (!pack_in_passing(p->hook, all, b, sides + side, index, side, thread)) return;
         }
         for (int64_t at = b->first; at < b->first + b->tokens; at += all->entries[at].part_tokens)
             finish_part(p->hook, all, sides, index * LS_PANEL, at, all->entries[at].part_tokens);
@@ -296,9 +311,10 @@ static member *add_member(ls_hook *hook, products *all, ls_node *node) {
     const ls_type *type = hook->engine->types + w->type;
     member *m = all->members + all->count;
     *m = (member){.weights = w, .out = &node->t, .panels = ls_panels_of(hook, w), .height = w->ne[1], .form = all->count++};
-    m->path = m->panels ? REPACKED : hook->options & LS_GRIDS && type->grid ? GRIDDED : IN_PLACE;
+    m->path = m->panels ? REPACKED : ls_is_packable(hook, w) ? MAPPED : hook->options & LS_TILES && type->grid ? GRIDDED : IN_PLACE;
     m->format = m->path == IN_PLACE ? NULL : ls_format_of(m->path == GRIDDED ? T_EXPANDED : w->type);
     m->stride = m->panels ? ls_panel_bytes(*m->format, w->ne[0]) : LS_PANEL * w->nb[1];
+    if (m->format) all->largest_panel = LS_MAX(all->largest_panel, ls_panel_bytes(*m->format, w->ne[0]));
     m->token_bytes = !m->format                ? ls_row_bytes(hook->engine->types + type->dot_type, w->ne[0])
                      : ls_is_float(*m->format) ? (size_t)w->ne[0] * sizeof(float)
                                                : (size_t)w->ne[0] / LS_RUN * sizeof(ls_run);

@@ -66,6 +66,7 @@ static uint8_t *allocate(ls_hook *hook, size_t bytes) {
 typedef struct {
     ls_job job;
     const ls_tensor *weights;
+    const ls_isa *isa;
     uint8_t *panels;
     int64_t per_matrix, left;
     size_t panel_bytes;
@@ -84,19 +85,22 @@ static void pack_one(ls_job *job, int64_t panel, int thread) {
     const ls_tensor *w = all->weights;
     const int64_t row = panel % all->per_matrix * LS_PANEL;
     (void)thread;
-    ls_pack_panel(w->type, (const uint8_t *)w->data + (size_t)(panel / all->per_matrix) * w->nb[2] + (size_t)row * w->nb[1], w->nb[1],
+    ls_pack_panel(all->isa, w->type, (const uint8_t *)w->data + (size_t)(panel / all->per_matrix) * w->nb[2] + (size_t)row * w->nb[1], w->nb[1],
                   (int)LS_MIN(w->ne[1] - row, LS_PANEL), w->ne[0], all->panels + (size_t)panel * all->panel_bytes);
+}
+
+bool ls_is_packable(const ls_hook *hook, const ls_tensor *w) {
+    return hook->options & LS_TILES && ls_format_of(w->type) && !w->op && !w->view_src && w->ne[3] == 1 && w->buffer &&
+           hook->engine->buffer_usage(w->buffer) == LS_USAGE_WEIGHTS;
 }
 
 /* The file's copy is given back to the system at once, so memory never holds more than one matrix twice. */
 const uint8_t *ls_panels_of(ls_hook *hook, const ls_tensor *w) {
     const ls_format *f = ls_format_of(w->type);
-    if (!(hook->options & LS_REPACK) || !f || w->op || w->view_src || w->ne[3] != 1 || !w->buffer ||
-        hook->engine->buffer_usage(w->buffer) != LS_USAGE_WEIGHTS)
-        return NULL;
+    if (!(hook->options & LS_REPACK) || !ls_is_packable(hook, w)) return NULL;
     ls_record *record = ls_record_of(hook, w, true);
     if (!record || record->panels) return record ? record->panels : NULL;
-    packing all = {{begin_packing, pack_one}, w, NULL, LS_CEIL(w->ne[1], LS_PANEL), LS_CEIL(w->ne[1], LS_PANEL) * w->ne[2], ls_panel_bytes(*f, w->ne[0])};
+    packing all = {{begin_packing, pack_one}, w, hook->isa, NULL, LS_CEIL(w->ne[1], LS_PANEL), LS_CEIL(w->ne[1], LS_PANEL) * w->ne[2], ls_panel_bytes(*f, w->ne[0])};
     const size_t bytes = (size_t)all.left * all.panel_bytes;
     if (!(all.panels = allocate(hook, bytes))) return ls_report(hook, LS_FAILED_MEMORY), NULL;
     ls_pool_run(&all.job, hook->threads);

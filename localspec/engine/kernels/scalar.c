@@ -137,4 +137,4 @@ static void attend(const ls_attention *a) {
         for (int token = 0; token < a->tokens; token++) attend_one(a, head, token);
 }
 
-const ls_isa ls_scalar = {"scalar", 8, 1, quantise, multiply, NULL, attend, activate, to_halves};
+const ls_isa ls_scalar = {"scalar", 8, 1, quantise, multiply, NULL, NULL, NULL, attend, activate, to_halves};

@@ -27,6 +27,8 @@ void ls_pages_evict(const void *start, size_t bytes) {
 
 void ls_pages_renew(void *start, size_t bytes) { (void)start, (void)bytes; }
 
+void ls_pages_keep_small(void *start, size_t bytes) { (void)start, (void)bytes; }
+
 static bool replace_pages(void *pages, size_t bytes) {
     return VirtualFree(pages, bytes, MEM_DECOMMIT) && VirtualAlloc(pages, bytes, MEM_COMMIT, PAGE_READWRITE);
 }
@@ -66,6 +68,15 @@ void ls_pages_renew(void *start, size_t bytes) {
     void *pages = whole_pages(start, &bytes);
 #ifdef MADV_HUGEPAGE
     if (madvise(pages, bytes, MADV_HUGEPAGE) == 0) madvise(pages, bytes, MADV_DONTNEED);
+#else
+    (void)pages;
+#endif
+}
+
+void ls_pages_keep_small(void *start, size_t bytes) {
+    void *pages = whole_pages(start, &bytes);
+#ifdef MADV_NOHUGEPAGE
+    madvise(pages, bytes, MADV_NOHUGEPAGE);
 #else
     (void)pages;
 #endif

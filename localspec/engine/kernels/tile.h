@@ -7,6 +7,8 @@
  */
 #pragma once
 
+#include "blocks.h"
+
 enum { VECTORS = LS_PANEL / LANES, RUNS = 256 / LS_RUN };
 /* Much further ahead is slower: the processor's own prefetcher then does less. */
 enum { PREFETCH_BYTES = 768 * HELD_PANELS };
@@ -49,12 +51,6 @@ LS_INLINE bool has_short_dots(ls_format f) { return (void)f, false; }
 #define DOT_WORDS(sum, a, b) vi_add(sum, vi_dot_pairs(a, b))
 #endif
 LS_INLINE int centre(ls_format f) { return has_short_dots(f) && f.low == 4 ? 8 : 0; }
-
-/* Bits [from, from + bits) of each byte, moved to bit `to`. */
-LS_INLINE vi byte_field(vi bytes, int from, int bits, int to) {
-    const vi moved = from > to ? vi_shift_right(bytes, from - to) : vi_shift_left(bytes, to - from);
-    return vi_and(moved, vi_splat(0x01010101u * (((1u << bits) - 1) << to)));
-}
 
 LS_INLINE vi unpack_quad(ls_format f, const uint8_t *planes, int j) {
     if (f.low == 6) {
@@ -247,6 +243,35 @@ static void multiply(int type, const ls_panels *w, int64_t k, const void *x, int
 #undef X
     };
     of_type[type](w, k, x, tokens, out);
+}
+
+/* One token waits for memory, so each block is multiplied as soon as it is packed, while the next ones arrive. */
+LS_INLINE void mapped_panels(ls_format f, ls_panels w, size_t stride, int64_t k, const ls_run *x, float (*restrict out)[LS_PANEL]) {
+    const int tokens = 1, share = LS_PANEL * f.bytes / ls_runs(f);
+    _Alignas(64) uint8_t packed[LS_PANEL * 256];
+    const held_blocks blocks = {{packed}};
+    memset(out, 0, (size_t)w.count * sizeof *out);
+    for (size_t at = 0; k; k -= f.block, at += (size_t)f.bytes, x += ls_runs(f))
+        LS_UNROLL_BY(1) for (int panel = 0; panel < w.count; panel++) {
+            const uint8_t *first_row = w.first + (size_t)panel * w.apart;
+            held_sums sums;
+            EACH_VECTOR(v) sums[0][v] = vi_splat(0);
+            LS_FORGET(x);
+            EACH_VECTOR(v) pack_block(f, (row_blocks){first_row + (size_t)LANE_OF(v) * stride + at, stride}, LANE_OF(v), packed);
+            LS_UNROLL for (int run = 0; run < ls_runs(f); run++) {
+                fetch_next_panel(first_row, stride, LS_PANEL * at + (size_t)(run * share), share);
+                add_run(f, blocks, run, x + run, tokens, sums);
+            }
+            end_block(f, blocks, sums, x, tokens, out + panel);
+        }
+}
+
+static void multiply_mapped(int type, const ls_panels *w, size_t stride, int64_t k, const ls_run *x, float (*out)[LS_PANEL]) {
+    switch (type) {
+#define X(name, ...) case T_##name: mapped_panels(LS_FORMAT(name, __VA_ARGS__), *w, stride, k, x, out); break;
+        LS_QUANTISED(X)
+#undef X
+    }
 }
 
 /* Eight rows go along together, so that one sum across lanes serves them all. */

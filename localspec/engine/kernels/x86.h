@@ -43,6 +43,45 @@ typedef __m256 vf;
 LS_INLINE vi vi_shift_left(vi v, int bits) { return bits ? OP(slli_epi32)(v, bits) : v; }
 LS_INLINE vi vi_shift_right(vi v, int bits) { return OP(srli_epi32)(v, bits); }
 
+#define vi_store(at, v) WHOLE(storeu)((void *)(at), v)
+#define LOAD_16(at) _mm_loadu_si128((const __m128i *)(at))
+
+#if LANES == 16
+#define vi_store_u8(at, v) _mm_storeu_si128((__m128i *)(at), _mm512_cvtepi32_epi8(v))
+#define vi_store_u16(at, v) _mm256_storeu_si256((__m256i *)(at), _mm512_cvtepi32_epi16(v))
+
+LS_INLINE vi load_apart(const uint8_t *at, size_t apart) {
+    const vi two = _mm512_inserti32x4(_mm512_castsi128_si512(LOAD_16(at)), LOAD_16(at + apart), 1);
+    return _mm512_inserti32x4(_mm512_inserti32x4(two, LOAD_16(at + 2 * apart), 2), LOAD_16(at + 3 * apart), 3);
+}
+#else
+LS_INLINE void vi_store_u8(uint8_t *at, vi v) {
+    const vi bytes = _mm256_shuffle_epi8(v, vi_splat(0x0c080400));
+    _mm_storel_epi64((__m128i *)at, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
+}
+
+LS_INLINE void vi_store_u16(uint8_t *at, vi v) {
+    const vi halves = _mm256_shuffle_epi8(v, _mm256_set1_epi64x(0x0d0c090805040100));
+    _mm_storeu_si128((__m128i *)at, _mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 8)));
+}
+
+LS_INLINE vi load_apart(const uint8_t *at, size_t apart) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(LOAD_16(at)), LOAD_16(at + apart), 1);
+}
+#endif
+
+/* 16 bytes of each of LANES rows. Lane i of words[j] is word j of row i. */
+LS_INLINE void vi_load_rows(const uint8_t *at, size_t stride, vi words[4]) {
+    vi rows[4];
+    LS_UNROLL for (size_t i = 0; i < 4; i++) rows[i] = load_apart(at + i * stride, 4 * stride);
+    const vi low[2] = {OP(unpacklo_epi32)(rows[0], rows[1]), OP(unpacklo_epi32)(rows[2], rows[3])};
+    const vi high[2] = {OP(unpackhi_epi32)(rows[0], rows[1]), OP(unpackhi_epi32)(rows[2], rows[3])};
+    words[0] = OP(unpacklo_epi64)(low[0], low[1]);
+    words[1] = OP(unpackhi_epi64)(low[0], low[1]);
+    words[2] = OP(unpacklo_epi64)(high[0], high[1]);
+    words[3] = OP(unpackhi_epi64)(high[0], high[1]);
+}
+
 #define vf_load OP(loadu_ps)
 #define vf_store OP(storeu_ps)
 #define vf_splat OP(set1_ps)

@@ -2,7 +2,7 @@
  * Prints "instruction-set case digest" for each wanted instruction set. Equal cases must have equal digests. */
 #include "support.h"
 
-static int threads;
+static int threads, options = LS_REPACK | LS_TILES;
 static ls_hook *hook;
 static uint64_t state, digest;
 static void *owned[64];
@@ -59,7 +59,7 @@ static void run(ls_tensor **nodes, int count) {
 }
 
 static void begin(int isa) {
-    hook = ls_hook_new(&engine, isa, LS_REPACK | LS_GRIDS);
+    hook = ls_hook_new(&engine, isa, options);
     state = digest = 1;
 }
 
@@ -82,7 +82,7 @@ static void product(int isa, int type, int tokens, int experts, int pattern) {
     w->buffer = &engine;
     node_of(experts > 1 ? OP_MUL_MAT_ID : OP_MUL_MAT, node, w, x)->src[2] = experts > 1 ? ids : NULL;
     run(&node, 1);
-    end(isa, experts > 1 ? "experts" : "product", type, tokens, pattern);
+    end(isa, !(options & LS_REPACK) ? "mapped" : experts > 1 ? "experts" : "product", type, tokens, pattern);
 }
 
 static ls_tensor *by_cell(ls_tensor *t) { /* [cell][head] in memory, as in llama.cpp's cache */
@@ -161,6 +161,9 @@ int main(int count, char **arguments) {
                 product(isa, type, 9, 1, *pattern);
             }
             product(isa, type, 7, 3, -1);
+            options ^= LS_REPACK;
+            for (const int *tokens = (int[]){1, 3, 6, 0}; *tokens; tokens++) product(isa, type, *tokens, 1, -1);
+            options ^= LS_REPACK;
         }
         for (ls_op op = OP_SILU; op <= OP_SWIGLU_OAI; op++) rows(isa, op, op >= OP_SWIGLU);
         for (const ls_op *op = (ls_op[]){OP_RMS_NORM, OP_NORM, OP_SOFT_MAX, OP_CPY, OP_NONE}; *op; op++) rows(isa, *op, false);

@@ -98,7 +98,7 @@ static void run_pass(ls_hook *hook, const ls_tensor *logits, const uint8_t *numb
 }
 
 static void replay(int isa, const uint8_t *at, const uint8_t *end) {
-    ls_hook *hook = ls_hook_new(&engine, isa, LS_REPACK | LS_GRIDS);
+    ls_hook *hook = ls_hook_new(&engine, isa, LS_REPACK | LS_TILES);
     for (uint64_t head[4]; at < end; at += head[3]) {
         memcpy(head, at, sizeof head), at += sizeof head;
         const uint64_t kind = head[0], number = head[1], more = head[2];

@@ -50,6 +50,10 @@ LANEWISE(_mm512_cvtepu16_epi32, __m512i, int32_t, __m256i, uint16_t, in[i])
 LANEWISE(_mm512_cvtepi32_ps, __m512, float, __m512i, int32_t, (float)in[i])
 LANEWISE(_mm512_cvtph_ps, __m512, float, __m256i, uint16_t, ls_from_half(in[i]))
 LANEWISE(_mm256_cvtph_ps, __m256, float, __m128i, uint16_t, ls_from_half(in[i]))
+#undef _mm512_cvtepi32_epi8
+#undef _mm512_cvtepi32_epi16
+LANEWISE(_mm512_cvtepi32_epi8, __m128i, uint8_t, __m512i, uint32_t, (uint8_t)in[i])
+LANEWISE(_mm512_cvtepi32_epi16, __m256i, uint16_t, __m512i, uint32_t, (uint16_t)in[i])
 LANEWISE(nearest_halves, __m128i, uint16_t, __m256, float, ls_to_half(in[i]))
 #define _mm256_cvtps_ph(floats, rounding) nearest_halves(floats)
 FUSED(_mm256_fmadd_ps, __m256)
