@@ -19,6 +19,7 @@ from localspec.bench.passes import ReadLimit
 from localspec.bench.prompts import read_prompts
 from localspec.config.request import RequestOptions
 from localspec.decode.request import Request
+from localspec.decode.result import Promise
 from localspec.engine.knobs import Knobs
 from localspec.engine.machine import physical_cores
 from localspec.engine.model import LlamaModel
@@ -154,7 +155,12 @@ def overhead(spec: str) -> None:
         print(f"greedy, {method}: {outside * 1e3:.2f} ms", end="; ")
     LlamaModel._decode = decode
     with closing(LlamaModel(fetch(resolve(spec)), Knobs())) as model:
-        request, times = Request([0], RequestOptions(seed=0), model.vocabulary, 4096), []
+        request, times = (
+            Request(
+                [0], RequestOptions(seed=0), model.vocabulary, 4096, promise=lambda: Promise(True, 0, False)
+            ),
+            [],
+        )
         for row in rows:
             wide = np.concatenate([row, np.resize(np.minimum(row, row.max() - 15), 150_000 - len(row))])
             started = time.perf_counter()

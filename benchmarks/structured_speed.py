@@ -22,8 +22,8 @@ from localspec.bench.modes import Ours
 from localspec.config import build
 from localspec.engine.stock import StockLlama
 from localspec.engine.worker import on_engine_thread
+from localspec.session.loading import load
 from localspec.session.plan import Plan
-from localspec.session.session import load
 
 MAX_TOKENS = 300
 TEXT, WHOLE, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
@@ -192,7 +192,7 @@ def main():
         "context_length": 1024,
         **({"n_threads": given.threads} if given.threads else {}),
     }
-    with closing(load(Plan(build.from_keywords(given.model, speculative, knobs)))) as loaded:
+    with closing(load(Plan.of(build.from_keywords(given.model, speculative, knobs)))) as loaded:
         make_stock = partial(StockLlama, loaded.target.path, loaded.target.knobs)
         with closing(on_engine_thread(make_stock)) as stock:
             tasks = TASKS[: given.texts]

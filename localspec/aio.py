@@ -172,19 +172,19 @@ class AsyncRunner:
         progress: Progress | None = None,
         **knobs: Unpack[KnobKwargs],
     ) -> None:
-        self._set_up(lambda: Plan(build.from_keywords(model, speculative_config, knobs)), progress)
+        self._set_up(lambda: Plan.of(build.from_keywords(model, speculative_config, knobs)), progress)
 
     @classmethod
     def from_config(
         cls, path: StrPath, model: StrPath | None = None, *, progress: Progress | None = None
     ) -> Self:
         """For what a YAML file describes. `model` is one of its tiers, or any other model."""
-        return cls.__new__(cls)._set_up(lambda: Plan(build.from_file(path, model)), progress)
+        return cls.__new__(cls)._set_up(lambda: Plan.of(build.from_file(path, model)), progress)
 
     @classmethod
     def from_settings(cls, settings: RunnerSettings, progress: Progress | None = None) -> Self:
         """For the server, which builds its settings first. Not part of the public interface."""
-        return cls.__new__(cls)._set_up(lambda: Plan(settings), progress)
+        return cls.__new__(cls)._set_up(lambda: Plan.of(settings), progress)
 
     @classmethod
     def from_plan(cls, plan: Plan, progress: Progress | None = None) -> Self:

@@ -33,6 +33,10 @@ class ModelFileError(InputError):
     """A model file is missing, damaged or of a kind that cannot be run."""
 
 
+class ReplacedError(ModelFileError):
+    """Another file took a model's name while it was being loaded."""
+
+
 class IncompatibleError(InputError):
     """These models or settings cannot give exact speculative decoding."""
 

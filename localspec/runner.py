@@ -18,8 +18,9 @@ from localspec.engine.worker import later
 from localspec.errors import PromptError
 from localspec.models.progress import Progress
 from localspec.session.embedding import Texts, embed
+from localspec.session.loading import load
 from localspec.session.plan import Plan
-from localspec.session.session import Session, load
+from localspec.session.session import Session
 from localspec.session.shared import SharedSession
 from localspec.text.prompt import Messages
 
@@ -69,7 +70,7 @@ class Runner:
 
         `progress(what, done, total)` follows downloads and "load" in bytes, and each "prefill" in tokens.
         """
-        self._start(Plan(build.from_keywords(model, speculative_config, knobs)), progress)
+        self._start(Plan.of(build.from_keywords(model, speculative_config, knobs)), progress)
 
     @classmethod
     def from_config(
@@ -81,7 +82,7 @@ class Runner:
     @classmethod
     def from_settings(cls, settings: RunnerSettings, progress: Progress | None = None) -> Self:
         """For the commands, which build their settings first. Not part of the public interface."""
-        return cls.from_plan(Plan(settings), progress)
+        return cls.from_plan(Plan.of(settings), progress)
 
     @classmethod
     def from_plan(cls, plan: Plan, progress: Progress | None = None) -> Self:
@@ -116,7 +117,7 @@ class Runner:
 
     def stream(self, prompt: str | Messages, **options: Unpack[RequestKwargs]) -> Stream:
         """Like `generate` for a string and `chat` for messages, a token at a time."""
-        merged = self._loaded.settings.request.merged(**options)
+        merged = self._loaded.defaults.merged(dict(options), chat=not isinstance(prompt, str))
         return self._with_session(lambda session: Stream(self, session.request(prompt, merged)))
 
     def embed(self, texts: Texts, *, truncate: bool = False) -> Embeddings:

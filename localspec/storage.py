@@ -1,4 +1,4 @@
-"""Where localspec keeps its data, how files get there whole or not at all, and how text is read."""
+"""Where localspec keeps its data, and how files get there whole or not at all."""
 
 import os
 import uuid
@@ -10,14 +10,16 @@ import platformdirs
 
 from localspec.errors import StorageError
 
-_ENCODINGS = ["ascii", "cp1252", "utf-8", "utf-8-sig"]
-_ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """With `~` replaced where that home is known. `Path.expanduser` would raise where it is not."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def home() -> Path:
     """The folder of all stored data: `LOCALSPEC_HOME`, or the platform's user data folder."""
     chosen = os.environ.get("LOCALSPEC_HOME")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_data_path("localspec", False)
+    return expanded(chosen).absolute() if chosen else platformdirs.user_data_path("localspec", False)
 
 
 def file_identity(path: Path) -> tuple[str, int, int]:
@@ -41,16 +43,3 @@ def atomic_path(final: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
-
-
-def encoding_of(data: bytes) -> str:
-    """The encoding of a text or of its start: UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    import chardet  # slow to import
-
-    found = chardet.detect(data, max_bytes=len(data) or 1, include_encodings=_ENCODINGS)["encoding"]
-    return "utf-8" if found is None or found == "ascii" else found  # an ASCII start may go on in UTF-8
-
-
-def decode_text(data: bytes) -> str:
-    """Text as editors and shells save it, without its byte order mark."""
-    return data.decode(encoding_of(data), "replace").lstrip("\ufeff")

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
+from localspec.encoding import decode_text
 from localspec.errors import ConfigError, brief
-from localspec.storage import decode_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32

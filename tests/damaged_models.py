@@ -15,7 +15,7 @@ from localspec.engine.tokenizer import Tokenizer
 
 SMALL = {"n_embd": 64, "n_ff": 64, "n_head": 2, "n_head_kv": 1, "context": 256}
 ARCHITECTURES = ("llama", "qwen3moe", "gemma3", "phi3", "mamba", "lfm2")
-RECORDED = Path(__file__).parent / "released" / "c58f40d"
+RECORDED = Path(__file__).parent / "released" / "record"
 _HEADS = ("eagle", "eagle3", "medusa", "mlp_speculator")
 _NUMBERS = (0, 1, 2, 3, 5, 31, 33, 255, 513, 2**16, 2**24, 2**31 - 1, 2**31, 2**32 - 1)
 _FLOATS = (0.0, -1.0, 1e-45, 3e38, float("inf"), float("nan"))

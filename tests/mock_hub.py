@@ -24,6 +24,8 @@ class MockHub(ThreadingHTTPServer):
         self.most_per_request: int | None = None
         self.honours_ranges = True
         self.corrupts = False
+        self.limits_rate = False  # the first request for each path is then refused
+        self.refused: set[str] = set()
 
     def add(self, repo: str, files: dict[str, Path] | Path) -> None:
         if isinstance(files, Path):
@@ -53,6 +55,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(self.path)
         hub.requests.append((self.command, path, {k.lower(): v for k, v in self.headers.items()}))
+        if hub.limits_rate and path not in hub.refused:
+            hub.refused.add(path)
+            return self._answer(429, headers={"Retry-After": 0})
         route = re.fullmatch(
             r"(/api/models|/storage|)/([^/]+/[^/]+)/(?:revision|resolve)/([^/]+)/?(.*)", path
         )
@@ -101,7 +106,7 @@ def private_hub_cache(request, monkeypatch):
         return
     for name in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("huggingface_hub.get_token", lambda: None)
+    monkeypatch.setattr("huggingface_hub.utils._headers.get_token", lambda: None)
     monkeypatch.setattr("localspec.models.external._OLLAMA_SERVICE", request.getfixturevalue("tmp_path"))
 
 

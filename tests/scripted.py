@@ -1,12 +1,14 @@
 """A scripted target and drafters on a simulated clock, to test the planner's choices exactly."""
 
 import random
+from types import MappingProxyType
 
 import numpy as np
 
 from localspec.config.request import RequestOptions
 from localspec.decode.loop import Decoder
 from localspec.decode.request import Request
+from localspec.decode.result import Promise
 from localspec.drafters.base import Drafter, Guess
 from localspec.drafters.draft_model import DraftModel
 from localspec.engine.protocol import Scored
@@ -32,9 +34,15 @@ class Clock:
         return self.now
 
 
+def promise():
+    return Promise(True, 1, False)
+
+
 class Words:
     def piece(self, token):
         return b"%d " % token
+
+    ends, control_ids = (), MappingProxyType({})
 
     def is_end(self, token):
         return False
@@ -155,7 +163,9 @@ class Rig:
     def request(self, max_tokens=200, prompt_length=20, prefix=()):
         self.requests += 1
         prompt = [*prefix, *random.Random(self.requests).choices(range(VOCAB), k=prompt_length)]
-        return Request(prompt, RequestOptions(temperature=0, max_tokens=max_tokens), Words(), 100_000)
+        return Request(
+            prompt, RequestOptions(temperature=0, max_tokens=max_tokens), Words(), 100_000, promise=promise
+        )
 
     def run(self, max_tokens=200, prompt_length=20):
         return self.serve([self.request(max_tokens, prompt_length)])[0]

@@ -16,7 +16,7 @@ from localspec.engine.header import read_header
 from localspec.engine.knobs import Knobs
 from localspec.planner.tuning import tuned_file
 
-STORED = Path(__file__).parent / "released" / "c58f40d" / "stored"
+STORED = Path(__file__).parent / "released" / "record" / "stored"
 TARGET, DRAFT = (STORED.parent / "inputs" / name for name in ("target.gguf", "draft.gguf"))
 
 

@@ -7,7 +7,7 @@ import gguf
 from tiny_archs import BUILDERS, HYBRIDS, TRANSFORMERS, WINDOWED, Net
 from tiny_portable import TABLE_TYPES, PortableNet, raw_blocks
 from tiny_quant import encode, file_type, tensor_type
-from tiny_vocab import BOS, CHATML, EOS, FIRST_BYTE, N_VOCAB, add_vocabulary
+from tiny_vocab import BOS, CHATML, EOS, FIRST_BYTE, N_VOCAB, THINKING, add_vocabulary
 
 __all__ = [
     "BOS",
@@ -16,6 +16,7 @@ __all__ = [
     "FIRST_BYTE",
     "HYBRIDS",
     "N_VOCAB",
+    "THINKING",
     "TRANSFORMERS",
     "WINDOWED",
     "write_model",
@@ -45,6 +46,7 @@ def write_model(
     noise: float = 0.0,
     tokenizer_variant: str | None = None,
     portable: bool = False,
+    metadata: tuple[tuple[str, float], ...] = (),
 ) -> Path:
     """Write a model and return its path, or that of its first shard.
 
@@ -86,6 +88,8 @@ def write_model(
     add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
     for key, value in net.keys.items():
         add[type(value)](f"{arch}.{key}", value)
+    for key, value in metadata:
+        add[type(value)](key, value)
     add_vocabulary(writer, pad_vocab, add_bos, tokenizer_variant)
     if arch == "bert":
         writer.add_token_type_count(2)

@@ -14,6 +14,13 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 
+THINKING = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.reasoning_content | default('') }}"
+    "{{ m.content + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}"
+    "{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
+)
+
 _WORDS = (
     "user|assistant|system|Hello| world| the| and| of| to| in| is| that| it| was| for| on| are| with|"
     " they| be| at| one| have| this| from| by| not| what| can| said| each| which| do| how| quick| brown|"

@@ -9,8 +9,8 @@ from localspec.bench.prompts import Prompt
 from localspec.config import build
 from localspec.decode.loop import Decoder
 from localspec.sampling.sampler import Sampler
+from localspec.session.loading import load
 from localspec.session.plan import Plan
-from localspec.session.session import load
 
 SLOTS = 8  # replies at once, since rows that share a pass are cheaper
 # At each position the two likeliest guesses are scored, so that a replay finds most rows that it rejects.
@@ -50,7 +50,7 @@ def record(
 ) -> Recording:
     """`every_row`: also those of rejected guesses."""
     knobs = {"n_parallel": SLOTS, "context_length": 1024, "n_threads": threads}
-    plan = Plan(build.from_keywords(model, REJECTED_ROWS if every_row else {"method": "none"}, knobs))
+    plan = Plan.of(build.from_keywords(model, REJECTED_ROWS if every_row else {"method": "none"}, knobs))
     with closing(load(plan)) as session:
         target, replies, running = Listener(session.target), [], {}
         decoder = Decoder(target, session.decoder().planner, slots=session.slots)
@@ -79,7 +79,7 @@ def record(
 def add_guesses(recording: Recording, method: str, draft: str, windows: Sequence[int], threads: int) -> None:
     """The draft's guess at each token of each reply, after it has read each window of the prompt."""
     config, knobs = {"method": method, "model": draft}, {"context_length": 1024, "n_threads": threads}
-    with closing(load(Plan(build.from_keywords(recording.model, config, knobs)))) as session:
+    with closing(load(Plan.of(build.from_keywords(recording.model, config, knobs)))) as session:
         recording.drafter = method
         for reply in recording.replies:
             prompt, options = reply.tokens[: reply.prompt_length], reply.options(recording.max_tokens)

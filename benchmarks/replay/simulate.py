@@ -15,6 +15,7 @@ from localspec.config.methods import MODEL_FREE
 from localspec.config.settings import SpeculativeSettings
 from localspec.decode.loop import Decoder
 from localspec.decode.request import Request
+from localspec.decode.result import Promise
 from localspec.drafters.base import CostlyDrafter, Guess
 from localspec.engine.protocol import Scored, common_prefix
 from localspec.planner import memory
@@ -139,7 +140,13 @@ class Pinned(Request):
 
     def __init__(self, reply: Reply, recording: Recording) -> None:
         prompt = reply.tokens[: reply.prompt_length]
-        super().__init__(prompt, reply.options(recording.max_tokens), recording, Replayed.context_length)
+        super().__init__(
+            prompt,
+            reply.options(recording.max_tokens),
+            recording,
+            Replayed.context_length,
+            promise=lambda: Promise(True, 0, False),
+        )
         self.sampler.pick = lambda logits: reply.tokens[len(self.tokens)]
 
 

@@ -12,6 +12,7 @@ from localspec.models.fetch import fetch, local_path
 from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef, recommended_draft, resolve
 from localspec.models.universal import is_universal
+from localspec.session.fetching import fetched
 from localspec.session.plan import Plan
 
 log = logging.getLogger("localspec")
@@ -37,7 +38,7 @@ def fetch_pair(settings: RunnerSettings, draft: ModelRef, progress: Progress | N
     settings = with_draft(settings, draft, method=method, method_given=method == UNIVERSAL, **fields)
 
     def admitted() -> Plan:
-        plan = Plan(settings)
+        plan = Plan.of(settings)
         if not plan.verdict.ok:
             raise IncompatibleError(plan.verdict.reason)
         if identify(draft).method != "draft_model":
@@ -51,7 +52,7 @@ def fetch_pair(settings: RunnerSettings, draft: ModelRef, progress: Progress | N
         fetch(settings.target.ref, progress)
         fetch(draft, progress)
         plan = admitted()
-    return plan.fetch(progress)
+    return fetched(plan, progress)
 
 
 def candidate_drafts(settings: RunnerSettings, progress: Progress | None) -> list[ModelRef]:

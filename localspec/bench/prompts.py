@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from localspec.encoding import decode_text
 from localspec.errors import PromptError
-from localspec.storage import decode_text
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 SIZE_LIMIT = 16 << 20

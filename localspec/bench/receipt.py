@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,10 +11,14 @@ from localspec.config.request import RequestOptions
 from localspec.config.validation import Checked, Given, validate
 from localspec.decode.request import Request
 from localspec.decode.result import Result
+from localspec.encoding import decode_text
 from localspec.engine.knobs import Knobs
+from localspec.engine.params import least_context
+from localspec.engine.watch import Watch
 from localspec.errors import ConfigError, SettingError, brief
+from localspec.session.defaults import USER
 from localspec.session.session import Session
-from localspec.storage import atomic_path, decode_text
+from localspec.storage import atomic_path
 from localspec.text.reasoning import Stage
 
 FORMAT, VERSION = "localspec receipt", 1
@@ -39,7 +41,7 @@ class Receipt(Checked):
     model: str  # only a way to find the file
     sha256: Annotated[list[Sha256], Field(min_length=1)]  # of each shard
     settings: dict[str, Any]  # the knobs in force
-    kernels: dict[str, str]  # how each type of matrix was multiplied: tiles and rows round differently
+    kernels: dict[str, str]  # how each type of matrix was multiplied
     options: RequestOptions  # with the seed that was used
     text: str
     logits_digest: Digest
@@ -72,11 +74,11 @@ def settings_of(knobs: Knobs) -> dict[str, Any]:
     return {name: value for name, value in knobs if name not in _OF_THE_MACHINE}
 
 
-def hashes_of(shards: Sequence[Path]) -> list[str]:
-    digests = [hashlib.sha256() for _ in shards]
-    for shard, digest in zip(shards, digests, strict=True):
-        with shard.open("rb") as file:
-            for block in iter(partial(file.read, 2**20), b""):
+def hashes_of(files: Watch) -> list[str]:
+    digests = [hashlib.sha256() for _ in files.identities]
+    with files.reading():
+        for shard, digest in enumerate(digests):
+            for block in files.contents(shard):
                 digest.update(block)
     return [digest.hexdigest() for digest in digests]
 
@@ -84,15 +86,17 @@ def hashes_of(shards: Sequence[Path]) -> list[str]:
 def receipt_for(loaded: Session, request: Request, result: Result) -> Receipt:
     """The receipt of a finished request. It reads the whole model."""
     ref, target = loaded.settings.target.ref, loaded.target
-    with target.files.reading():
-        hashes = hashes_of(target.header.shards)
+    settings = settings_of(target.knobs)
+    if loaded.plan.context_source != USER:  # a machine with less memory must be able to replay it
+        needed = max(least_context(target.header), len(request.tokens) + 1)
+        settings["context_length"] = min(target.context_length, needed)
     return Receipt(
         numerics=result.numerics,
         exact=result.exact,
         portable=result.portable,
         model=str(target.path) if ref.origin in ("file", "folder") else ref.name,
-        sha256=hashes,
-        settings=settings_of(target.knobs),
+        sha256=hashes_of(target.files),
+        settings=settings,
         kernels=target.kernel_paths()["tensor_types"],
         options=request.options.merged(seed=request.sampler.seed, prediction=None),
         text=result.text,

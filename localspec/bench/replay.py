@@ -9,13 +9,16 @@ from localspec.config.settings import RunnerSettings
 from localspec.decode.request import Request
 from localspec.engine.header import read_header
 from localspec.engine.kernels.binding import NUMERICS
+from localspec.engine.watch import Watch
 from localspec.engine.worker import on_engine_thread
 from localspec.errors import ConfigError, InputError, brief
 from localspec.models.fetch import local_path
 from localspec.models.progress import Progress
 from localspec.models.ref import resolve
+from localspec.session.fetching import fetched
+from localspec.session.loading import load
 from localspec.session.plan import Plan
-from localspec.session.session import Session, load
+from localspec.session.session import Session
 from localspec.text.prompt import Tokenized
 from localspec.text.reasoning import Stage
 
@@ -42,14 +45,14 @@ def recorded_model(receipt: Receipt) -> str:
 
 def replay(receipt: Receipt, settings: RunnerSettings, progress: Progress | None = None) -> Verdict:
     """Answer the receipt's prompt with `settings`, as far as the first difference."""
-    if receipt.numerics != NUMERICS:
-        return Verdict(
-            "numerics",
-            f"other numerics: the receipt has {receipt.numerics}, and this localspec has {NUMERICS}. "
-            "Replay it with the localspec that wrote it.",
-        )
-    plan = Plan(settings).fetch(progress)
-    if (hashes := hashes_of(read_header(plan.path).shards)) != receipt.sha256:
+    other = f"other numerics: the receipt has {receipt.numerics}, and this localspec has {NUMERICS}."
+    renumbered = Verdict("numerics", f"{other} Replay it with the localspec that wrote it.")
+    if receipt.numerics > NUMERICS:
+        return renumbered
+    plan = fetched(Plan.of(settings), progress)
+    with closing(Watch(read_header(plan.path).shards)) as files:
+        hashes = hashes_of(files)
+    if hashes != receipt.sha256:
         here, there = (" + ".join(each[:12] for each in side[:9]) for side in (hashes, receipt.sha256))
         return Verdict(
             "file",
@@ -62,6 +65,8 @@ def replay(receipt: Receipt, settings: RunnerSettings, progress: Progress | None
         found = _first_difference(receipt, _answer(loaded, receipt))
         if not found:
             return Verdict()
+        if receipt.numerics != NUMERICS:  # most replies keep their bits from one to the next
+            return renumbered
         position, what = found
         sides = {"receipt": receipt.portable, "replay": loaded.promises.now().portable}
         if loose := " and the ".join(side for side, portable in sides.items() if not portable):
@@ -115,7 +120,10 @@ def _changed_settings(loaded: Session, receipt: Receipt) -> str:
     then = receipt.settings | dict(receipt.options)
     now = settings_of(loaded.target.knobs) | dict(loaded.settings.request)
     for kind, path in loaded.target.kernel_paths()["tensor_types"].items():
-        name = f"the kernel for {kind}"
-        then[name], now[name] = receipt.kernels.get(kind), path
+        if "tiles" not in path or "tiles" not in receipt.kernels.get(
+            kind, ""
+        ):  # all tiles give the same bits
+            name = f"the kernel for {kind}"
+            then[name], now[name] = receipt.kernels.get(kind), path
     changed = [name for name in then if then[name] != now[name] and name != "prediction"]
     return "; ".join(f"{name} is {brief(now[name])}, not {brief(then[name])}" for name in changed)

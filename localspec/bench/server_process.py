@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from localspec.errors import ConfigError, EngineError
+from localspec.storage import expanded
 
 _HOST = "127.0.0.1"
 _START_SECONDS = 600
@@ -24,7 +25,7 @@ _LOG_TAIL = 4096  # bytes
 
 def find_binary(given: Path) -> Path:
     """A program's path, or its name on PATH."""
-    path = os.path.expanduser(given)  # noqa: PTH111 (Path's own raises for an unknown ~user)
+    path = expanded(given)
     found = shutil.which(Path(path).absolute()) or shutil.which(path)
     if found is None:
         raise ConfigError(f"{given} is not a program. Give the path of llama.cpp's llama-server.")

@@ -25,8 +25,9 @@ from localspec.models.fetch import fetch
 from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef
 from localspec.planner.tuning import read_stored, stored_file, write_stored
+from localspec.session.loading import load
 from localspec.session.plan import Plan
-from localspec.session.session import Session, load
+from localspec.session.session import Session
 from localspec.storage import file_identity
 
 log = logging.getLogger("localspec")

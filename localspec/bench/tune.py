@@ -24,8 +24,9 @@ from localspec.models.progress import Progress
 from localspec.models.ref import ModelRef
 from localspec.planner.costs import Costs
 from localspec.planner.tuning import Timing, Tuned, tuned_file, write_stored
-from localspec.session.plan import Plan, fetch_runnable
-from localspec.session.session import load
+from localspec.session.fetching import fetch_runnable
+from localspec.session.loading import load
+from localspec.session.plan import Plan
 
 log = logging.getLogger("localspec")
 
@@ -156,7 +157,7 @@ def _compare_drafts(
             log.warning("The budget leaves no time to try the draft %s. Raise --budget.", draft.name)
             continue
         reserved = clock.left() * (1 - 1 / (len(drafts) - number))  # for the drafts after this one
-        with closing(load(Plan(with_draft(settings, draft, method="auto")))) as loaded:
+        with closing(load(Plan.of(with_draft(settings, draft, method="auto")))) as loaded:
             free = [method for method in loaded.methods if method in MODEL_FREE]
             modes = [Ours("with", loaded, loaded.methods), Ours("without", loaded, free)]
             for prompt in prompts:

@@ -67,12 +67,34 @@ def print_answer(
     terminal.finish_line()
     if highlight:
         terminal.legend({**colours, "nobody (the target's own)": 0})
+    if shortfall := _shortfall(result, runner.describe()["target"]["settings"]["context_length"]):
+        terminal.note(f"notice: {shortfall}")
     terminal.note(statistics_line(fields))
     if receipt:
         from localspec.bench.receipt import receipt_for, write_receipt
 
         write_receipt(receipt, receipt_for(runner._loaded, chunks._ticket.request, result))
     return result
+
+
+def _shortfall(result: "Result", context: int) -> str:
+    """Why an answer is missing or was cut by something other than `max_tokens`, if it is."""
+    cut, answered = result.finish_reason == "length", result.text.strip() or result.tool_calls
+    said = []
+    if cut and result.stats.prompt_tokens + result.stats.completion_tokens >= context:
+        said += [
+            f"The reply was cut: the context of {context} is full. Send less, or raise --context-length."
+        ]
+    if not answered and cut and result.reasoning:
+        said += [
+            "The model was still thinking, so there is no answer. --reasoning-budget N leaves room for one."
+        ]
+    elif not answered:
+        cause = (
+            f"the stop text {result.stop_text!r} came" if result.stop_text else "the model ended its reply"
+        )
+        said += [f"There is no answer: {'the length limit came' if cut else cause} first."]
+    return " ".join(said)
 
 
 @contextmanager

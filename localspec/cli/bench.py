@@ -94,14 +94,14 @@ def _compare(
     from localspec.bench.server import Server, server_modes
     from localspec.bench.server_process import find_binary
     from localspec.bench.summary import summarise
+    from localspec.session.loading import load
     from localspec.session.plan import Plan
-    from localspec.session.session import load
 
-    settings, prompts = flags.settings(), read_prompts(path)
+    settings, prompts = flags.settings_to_measure(), read_prompts(path)
     options = measuring.measured_options(flags, settings)
     binary = binary and find_binary(binary)
     with ExitStack() as stack:
-        loaded = stack.enter_context(closing(load(Plan(settings), Progress())))
+        loaded = stack.enter_context(closing(load(Plan.of(settings), Progress())))
         chosen = (
             dict.fromkeys(name.strip().lower() for name in names.split(","))
             if names
@@ -155,7 +155,7 @@ def _cells(row: "Row") -> list[str]:
 
 def _passes(flags: Flags, cached: str | None, rows: str | None, repeats: int) -> Outcome:
     from localspec.bench.passes import PROMPT_TOKENS, ROWS, measure_passes
-    from localspec.session.plan import fetch_runnable
+    from localspec.session.fetching import fetch_runnable
 
     target = flags.settings().target
     lengths, counts = (

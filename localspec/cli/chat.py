@@ -1,6 +1,5 @@
 """A chat: its conversation, and the commands that start with a slash."""
 
-import os
 import re
 import shlex
 import sys
@@ -12,7 +11,16 @@ from typing import TYPE_CHECKING, Any
 from localspec.cli import terminal
 from localspec.cli.answer import Messages, statistics_line
 from localspec.cli.chat_files import Saved, load_chat, save_chat
-from localspec.errors import ConfigError, InputError, PromptError, StorageError, brief, did_you_mean
+from localspec.errors import (
+    ConfigError,
+    ContextFullError,
+    InputError,
+    PromptError,
+    StorageError,
+    brief,
+    did_you_mean,
+)
+from localspec.storage import expanded
 
 if TYPE_CHECKING:
     from localspec.config.request import RequestOptions
@@ -32,7 +40,7 @@ COMMANDS = {  # each is a method of `Chat`, and has its arguments and its help h
 }
 OPTIONS = (
     "temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "repeat_penalty", "frequency_penalty",
-    "presence_penalty", "stop", "enable_thinking", "reasoning_effort",
+    "presence_penalty", "stop", "enable_thinking", "reasoning_effort", "reasoning_budget", "repeat_last_n",
 )  # fmt: skip
 _ALIASES = {"quit": "exit", "bye": "exit", "?": "help"}
 _COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
@@ -41,9 +49,9 @@ _COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 class Chat:
     """One conversation. `answer` is `print_answer`, bound to the runner and the way to print."""
 
-    def __init__(self, runner: "Runner", answer: Callable[..., "Result"], options: "RequestOptions") -> None:
+    def __init__(self, runner: "Runner", answer: Callable[..., "Result"]) -> None:
         self._target, self._answer = runner.describe()["target"], answer
-        self._initial = self._options = options
+        self._initial = self._options = runner._loaded.defaults.options
         self._results: list[Result] = []
         self._over = False
         self._begin([])
@@ -99,7 +107,7 @@ class Chat:
             try:
                 with terminal.without_echo():
                     result = self._answer(asked[start:], options=options, shown=shown)
-            except PromptError:
+            except ContextFullError:
                 if start == starts[-1]:
                     raise
                 continue
@@ -227,7 +235,7 @@ def _path(command: str, argument: str) -> Path:
     name = argument.strip("\"'")  # as a terminal quotes a file that is dropped on it
     if not name or re.search("[\0\n]", name):
         raise ConfigError(f"{command} needs one file, as in {command} chat.json.")
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (never raises)
+    return expanded(name)
 
 
 def _totals(results: list["Result"]) -> str:

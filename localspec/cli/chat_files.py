@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from localspec import storage
 from localspec.cli.answer import Messages
+from localspec.encoding import decode_text
 from localspec.errors import ConfigError, InputError, brief
 
 VERSION = 1  # of both files
@@ -75,7 +76,7 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_BYTES or not path.is_file():
             raise ConfigError(f"{path} is not a file of at most {MAX_BYTES >> 20} MiB.")
-        document = json.loads(storage.decode_text(path.read_bytes()), strict=False)
+        document = json.loads(decode_text(path.read_bytes()), strict=False)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from None
     except (ValueError, RecursionError) as error:

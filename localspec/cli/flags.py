@@ -163,7 +163,7 @@ KNOB_FLAGS = (
         int,
         "CPU threads. Default: chosen at run time, by measured cost.",
     ),
-    _flag("--context-length", "context_length", int, "Default: the training length, up to 4096."),
+    _flag("--context-length", "context_length", int, "Default: the model's own, as far as memory allows."),
     _flag("--gpu-layers", "gpu_layers", int, "Layers on the GPU; -1 is all. Default: 0."),
     _flag("--n-batch", "n_batch", int, "The most tokens in one call to llama.cpp. Default: 512."),
     _flag("--n-ubatch", "n_ubatch", int, "The most tokens computed at once. Default: --n-batch, up to 512."),
@@ -183,12 +183,28 @@ MODEL_FLAGS = (*SOURCE_FLAGS, *SPECULATION_FLAGS, *LOOKUP_FLAGS, *KNOB_FLAGS, *m
 
 REQUEST_FLAGS = (
     _flag("--max-tokens", "max_tokens", int, "The most tokens to generate. Default: no limit."),
-    _flag("--temperature", "temperature", float, "0 is greedy. Default: 0.7."),
-    _flag("--top-k", "top_k", int, "Sample from the N likeliest tokens. Default: 0, off."),
-    _flag("--top-p", "top_p", float, "Sample from the likeliest tokens that add up to X. Default: 0.9."),
-    _flag("--min-p", "min_p", float, "Drop tokens below X times the top probability. Default: 0."),
+    _flag("--temperature", "temperature", float, "0 is greedy. Default: the model's, or 0.7."),
+    _flag("--top-k", "top_k", int, "Sample from the N likeliest tokens. Default: the model's, or all."),
+    _flag(
+        "--top-p",
+        "top_p",
+        float,
+        "Sample from the likeliest tokens that add up to X. Default: the model's, or 0.9.",
+    ),
+    _flag(
+        "--min-p",
+        "min_p",
+        float,
+        "Drop tokens below X times the top probability. Default: the model's, or 0.",
+    ),
     _flag("--seed", "seed", int, "Makes sampling repeatable. Default: random."),
-    _flag("--repeat-penalty", "repeat_penalty", float, "Above 1 discourages tokens seen before. Default: 1."),
+    _flag(
+        "--repeat-penalty",
+        "repeat_penalty",
+        float,
+        "Above 1 discourages tokens seen before. Default: the model's, or 1.",
+    ),
+    _flag("--repeat-last-n", "repeat_last_n", int, "The tokens that penalties look back on; -1 is all."),
     _flag("--frequency-penalty", "frequency_penalty", float, "-2 to 2, per use of a token. Default: 0."),
     _flag("--presence-penalty", "presence_penalty", float, "-2 to 2, once per token used. Default: 0."),
     _flag("--stop", "stop", list[str], "End the answer before this text. May be repeated.", "TEXT"),
@@ -200,6 +216,7 @@ REQUEST_FLAGS = (
         bool,
         "Whether a reasoning model thinks first. Default: as its chat template has it.",
     ),
+    _flag("--reasoning-budget", "reasoning_budget", int, "The most tokens of thought. Default: no limit."),
 )
 
 SHAPING_FLAGS = (
@@ -208,6 +225,7 @@ SHAPING_FLAGS = (
     _flag("--regex", "regex", str, "Answer with text that matches.", "PATTERN"),
     _flag("--choice", "choices", list[str], "Answer with one of these texts. Repeat it for each.", "TEXT"),
     _flag("--grammar", "grammar", str, "Answer in the GBNF or Lark grammar in this file.", "FILE"),
+    _flag("--ignore-eos/--no-ignore-eos", "ignore_eos", bool, "Never pick a token that ends the reply."),
     _flag("--logit-bias", "logit_bias", list[str], "Add X to a token's logit. May be repeated.", "ID=X"),
     _flag(
         "--prediction", "prediction", str, "Draft from this file, which the answer should resemble.", "FILE"
@@ -284,6 +302,9 @@ class Flags:
             return from_keywords(self.model(model), speculative, overrides, n_parallel=n_parallel)
         except SettingError as error:
             raise SettingError(self._names.get(error.key, error.key), error.problem) from None
+
+    def settings_to_measure(self) -> "RunnerSettings":
+        return self.settings().model_copy(update={"least_context": True})
 
 
 def with_flags(*groups: Iterable[Flag]) -> Callable[[Callable[..., None]], Callable[..., None]]:

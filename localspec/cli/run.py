@@ -2,7 +2,6 @@
 
 import functools
 import os
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +23,7 @@ from localspec.cli.flags import (
 from localspec.cli.measuring import check_writable
 from localspec.cli.model_names import complete_first_word, split_model
 from localspec.cli.progress import Progress
+from localspec.encoding import decode_text
 from localspec.errors import ConfigError, PromptError
 
 
@@ -53,7 +53,7 @@ def run(
         bool | None,
         typer.Option(
             "--stdin/--no-stdin",
-            help="Wait for stdin however long it takes, or never read it. Default: read it if it is offered.",
+            help="Read stdin to its end, or never. Default: read it unless it is a terminal.",
             show_default=False,
         ),
     ] = None,
@@ -65,7 +65,6 @@ def run(
 
     Piped input is added to the prompt. With neither, a chat starts.
     """
-    started = time.monotonic()
     model, words = split_model(words) if words and "model" not in flags.values else (None, words)
     # More slots would only cost memory.
     settings = flags.settings(model).model_copy(update={"n_parallel": 1, "keep_opening": True})
@@ -113,17 +112,15 @@ def run(
         if chatting:
             from localspec.cli.chat import Chat
 
-            Chat(runner, answer, settings.request).run(keep_history=not no_history)
+            Chat(runner, answer).run(keep_history=not no_history)
             return
-        if use_stdin is None:  # after loading, so that the wait for a slow producer is mostly free
-            text = _join(typed, stdin.read_if_offered(started), raw)
+        if use_stdin is None and not stdin.is_terminal():  # after loading, while a slow producer worked
+            text = _join(typed, stdin.read_all(), raw)
         answer(text if raw else [{"role": "user", "content": text}], receipt=receipt)
 
 
 def _argument_text(argument: str) -> str:
     """An argument that is not valid in the locale's encoding arrives with surrogates in it."""
-    from localspec.storage import decode_text
-
     try:
         argument.encode()
     except UnicodeEncodeError:

@@ -11,6 +11,7 @@ from localspec.cli.flags import (
     HYBRID_FLAG,
     METHOD_FLAG,
     MODEL_FLAGS,
+    REQUEST_FLAGS,
     SOURCE_FLAGS,
     Flags,
     JsonOption,
@@ -35,12 +36,13 @@ def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False
     Loads no weights. Exits with 2 if they are refused.
     """
     from localspec.engine.machine import free_bytes
+    from localspec.session.fitting import estimate
     from localspec.session.memory import gigabytes
     from localspec.session.plan import Plan
 
-    plan = Plan(flags.settings(model))
+    plan = Plan.of(flags.settings(model))
     verdict = _refused_source(plan) or plan.verdict
-    memory = plan.memory if verdict.ok and plan.present else None
+    memory = estimate(plan, free_bytes()) if verdict.ok and plan.present else None
     if as_json:
         names = {"target": plan.settings.target.ref.name, "draft": plan.draft and plan.draft.ref.name}
         facts = {"ok": verdict.ok, "known": verdict.known, "reason": verdict.reason, **names}
@@ -70,7 +72,7 @@ def _refused_source(plan: "Plan") -> "Verdict | None":
     return None
 
 
-@with_flags(MODEL_FLAGS, [CACHE_FLAG])
+@with_flags(MODEL_FLAGS, [CACHE_FLAG], REQUEST_FLAGS)
 def show(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False) -> None:
     """Show a model's settings and kernels.
 
@@ -81,7 +83,12 @@ def show(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False)
     if as_json:
         terminal.write_json(description)
         return
+    defaults = description.pop("defaults")
     _write_section({key: value for key, value in description.items() if key not in _ROLES}, "")
+    if defaults:
+        terminal.write("\ndefaults, and where they come from\n")
+        rows = ((name, _text(each["value"])[:60], each["source"]) for name, each in defaults.items())
+        terminal.write_table(rows, "  ")
     for role in _ROLES:
         if description[role] is not None:
             terminal.write("\n")
@@ -91,21 +98,22 @@ def show(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False)
 def _describe(settings: "RunnerSettings") -> dict[str, Any]:
     from localspec.engine.kernels.binding import NUMERICS
     from localspec.models.fetch import local_path
+    from localspec.session.loading import load
     from localspec.session.plan import Plan
-    from localspec.session.session import load
 
     def read_back(plan: Plan) -> dict[str, Any]:
         with closing(load(plan)) as session:
             return session.describe()
 
-    plan, speculative = Plan(settings), settings.speculative
+    plan, speculative = Plan.of(settings), settings.speculative
     if plan.present:
         return read_back(plan)
     if local_path(settings.target.ref):
         plain = speculative.model_copy(update={"method": "none", "draft": None})
-        target = read_back(Plan(settings.model_copy(update={"speculative": plain})))["target"]
+        alone = read_back(Plan.of(settings.model_copy(update={"speculative": plain})))
+        target, defaults = alone["target"], alone["defaults"]
     else:
-        target = _recorded(settings.target)
+        target, defaults = _recorded(settings.target), None
     return {
         "method": speculative.method,
         "exact": None,  # known only once both models are loaded
@@ -113,6 +121,7 @@ def _describe(settings: "RunnerSettings") -> dict[str, Any]:
         "portable": None,
         "n_draft": speculative.num_speculative_tokens,
         "adaptive": speculative.adaptive,
+        "defaults": defaults,
         "target": target,
         "draft": _recorded(plan.draft) if plan.draft else None,
     }

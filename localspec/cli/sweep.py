@@ -48,8 +48,8 @@ def sweep(
     if drafts is not None and "speculative_config.model" in flags.values:
         raise ConfigError("Give --draft or --drafts, not both.")
     measuring.check_outputs(csv, plot)
-    settings, chosen = flags.settings(), read_prompts(prompts)
-    usual = Plan(settings).settings.target.knobs.n_threads or physical_cores()
+    settings, chosen = flags.settings_to_measure(), read_prompts(prompts)
+    usual = Plan.of(settings).settings.target.knobs.n_threads or physical_cores()
     grid = sweeping.Grid(
         settings,
         _drafts(drafts, settings),

@@ -149,9 +149,10 @@ def _check_files(sources: list[Path], output: Path, plot: Path | None) -> None:
 
 
 def _draft(settings: "RunnerSettings", judged: bool) -> tuple["ModelSettings", Path]:
-    from localspec.session.plan import Plan, fetch_runnable
+    from localspec.session.fetching import fetch_runnable
+    from localspec.session.plan import Plan
 
-    plan = Plan(settings)
+    plan = Plan.of(settings)
     if plan.draft is None:
         raise ConfigError("There is no draft model to trim. Name one with --draft.")
     if judged and not plan.verdict.ok:
@@ -171,13 +172,14 @@ def _count_generated(
     counts: "Counts", prompts: Path, settings: "RunnerSettings", seed: int, draft: Path, threads: int
 ) -> None:
     from localspec.bench.prompts import read_prompts
+    from localspec.session.fetching import fetched
     from localspec.session.plan import Plan
     from localspec.trim.replies import generate_replies
 
     conversations = [prompt.turns for prompt in read_prompts(prompts)]
     request = settings.request.merged(max_tokens=settings.request.max_tokens or _REPLY_TOKENS, seed=seed)
     settings = settings.model_copy(update={"request": request})
-    universal, texts = UNIVERSAL in Plan(settings).fetch(Progress()).methods, []
+    universal, texts = UNIVERSAL in fetched(Plan.of(settings), Progress()).methods, []
     with steps("Generating") as advance:
         for done, results in enumerate(generate_replies(settings, conversations, Progress()), 1):
             for result in results:

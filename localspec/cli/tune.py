@@ -30,7 +30,7 @@ def tune(
 
     if not 0 < budget <= _DAY:
         raise ConfigError(f"--budget takes seconds, above 0 and up to {_DAY}, not {budget:g}.")
-    settings = flags.settings()
+    settings = flags.settings_to_measure()
     with steps("Tuning") as advance:
         found = tuning.tune(settings, budget, Progress(), advance)
     config = _config(settings, found.tuned)

@@ -51,14 +51,14 @@ def verify(
 
     from localspec.bench.prompts import read_prompts
     from localspec.bench.verify import verify as compare
+    from localspec.session.loading import load
     from localspec.session.plan import Plan
-    from localspec.session.session import load
 
     settings = flags.settings()
     options = settings.request.merged(max_tokens=flags.values.get("max_tokens", _MAX_TOKENS))
     built_in = {prompt.workload: prompt.turns[0] for prompt in read_prompts()}
     texts = [" ".join(words)] if words else [built_in[workload] for workload in _BUILT_IN]
-    with closing(load(Plan(settings), Progress())) as loaded:
+    with closing(load(Plan.of(settings), Progress())) as loaded:
         if not loaded.methods:
             raise ConfigError("Speculation is off, so there is nothing to compare. Give a draft with -d.")
         prompts = (text if options.raw else [{"role": "user", "content": text}] for text in texts)

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from localspec.config.document import read_document, read_speculative, tier_names
@@ -16,6 +15,7 @@ from localspec.config.validation import Given, SettingError, validate
 from localspec.engine.knobs import Knobs
 from localspec.errors import ConfigError
 from localspec.models.ref import DEFAULT_MODEL, resolve
+from localspec.storage import expanded
 from localspec.yaml_file import load_yaml
 
 log = logging.getLogger("localspec")
@@ -50,7 +50,7 @@ def from_file(
     `overrides` beat the file. They are `KnobKwargs`, request options and `speculative_config`.
     `n_parallel` applies if neither sets it.
     """
-    file = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown ~user)
+    file = expanded(path)
     top = _read_overrides(overrides or {})
     document = load_yaml(file)
     try:
@@ -75,7 +75,7 @@ def from_file(
 
 def tiers_of(path: StrPath) -> list[str]:
     """The names of a YAML file's tiers, the default one first. Each is a `model` for `from_file`."""
-    file = Path(os.path.expanduser(path))  # noqa: PTH111
+    file = expanded(path)
     try:
         return tier_names(load_yaml(file))
     except SettingError as error:

@@ -1,6 +1,5 @@
 """The layout of a config file, which may be an agent's whole YAML, and the sections that keywords share."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,8 +9,9 @@ from localspec.config.request_files import load_constraint_files, with_constrain
 from localspec.config.speculative_fields import SpeculativeFields
 from localspec.config.validation import Given, SettingError, brief, did_you_mean, unknown_key, validate
 from localspec.engine.knobs import Knobs
+from localspec.storage import expanded
 
-# Keys of a model in an agent's YAML that concern only the agent, but for a tier's n_parallel.
+# Keys of a model in an agent's YAML that concern only the agent, but for a tier's last two.
 AGENT_MODEL_KEYS = (
     *("adapter", "adapter_path", "adapter_scale", "allowed_tools", "keep_warm", "mmproj"),
     *("model_format", "n_parallel", "reasoning_budget"),
@@ -156,7 +156,7 @@ def _read_prompt_cache(section: Given, layer: Layer, base_dir: Path) -> None:
         elif name != "dir" or not isinstance(item.value, str):
             layer.runner[CACHE_KEYS[name]] = item
         elif item.value.strip():  # agents write an empty string for "not set"
-            folder = base_dir / os.path.expanduser(item.value)  # noqa: PTH111 (never raises)
+            folder = base_dir / expanded(item.value)
             layer.runner[CACHE_KEYS[name]] = Given(folder, item.key)
 
 

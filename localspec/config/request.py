@@ -75,7 +75,12 @@ class RequestOptions(Checked):
     def thinks(self) -> bool | None:
         """Whether the model is asked to reason, by the first option that says so. None: by none."""
         effort = None if self.reasoning_effort is None else self.reasoning_effort != "none"
-        asked = (self.enable_thinking, (self.chat_template_kwargs or {}).get("enable_thinking"), effort)
+        asked: tuple[bool | None, ...] = (
+            self.enable_thinking,
+            (self.chat_template_kwargs or {}).get("enable_thinking"),
+            effort,
+        )
+        asked += (False if self.reasoning_budget == 0 else None,)
         return next((each for each in asked if each is not None), None)
 
     @model_validator(mode="before")

@@ -1,12 +1,12 @@
 """The options that constrain an answer, as flags and YAML give them: in files, and one over another."""
 
-import os
 from pathlib import Path
 
 from localspec.config.layer import Values
 from localspec.config.validation import Given, SettingError, brief
+from localspec.encoding import decode_text
 from localspec.grammar.constraints import CONSTRAINTS
-from localspec.storage import decode_text
+from localspec.storage import expanded
 
 MAX_BYTES = 4 * 2**20
 
@@ -39,7 +39,7 @@ def read_text(item: Given, base_dir: Path | None = None) -> str:
     """The text of the file that a setting names, with plain line ends."""
     if not isinstance(item.value, str) or not item.value.strip() or "\0" in item.value:
         raise SettingError(item.key, f"must be a file's path, not {brief(item.value)}.")
-    path = (base_dir or Path()) / os.path.expanduser(item.value)  # noqa: PTH111 (never raises)
+    path = (base_dir or Path()) / expanded(item.value)
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

@@ -13,6 +13,7 @@ from localspec.config.validation import Checked, brief
 from localspec.engine.knobs import Knobs
 from localspec.models.ref import ModelRef
 from localspec.models.universal import automatic_draft, universal_draft
+from localspec.storage import expanded
 
 OnIncompatible = Literal["error", "plain"]
 Hybrid = Literal["refuse", "rollback"]
@@ -95,11 +96,12 @@ class RunnerSettings(Checked):
             return None
         if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
             raise ValueError(f"must be a folder's path, not {brief(value)}.")
-        folder = Path(os.path.expanduser(value))  # noqa: PTH111 (Path's own raises for an unknown ~user)
+        folder = expanded(value)
         if os.path.isfile(folder):  # noqa: PTH113 (never raises)
             raise ValueError(f"must be a folder, and {brief(str(value))} is a file.")
         return folder.absolute()
 
     n_parallel_given: bool = False  # False: a server may trade slots for a longer context
     agent_memory: int | None = None  # a server's bytes, within which an unset context_length grows
+    least_context: bool = False  # measurements take a short one, since their peers fill a whole cache at once
     keep_opening: bool = False  # store what the chat template puts before every conversation

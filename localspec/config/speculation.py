@@ -1,7 +1,6 @@
 """Decides from a file and its overrides whether to speculate, how, and with which draft."""
 
 import logging
-import os
 from pathlib import Path
 
 from localspec.config.head_methods import HEAD_METHODS, may_be_in_target
@@ -21,6 +20,7 @@ from localspec.config.validation import SettingError, brief, validate
 from localspec.engine.knobs import Knobs
 from localspec.models.ref import recommended_draft
 from localspec.models.universal import automatic_draft
+from localspec.storage import expanded
 
 log = logging.getLogger("localspec")
 
@@ -78,7 +78,7 @@ def _draft_vocab(fields: SpeculativeFields, given: Values, has_model: bool, base
         raise SettingError(given["draft_vocab"].key, "trims a draft model, so it cannot be used with a head.")
     if not has_model:
         log.warning("No draft model is used, so %s has no effect.", given["draft_vocab"].key)
-    return (base_dir / os.path.expanduser(fields.draft_vocab)).absolute()  # noqa: PTH111 (never raises)
+    return (base_dir / expanded(fields.draft_vocab)).absolute()
 
 
 def _word(source: ModelLayer) -> str | None:

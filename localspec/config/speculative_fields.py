@@ -20,6 +20,7 @@ from localspec.config.settings import (
 )
 from localspec.config.tree import Tree, parse_tree
 from localspec.config.validation import Checked, SettingError, brief, did_you_mean
+from localspec.storage import expanded
 
 log = logging.getLogger("localspec")
 
@@ -49,7 +50,7 @@ class LookupFields(Checked):
     def _a_file_name(cls, value: Any) -> Path:
         if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
             raise ValueError(f"must be a file's path, not {brief(value)}.")
-        return Path(os.path.expanduser(value))  # noqa: PTH111 (Path's own raises for an unknown ~user)
+        return expanded(value)
 
 
 def lookup_settings(method: str, fields: LookupFields, given: Values, base_dir: Path) -> dict[str, Any]:

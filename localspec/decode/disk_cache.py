@@ -7,14 +7,17 @@ import numpy as np
 import xxhash
 
 from localspec import storage
-from localspec.decode.prompt_files import BLOCK, VERSION, Entry, Listing, PromptFiles, chain, stored_bytes
+from localspec.decode.prompt_entries import BLOCK, VERSION, Entry, chain, stored_bytes
+from localspec.decode.prompt_files import PromptFiles
 from localspec.engine import selftest, transfer
 from localspec.engine.kernels import binding
 from localspec.engine.machine import cpu_name
 from localspec.engine.model import LlamaModel
+from localspec.engine.params import takes_long_rope
 from localspec.engine.protocol import common_prefix
 from localspec.engine.selftest_state import can_move_cache
 from localspec.engine.trial import libraries
+from localspec.engine.watch import Watch
 from localspec.errors import EngineError
 
 log = logging.getLogger("localspec")
@@ -82,12 +85,12 @@ class DiskCache:
         """Extend a slot that holds the start of `tokens` to the longest prefix of them that is stored."""
         if not self._works:
             return
-        listing, wanted, cached = self.files.listing(), chain(self._root, tokens), self._model.cached[slot]
-        rows, length = self._stored_rows(listing, wanted) if self._token_bytes else ([], len(tokens))
+        wanted, cached = chain(self._root, tokens), self._model.cached[slot]
+        rows, length = self._stored_rows(wanted) if self._token_bytes else ([], len(tokens))
         try:
             if not self._state_bytes:
                 self._import(slot, tokens[:length], rows)
-            for state in self._stored_states(listing, wanted, length) if self._state_bytes else ():
+            for state in self._stored_states(wanted, length) if self._state_bytes else ():
                 if state.stop <= len(cached) or self._import_with_state(tokens[: state.stop], rows, state):
                     rows = [*rows[: state.block + 1], state]
                     break
@@ -96,23 +99,19 @@ class DiskCache:
             self._model.rollback(0, slot)
         self.files.touch(rows)
 
-    def _stored_rows(self, listing: Listing, wanted: list[Entry]) -> tuple[list[Entry], int]:
+    def _stored_rows(self, wanted: list[Entry]) -> tuple[list[Entry], int]:
         """The entries that hold the longest prefix, and its length. The last may go on in another way."""
         for at, entry in enumerate(wanted):
-            if entry not in listing:
-                matches = [(common_prefix(one.tokens, entry.tokens), one) for one in listing.beside(entry)]
-                count, best = max(matches, default=(0, entry))
-                return wanted[:at] + [best] * bool(count), entry.start + count
+            if not self.files.is_stored(entry):
+                best = self.files.index.nearest(entry)
+                count = common_prefix(best.tokens, entry.tokens) if best else 0
+                return wanted[:at] + ([best] if best and count else []), entry.start + count
         return wanted, wanted[-1].stop if wanted else 0
 
-    def _stored_states(self, listing: Listing, wanted: list[Entry], length: int) -> list[Entry]:
+    def _stored_states(self, wanted: list[Entry], length: int) -> list[Entry]:
         """Those after a prefix of at most `length` tokens, the latest first."""
-        states = [
-            state
-            for entry in wanted
-            for state in listing.beside(entry._replace(kind="state"))
-            if state.stop <= length and state.tokens == entry.tokens[: len(state.tokens)]
-        ]
+        starts = (self.files.index.starts_of(entry._replace(kind="state")) for entry in wanted)
+        states = [state for found in starts for state in found if state.stop <= length]
         return sorted(states, key=lambda state: -state.stop)
 
     def _import(self, slot: int, tokens: list[int], rows: list[Entry]) -> bool:
@@ -177,8 +176,9 @@ class DiskCache:
         return True
 
     def _longer(self, entry: Entry) -> Entry | None:
-        others = self.files.listing().beside(entry) if len(entry.tokens) < BLOCK else ()
-        return next((other for other in others if other.tokens[: len(entry.tokens)] == entry.tokens), None)
+        other = self.files.index.nearest(entry) if len(entry.tokens) < BLOCK else None
+        holds_it = other and other.tokens[: len(entry.tokens)] == entry.tokens and self.files.is_stored(other)
+        return other if holds_it else None
 
     def _fits(self, length: int) -> bool:
         size = stored_bytes(length, length * self._token_bytes + self._state_bytes)
@@ -198,30 +198,25 @@ class DiskCache:
 
 def _what_sets_the_bits(model: LlamaModel, files: PromptFiles) -> list[object]:
     assert model.hook
-    # llama.cpp picks between two sets of rope factors by the size of the whole cache.
-    two_ropes = any(tensor.name.endswith("rope_factors_long.weight") for tensor in model.header.tensors)
     return [
         VERSION,
         binding.NUMERICS,
         libraries(),
-        [_digest(shard, files) for shard in model.header.shards],
+        [_digest(model.files, index, files) for index in range(len(model.header.shards))],
         model.knobs.model_dump(exclude=_SAME_BITS),
-        two_ropes and model.context_length * len(model.cached),
-        model.hook.paths,
-        model.hook.portable or [cpu_name(), model.hook.isa],
+        takes_long_rope(model.header, model.context_length * len(model.cached)),
+        model.hook.portable or [cpu_name(), model.hook.isa, model.hook.paths],
     ]
 
 
-def _digest(path: Path, files: PromptFiles) -> str:
-    """Of all of a file's bytes. It is remembered until the file is touched in any way."""
-    facts = path.stat()
-    entry = Entry("model", 0, selftest.name_of([storage.file_identity(path), facts.st_ctime_ns]), [])
+def _digest(loaded: Watch, shard: int, files: PromptFiles) -> str:
+    """Of all the bytes of the file that was loaded. It is remembered until that is touched in any way."""
+    entry = Entry("model", 0, selftest.name_of(loaded.identities[shard]), [])
     if (digest := files.read(entry, _DIGEST_BYTES)) is not None:
         files.touch([entry])
         return digest.tobytes().hex()
     whole = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            whole.update(piece)
+    for block in loaded.contents(shard):
+        whole.update(block)
     files.write(entry, np.frombuffer(whole.digest(), np.uint8))
     return whole.hexdigest()

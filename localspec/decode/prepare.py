@@ -10,6 +10,7 @@ from localspec.config.request import RequestOptions
 from localspec.config.tools import Function, callable_functions
 from localspec.decode.request import Request, check_room
 from localspec.decode.result import Promise
+from localspec.decode.thought import ThoughtBudget
 from localspec.drafters.base import Conversation
 from localspec.engine.protocol import common_prefix
 from localspec.errors import LocalSpecError
@@ -27,9 +28,16 @@ _PREDICTED = 16  # characters of a prediction that are used, for each token of t
 class RequestMaker:
     """One model's factory of requests. It keeps the chat template and the compiled grammars."""
 
-    def __init__(self, vocabulary: "Vocabulary", context_length: int, promise: Callable[[], Promise]) -> None:
+    def __init__(
+        self,
+        vocabulary: "Vocabulary",
+        context_length: int,
+        promise: Callable[[], Promise],
+        examples: Messages = (),
+    ) -> None:
         self._vocabulary, self._context_length, self._promise = vocabulary, context_length, promise
-        self._prompts = PromptEncoder(vocabulary, context_length)
+        self._prompts = PromptEncoder(vocabulary, context_length, examples)
+        self._has_examples = bool(examples)
         self._grammars = Grammars(vocabulary)
         self._checked = lru_cache(4)(partial(_checked, self._grammars))  # agents resend their tools
 
@@ -46,8 +54,17 @@ class RequestMaker:
         else:
             grammar = self._grammars.for_options(options)
         vocabulary, length = self._vocabulary, self._context_length
+        budget = self._prompts.reasoning_budget(options) if encoded.thinking else None
+        thought = ThoughtBudget(budget, parser, vocabulary.markup) if parser and budget is not None else None
         request = Request(
-            encoded.tokens, options, vocabulary, length, promise=self._promise, grammar=grammar, parser=parser
+            encoded.tokens,
+            options,
+            vocabulary,
+            length,
+            promise=self._promise,
+            grammar=grammar,
+            parser=parser,
+            thought=thought,
         )
         request.conversation = Conversation(prompt, options)
         request.stage = encoded.stage if encoded.thinking else None
@@ -61,7 +78,12 @@ class RequestMaker:
 
     def opening(self, options: RequestOptions) -> list[int]:
         """The template's own tokens before a first message. Of the options, only their thinking counts."""
-        if options.raw or options.system is not None or not self._vocabulary.chat_template:
+        if (
+            options.raw
+            or options.system is not None
+            or self._has_examples
+            or not self._vocabulary.chat_template
+        ):
             return []
         bare = RequestOptions(enable_thinking=options.thinks)
         try:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from localspec.decode.prompt_files import BLOCK
+from localspec.decode.prompt_entries import BLOCK
 from localspec.decode.request import Request
 from localspec.errors import CancelledError
 

@@ -1,9 +1,8 @@
 """All the state of one request: its tokens, sampler, text and statistics."""
 
-import secrets
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import xxhash
@@ -16,9 +15,9 @@ from localspec.decode.result import (
     Promise,
     Result,
     Stats,
-    ToolCall,
-    ToolCallDelta,
 )
+from localspec.decode.thought import ThoughtBudget
+from localspec.decode.transcript import Transcript
 from localspec.drafters.base import Conversation
 from localspec.engine.protocol import Logits
 from localspec.errors import ContextFullError, PromptError
@@ -27,11 +26,16 @@ from localspec.sampling.filters import top_logprobs
 from localspec.sampling.sampler import Sampler
 from localspec.text.reasoning import Stage
 from localspec.text.reply import ReplyParser
-from localspec.text.stream import TextStream
 
 
 class Pieces(Protocol):
     """What a request needs of a vocabulary."""
+
+    @property
+    def ends(self) -> list[int]: ...
+
+    @property
+    def control_ids(self) -> Mapping[str, int]: ...
 
     def piece(self, token: int) -> bytes: ...
     def is_end(self, token: int) -> bool: ...
@@ -59,16 +63,17 @@ class Request:
         vocabulary: Pieces,
         context_length: int,
         *,
-        promise: Callable[[], Promise] = Promise,
+        promise: Callable[[], Promise],
         grammar: Grammar | None = None,
         parser: ReplyParser | None = None,
+        thought: ThoughtBudget | None = None,
     ) -> None:
         check_room(prompt, context_length)
         self.tokens = list(prompt)  # and then the reply
         self.options, self.vocabulary = options, vocabulary
         self.conversation: Conversation | None = None  # for a drafter with its own chat template
         self.stage: Stage | None = None  # as in `Tokenized`
-        self.sampler = Sampler(options, prompt, grammar)
+        self.sampler = Sampler(options, prompt, grammar, vocabulary.ends if options.ignore_eos else ())
         self.stats = Stats(prompt_tokens=len(prompt))
         self.chunks: deque[Chunk] = deque()  # emitted and not yet read
         self.progress: list[int] = []  # how much of the prompt was read after each pass, not yet reported
@@ -76,7 +81,8 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self._end = min(context_length, len(prompt) + (options.max_tokens or context_length))
         self._promise = promise  # asked at the end, because any pass can break it
-        self._transcript = Transcript(options.stop, parser)
+        self._transcript = Transcript(options.stop, parser, vocabulary.control_ids if options.stop else {})
+        self._thought = thought
         self._logprobs: list[Logprob] = []
         self._created = time.perf_counter()
 
@@ -98,7 +104,9 @@ class Request:
 
         `guesses`, the drafted tokens with their drafters, only label the chunk.
         """
-        token = self.sampler.pick(logits)
+        token = self.sampler.pick(logits, self._thought.wanted() if self._thought else None)
+        if self._thought:
+            self._thought.spend(token)
         self.sampler.commit(token)
         self.tokens.append(token)
         self.row_digests.append(xxhash.xxh3_128_digest(logits.data))
@@ -147,52 +155,3 @@ class Request:
         else:
             self.stats.decode_seconds += seconds
         self.stats.e2e_latency = time.perf_counter() - self._created
-
-
-class Transcript:
-    """A reply's text, reasoning and tool calls. Without a parser all is text. Only text has stop strings."""
-
-    def __init__(self, stops: Iterable[str], parser: ReplyParser | None) -> None:
-        self._stream, self._parser = TextStream(stops), parser
-        self.text = self.reasoning = ""
-        self._calls: list[tuple[str, str, list[str]]] = []
-
-    @property
-    def stopped(self) -> bool:
-        return self._stream.stopped
-
-    @property
-    def stop_text(self) -> str | None:
-        return self._stream.stop_text
-
-    def push(self, token: int, piece: bytes, final: bool) -> tuple[str, str, list[ToolCallDelta]]:
-        """What this token adds to the text, the reasoning and the calls."""
-        text = reasoning = ""
-        deltas: dict[int, ToolCallDelta] = {}
-        if self._parser is None:
-            text = self._stream.push(piece)
-        for kind, part in self._parser.push(token, piece, final) if self._parser else ():
-            index = len(self._calls) - 1
-            if self.stopped:
-                break
-            if kind == "text":
-                text += self._stream.push(part.encode())
-            elif kind == "reasoning":
-                reasoning += part
-            elif kind == "call":
-                text += self._stream.flush()  # no text follows a call
-                self._calls.append((f"call_{secrets.token_hex(12)}", part, []))
-                deltas[index + 1] = ToolCallDelta(index + 1, self._calls[-1][0], part, "")
-            else:
-                self._calls[-1][2].append(part)
-                so_far = deltas.get(index) or ToolCallDelta(index, None, None, "")
-                deltas[index] = ToolCallDelta(index, so_far.id, so_far.name, so_far.arguments + part)
-        if final:
-            text += self._stream.flush()
-        self.text += text
-        self.reasoning += reasoning
-        return text, reasoning, list(deltas.values())
-
-    @property
-    def tool_calls(self) -> list[ToolCall]:
-        return [ToolCall(identity, name, "".join(parts)) for identity, name, parts in self._calls]

@@ -1,6 +1,6 @@
 """What a request gives back."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -76,9 +76,9 @@ class ToolCallDelta:
 class Promise(NamedTuple):
     """What holds of a model's logits. `Result` has the same fields."""
 
-    exact: bool = True
-    numerics: int = 1
-    portable: bool = False
+    exact: bool
+    numerics: int
+    portable: bool
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,9 @@ class Result:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_text: str | None = None  # the entry of `stop` that ended the reply, if one did
-    numerics: int = 1  # changes whenever a release changes the bits
-    portable: bool = False  # whether the same file, settings and `numerics` give these bits on any CPU
+    _: KW_ONLY
+    numerics: int  # changes whenever a release changes the bits
+    portable: bool  # whether the same file, settings and `numerics` give these bits on any CPU
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""

@@ -44,6 +44,10 @@ class Drafter(ABC):
         Within a round the branches come in any order, each after those that it extends.
         """
 
+    def is_on_track(self, tokens: list[int], sampler: Sampler) -> bool:
+        """Whether the reply is following a text that the caller gave. The planner does not rest then."""
+        return False
+
     def observe(self, contexts: Sequence[tuple[int, ...]], logits: Logits) -> None:  # noqa: B027 (optional)
         """The target's logits, [len(contexts), n_vocab], for every row of a round, after these few tokens.
 

@@ -34,6 +34,9 @@ class Prediction(Drafter):
         self._place = _START
         self._occurrences: dict[int, list[int]] = {}
 
+    def is_on_track(self, tokens: list[int], sampler: Sampler) -> bool:
+        return self.guess(tokens, [], sampler) is not None and self._place.run >= _SURE
+
     def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
         text = sampler.prediction
         if not text:

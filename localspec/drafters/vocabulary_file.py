@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from localspec.encoding import decode_text
 from localspec.engine.header import Array, Header
 from localspec.errors import ConfigError, ModelFileError
-from localspec.storage import atomic_path, decode_text
+from localspec.storage import atomic_path
 
 _FORMAT, _VERSION = "localspec draft vocabulary", 1
 _MAX_BYTES = 16 << 20

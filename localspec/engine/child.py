@@ -15,7 +15,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -28,7 +27,7 @@ from localspec.errors import EngineError, LocalSpecError
 VARIABLE = "LOCALSPEC_CHILD"  # also spelt in localspec/__init__.py, which must stay quick to import
 LINGER_SECONDS = 2.0  # a child waits this long for another call, such as the draft's after the target's
 _START = "import sys; sys.path[:] = sys.argv[1:]; from localspec.engine.child import serve; serve()"
-_START_SECONDS = 120
+_START_SECONDS, _TICK_SECONDS = 120, 0.2
 _READY = b"localspec child ready\n"
 _CAN_FORK = sys.platform == "linux"
 _GONE = object()
@@ -170,11 +169,13 @@ class _Child:
         return answer
 
     def _wait(self, seconds: float, tick: Callable[[], None]) -> Any:
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
+        """Counts its waits and not the clock, which runs on while a laptop sleeps or a job is stopped."""
+        waited = 0.0
+        while waited < seconds:
             try:
-                answer = self._answers.get(timeout=0.2)
+                answer = self._answers.get(timeout=_TICK_SECONDS)
             except Empty:
+                waited += _TICK_SECONDS
                 worker.end_if_exiting()
                 tick()
                 continue
@@ -262,7 +263,7 @@ def _outcome(job: bytes) -> LocalSpecError | str | None:
         os.lseek(2, 0, os.SEEK_SET)
         environment, folder, function, arguments = pickle.loads(job)
         os.environ.clear()
-        os.environ.update(environment, GGML_NO_BACKTRACE="1")  # or else an abort starts a debugger
+        os.environ.update(environment)
         os.chdir(folder)
         function(*arguments)
     except LocalSpecError as error:

@@ -1,6 +1,5 @@
 """A model that turns each text into one vector, pooled as its file says."""
 
-import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -19,7 +18,6 @@ from localspec.errors import EngineError
 
 Vectors = NDArray[np.float32]
 
-DEFAULT_CONTEXT = 8192  # a pass may hold a whole text, so its memory grows with the square of this
 _TEXTS = 32  # in a pass
 
 
@@ -29,7 +27,9 @@ class EmbeddingModel(LlamaModel):
     def __init__(self, path: Path, knobs: Knobs, in_pieces: bool = False, repack: bool | None = None) -> None:
         """`in_pieces`: it is a decoder that pools by the last token, so a text need not fit in one pass."""
         self._in_pieces = in_pieces
-        context = knobs.context_length or min(params.trained_context(read_header(path)), DEFAULT_CONTEXT)
+        context = knobs.context_length or min(
+            params.trained_context(read_header(path)), params.EMBEDDING_CONTEXT
+        )
         super().__init__(path, knobs.model_copy(update={"context_length": context}), repack=repack)
 
     def _require_trial(self, stock_kernels: bool) -> None:
@@ -51,31 +51,8 @@ class EmbeddingModel(LlamaModel):
         self._new_context(settings)
         self._batch = Batch(rows, 1)
         self.width: int = lib.llama_model_n_embd_out(self.handle)
-        self._opening, self._closing = self._ends()
-        metadata, prefix = self.header.metadata, "tokenizer.ggml"
-        strips = metadata.get(
-            f"{prefix}.normalizer.strip_accents", metadata.get(f"{prefix}.normalizer.lowercase")
-        )
-        self._strips_accents = metadata.get(f"{prefix}.model") == "bert" and strips is not False
         self.embed([[0]])  # repacks the weights
         self._passes.set_threads(self.knobs.n_threads)  # which forgets that pass's cost
-
-    def _ends(self) -> tuple[list[int], list[int]]:
-        """The tokens that the model wants before and after every text."""
-        vocabulary, found = self.vocabulary.handle, (lib.llama_token * 8)()
-        tokens = found[: lib.llama_tokenize(vocabulary, b"", 0, found, len(found), True, False)]
-        opens = lib.llama_vocab_get_add_bos(vocabulary) or len(tokens) > 1
-        return tokens[:opens], tokens[opens:]
-
-    def tokens_of(self, text: str, *, truncate: bool) -> list[int]:
-        """With those around it. The text of a control token stays text."""
-        if self._strips_accents:  # llama.cpp's own decomposition drops most of each Korean syllable
-            text = unicodedata.normalize("NFD", text)
-        tokens = self.vocabulary.encode([(text, False)])
-        if tokens[: len(self._opening)] != self._opening:
-            tokens = self._opening + tokens
-        room = max(self.context_length - len(self._closing), 1)
-        return (tokens[:room] if truncate else tokens) + self._closing
 
     def batches(self, texts: Sequence[list[int]]) -> Iterator[list[list[int]]]:
         """Runs of `texts` for `embed`: as many as share a pass, or one that is longer."""
@@ -120,6 +97,6 @@ class EmbeddingModel(LlamaModel):
 
 def _try_embedding(*arguments: Any) -> None:
     with closing(EmbeddingModel(*arguments)) as model:
-        trial.try_texts(lambda text: model.tokens_of(text, truncate=True))
+        trial.try_texts(model.vocabulary.plain)
         for batch in model.batches([[model.n_vocab - 1] * min(3, model.context_length), [0]]):
             model.embed(batch)

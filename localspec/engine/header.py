@@ -91,6 +91,7 @@ class Header:
     shards: tuple[Path, ...]
     digest: str  # of all that comes before the weights, in every shard
     places: tuple[tuple[Path, int], ...]  # each tensor's file and offset
+    versions: tuple[tuple[int, ...], ...] = ()  # of the shards that were read
 
     @property
     def architecture(self) -> str:
@@ -127,7 +128,14 @@ def read_header(path: Path) -> Header:
     if parts[0].metadata.get("split.tensors.count", len(tensors)) != len(tensors):
         raise ModelFileError(f"The shards of {shards[0]} do not belong together. Download them again.")
     places = tuple(place for part in parts for place in part.places)
-    return Header(dict(parts[0].metadata), tensors, shards, "".join(part.digest for part in parts), places)
+    return Header(
+        dict(parts[0].metadata),
+        tensors,
+        shards,
+        "".join(part.digest for part in parts),
+        places,
+        tuple(part.versions[0] for part in parts),
+    )
 
 
 def shard_names(name: str) -> list[str]:
@@ -224,21 +232,23 @@ def _read(path: Path) -> Header:
         )
     if status.st_size == 0:
         raise ModelFileError(f"{path} is empty. Download it again.")
-    return _parse(path.absolute(), _version_of(status))
+    return _parse(path.absolute(), version_of(status))
 
 
-def _version_of(status: os.stat_result) -> tuple[int, ...]:
+def version_of(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @functools.lru_cache(maxsize=16)
-def _parse(path: Path, _version: tuple[int, ...]) -> Header:
+def _parse(path: Path, version: tuple[int, ...]) -> Header:
     with _opened(path) as file:
         size = os.fstat(file.fileno()).st_size
         for length in _READS:
             file.seek(0)
             with suppress(EOFError, OverflowError, struct.error):
-                return _header(_Cursor(file.read(min(length, size))), path, size)
+                return replace(
+                    _header(_Cursor(file.read(min(length, size))), path, size), versions=(version,)
+                )
             if length >= size:
                 raise ModelFileError(f"{path} is cut short or damaged in its header. Download it again.")
         raise _Damaged(f"its header does not end within {MAX_BYTES >> 20} MiB")

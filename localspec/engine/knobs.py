@@ -23,7 +23,7 @@ class Knobs(BaseModel):
     n_batch: Annotated[int, Field(ge=1, le=2**24)] = 512
     n_ubatch: Count = 0  # 0: n_batch, up to 512
     flash_attn: bool = True
-    context_length: Count = 0  # 0: the training length, up to 4096; for a draft, the target's
+    context_length: Count = 0  # 0: the model's own, as far as memory allows; for a draft, the target's
     use_mlock: bool = False
     cache_type_k: CacheType = "f16"
     cache_type_v: CacheType = "f16"

@@ -3,11 +3,14 @@
 import math
 import os
 import platform
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import psutil
+
+_RESERVE, _STACK, _LIMIT_SHARE = 256 << 20, 8 << 20, 0.85  # for graphs, slabs and arenas; for each thread
 
 
 def physical_cores() -> int:
@@ -19,18 +22,18 @@ def physical_cores() -> int:
         with suppress(OSError):
             siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
             cores = len({Path(siblings.format(cpu)).read_text() for cpu in allowed})
-    return min(cores, cpu_quota(Path("/sys/fs/cgroup")) or cores)
+    return min([cores, *filter(None, map(cpu_quota, _cgroups("cpu")))])
 
 
 def logical_cores() -> int:
     """The same with hyperthreads."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, cpu_quota(Path("/sys/fs/cgroup")) or cores)
+    return min([cores, *filter(None, map(cpu_quota, _cgroups("cpu")))])
 
 
 def cpu_quota(cgroup: Path) -> int | None:
     """The cores' worth of time that a cgroup (version 2 or 1) allows, or None without a limit."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         with suppress(OSError, ValueError, ZeroDivisionError):
             quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
             if quota > 0:
@@ -41,22 +44,39 @@ def cpu_quota(cgroup: Path) -> int | None:
 def memory_bytes() -> int:
     """The machine's memory, within its container's limit."""
     total = int(psutil.virtual_memory().total)
-    return min([total, *filter(None, map(memory_limit, _cgroups()))])
+    return min([total, *filter(None, map(memory_limit, _cgroups("memory")))])
 
 
 def free_bytes() -> int:
     """What this process can still take without swapping, within the limits of its container."""
-    rooms = (room for cgroup in _cgroups() if (room := memory_room(cgroup)) is not None)
+    rooms = (room for cgroup in _cgroups("memory") if (room := memory_room(cgroup)) is not None)
     return min([int(psutil.virtual_memory().available), *rooms])
 
 
-def _cgroups(root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")) -> list[Path]:
-    """The folders whose memory limits bind us: our own cgroup's and those above it."""
-    folders = [root]  # which is our own, in most containers
+def room_under_ulimit(mapped_bytes: int) -> int | None:
+    """What a model may take within the process's own limits, which Linux alone enforces; None without any.
+
+    They count memory that is only reserved, and llama.cpp aborts on some failures to reserve it.
+    """
+    if sys.platform != "linux":
+        return None
+    process, reserve = psutil.Process(), _RESERVE + _STACK * logical_cores()
+    used = process.memory_info()
+    taken = {psutil.RLIMIT_DATA: used.data + reserve, psutil.RLIMIT_AS: used.vms + mapped_bytes + 2 * reserve}
+    limits = {kind: process.rlimit(kind)[0] for kind in taken}
+    rooms = [max(limits[kind] - taken[kind], 0) for kind in taken if limits[kind] != psutil.RLIM_INFINITY]
+    return int(_LIMIT_SHARE * min(rooms)) if rooms else None
+
+
+def _cgroups(
+    kind: str, root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
+) -> list[Path]:
+    """The folders whose limits of this kind bind us: our own cgroup's and those above it."""
+    folders = [root, root / kind]  # which is our own, in most containers
     with suppress(OSError, ValueError):
         for _, controllers, name in (line.split(":", 2) for line in own.read_text().splitlines()):
-            if not controllers or "memory" in controllers.split(","):
-                top, below = root / "memory" if controllers else root, Path(name.lstrip("/"))
+            if not controllers or kind in controllers.split(","):
+                top, below = root / kind if controllers else root, Path(name.lstrip("/"))
                 folders += [top / folder for folder in (below, *below.parents)]
     return folders
 
@@ -75,10 +95,11 @@ def memory_room(cgroup: Path) -> int | None:
 
 def memory_limit(cgroup: Path) -> int | None:
     """The bytes that a cgroup (version 2 or 1) allows, or None without a limit."""
-    for name in ("memory.max", "memory.limit_in_bytes", "memory/memory.limit_in_bytes"):
+    limits = []
+    for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):  # past the second, it is throttled
         with suppress(OSError, ValueError):
-            return int((cgroup / name).read_text())
-    return None
+            limits.append(int((cgroup / name).read_text()))
+    return min(limits, default=None)
 
 
 @cache

@@ -75,6 +75,7 @@ class LlamaModel:
             self._require_trial(stock_kernels)
             with self.files.reading():
                 self._load()
+            self.files.require_in_place(self.header.versions)  # llama.cpp opened them by their paths
             if start:
                 self.start(slots)
         except BaseException:

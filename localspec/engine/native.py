@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or else an abort attaches a debugger to the host
+
 import llama_cpp
 
 __all__ = ["VERSION", "captured_errors", "encode_path", "lib", "reason"]

@@ -13,7 +13,8 @@ from localspec.errors import ConfigError
 
 log = logging.getLogger("localspec")
 
-DEFAULT_CONTEXT = 4096
+_SHORT_CONTEXT = 4096
+EMBEDDING_CONTEXT = 8192  # a pass may hold a whole text, so its memory grows with the square of this
 _MMAP, _MMAP_AND_MLOCK = 1, 3  # llama_load_mode
 _SPLIT_MODES = {"none": 0, "layer": 1, "row": 2}
 _CACHE_TYPES = dict(f32=0, f16=1, q4_0=2, q4_1=3, q5_0=6, q5_1=7, q8_0=8, iq4_nl=20, bf16=30)  # noqa: C408
@@ -85,11 +86,28 @@ def cache_bytes_per_token(knobs: Knobs, header: Header) -> float:
 
 def trained_context(header: Header) -> int:
     trained = header.metadata.get(f"{header.architecture}.context_length")
-    return trained if isinstance(trained, int) and trained > 0 else DEFAULT_CONTEXT
+    return trained if isinstance(trained, int) and trained > 0 else _SHORT_CONTEXT
 
 
 def context_length(knobs: Knobs, header: Header) -> int:
-    return knobs.context_length or min(trained_context(header), DEFAULT_CONTEXT)
+    return knobs.context_length or min(trained_context(header), least_context(header))
+
+
+def least_context(header: Header) -> int:
+    """The least that we choose. Its cache takes the long rope factors, as that of any longer one does."""
+    return max(_SHORT_CONTEXT, (_rope_switch(header) or 0) + 256)
+
+
+def takes_long_rope(header: Header, cells: int) -> bool:
+    """llama.cpp picks between two sets of rope factors by the size of the whole cache."""
+    return cells + -cells % 256 > (_rope_switch(header) or sys.maxsize)
+
+
+def _rope_switch(header: Header) -> int | None:
+    if not any(tensor.name.endswith("rope_factors_long.weight") for tensor in header.tensors):
+        return None
+    switch = header.metadata.get(f"{header.architecture}.rope.scaling.original_context_length")
+    return switch if isinstance(switch, int) else trained_context(header)
 
 
 def longest_context(header: Header) -> int:
@@ -103,9 +121,7 @@ def why_rows_cannot_mix(knobs: Knobs, header: Header, slots: int) -> str | None:
     if not knobs.flash_attn:
         return "flash_attn is off"
     context = context_length(knobs, header)
-    switch = header.metadata.get(f"{header.architecture}.rope.scaling.original_context_length")
-    has_two = any(tensor.name.endswith("rope_factors_long.weight") for tensor in header.tensors)
-    if has_two and isinstance(switch, int) and context <= switch < context * slots:
+    if takes_long_rope(header, context) != takes_long_rope(header, context * slots):
         return "a larger cache would switch its rope factors"
     return None
 

@@ -92,9 +92,9 @@ def sequences_agree(model: LlamaModel) -> bool:
 
 def fingerprint(model: LlamaModel) -> str:
     """Names this file, these settings, these libraries and this CPU."""
-    files = [storage.file_identity(shard) for shard in model.header.shards]
+    knobs = model.knobs.model_dump() | {"context_length": min(model.context_length, ROWS)}
     shape = len(model.cached) > 1, model.max_branches > 0
-    return name_of([files, model.knobs.model_dump(), shape, model.kernel_paths(), libraries(), cpu_name()])
+    return name_of([model.files.identities, knobs, shape, model.kernel_paths(), libraries(), cpu_name()])
 
 
 def name_of(facts: object) -> str:

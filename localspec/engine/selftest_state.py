@@ -26,7 +26,7 @@ def can_roll_back(path: Path, knobs: Knobs, snapshots: int, repack: bool) -> boo
     """
     files = [storage.file_identity(shard) for shard in read_header(path).shards]
     kernels = binding.chosen_instruction_set(), repack, libraries(), cpu_name()
-    key = selftest.name_of([files, knobs.model_dump(), snapshots, kernels])
+    key = selftest.name_of([files, knobs.model_dump(exclude={"context_length"}), snapshots, kernels])
     return selftest.remembered(f"{key}-rollback", lambda: _rollbacks_agree(path, knobs, snapshots, repack))
 
 

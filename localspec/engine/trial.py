@@ -63,7 +63,7 @@ def require(
     key = [[header.digest for header in headers], function.__qualname__, facts, libraries()]
     name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
     folder = os.environ.get(FOLDER_VARIABLE)
-    marker = (Path(folder).expanduser() if folder else marker_folder()) / f"{name}-trial"
+    marker = (storage.expanded(folder) if folder else marker_folder()) / f"{name}-trial"
     with suppress(OSError):
         if marker in _passed or marker.exists():
             return

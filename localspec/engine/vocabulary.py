@@ -82,6 +82,18 @@ class Vocabulary:
             tokens.insert(0, self._bos)
         return tokens
 
+    def plain(self, text: str) -> list[int]:
+        """The tokens of a user's text, with none added."""
+        self._splitter.check(text)
+        return self._as_text(text)
+
+    def around_a_text(self) -> tuple[list[int], list[int]]:
+        """The tokens that llama.cpp would put before and after a whole text."""
+        found = (lib.llama_token * 8)()
+        tokens = found[: lib.llama_tokenize(self.handle, b"", 0, found, len(found), True, False)]
+        opens = lib.llama_vocab_get_add_bos(self.handle) or len(tokens) > 1
+        return tokens[:opens], tokens[opens:]
+
     def overflows(self, text: str, limit: int) -> bool:
         """Whether a quick look shows that a text has far more than `limit` tokens. False says nothing."""
         if len(text) > _SAMPLE and next(islice(self.special_pattern.finditer(text), 2 * limit, None), None):
@@ -101,6 +113,14 @@ class Vocabulary:
             if tokens[: len(lead)] == lead:
                 return tokens[len(lead) :]
         return self._tokenize(text, control=False)
+
+    def markup(self, text: str) -> list[int]:
+        """As `continuation`, for text of our own, in which control tokens and markers count."""
+        ids = self._special[0] | self._special[1]
+        parts = filter(None, re.split(f"({self.special_pattern.pattern})", text))
+        return [
+            token for part in parts for token in ([ids[part]] if part in ids else self.continuation(part))
+        ]
 
     def _as_text(self, text: str) -> list[int]:
         """llama.cpp always looks for user-defined tokens, so each marker is given to it in two parts."""
@@ -125,6 +145,10 @@ class Vocabulary:
 
     def is_end(self, token: int) -> bool:
         return bool(lib.llama_vocab_is_eog(self.handle, token))
+
+    @cached_property
+    def ends(self) -> list[int]:
+        return list(filter(self.is_end, range(self.size)))
 
 
 def _longest_of(texts: list[str], levels: int = 16) -> str:

@@ -2,7 +2,8 @@
 
 import ctypes
 import os
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Any
 
 import xxhash
 
+from localspec.engine.header import version_of
 from localspec.engine.kernels import binding
-from localspec.errors import ModelFileError
+from localspec.errors import ModelFileError, ReplacedError
 
-_SAMPLES, _SAMPLE_BYTES = 64, 512
+_SAMPLES, _SAMPLE_BYTES, _BLOCK = 64, 512, 1 << 20
 
 
 class Watch:
@@ -31,6 +33,25 @@ class Watch:
     def changed(self) -> bool:
         """Whether a change has been noticed."""
         return any(file.changed for file in self._files)
+
+    @property
+    def identities(self) -> list[tuple[object, ...]]:
+        """Name the files that were opened, whatever their paths hold now."""
+        return [file.identity for file in self._files]
+
+    def contents(self, index: int) -> Iterator[bytes]:
+        """The bytes of one of those files, in blocks."""
+        file = self._files[index]
+        for start in range(0, file.version[0], _BLOCK):
+            yield file.read(start, _BLOCK)
+
+    def require_in_place(self, versions: Sequence[tuple[int, ...]]) -> None:
+        """Raise unless the paths have held these files, of these `versions`, all along."""
+        for file, version in zip(self._files, versions, strict=True):
+            with suppress(OSError):
+                if version_of(file.path.stat()) == version:
+                    continue
+            raise ReplacedError(f"{file.path} was replaced while it loaded. Load it again.")
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -64,7 +85,14 @@ class _File:
         self.handle = path.open("rb", buffering=0)
         status = os.fstat(self.handle.fileno())
         self.version, self._touched = (status.st_size, status.st_mtime_ns), status.st_ctime_ns
+        self.identity = (str(path.resolve()), *version_of(status))
+        self._lock = threading.Lock()  # of the handle's position
         self._samples = self._sample()
+
+    def read(self, start: int, size: int) -> bytes:
+        with self._lock:
+            self.handle.seek(start)
+            return self.handle.read(size)
 
     def is_same(self) -> bool:
         with suppress(OSError):
@@ -80,8 +108,7 @@ class _File:
     def _sample(self) -> bytes:
         digest, size = xxhash.xxh3_128(), self.version[0]
         for index in range(_SAMPLES):
-            self.handle.seek(size * index // _SAMPLES)
-            digest.update(self.handle.read(_SAMPLE_BYTES))
+            digest.update(self.read(size * index // _SAMPLES, _SAMPLE_BYTES))
         return digest.digest()
 
 

@@ -16,8 +16,8 @@ def roots() -> list[Path]:
     """The caches to read. Only the first is written to."""
     for variable, below in (("HF_HUB_CACHE", ""), ("HUGGINGFACE_HUB_CACHE", ""), ("HF_HOME", "hub")):
         if chosen := os.environ.get(variable):
-            return [Path(os.path.expandvars(chosen), below).expanduser().absolute()]
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "huggingface", "hub")
+            return [(storage.expanded(os.path.expandvars(chosen)) / below).absolute()]
+    default = Path(os.environ.get("XDG_CACHE_HOME") or storage.expanded("~/.cache"), "huggingface", "hub")
     return [storage.home() / "hub", default] if os.environ.get("LOCALSPEC_HOME") else [default]
 
 

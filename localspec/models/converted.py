@@ -19,6 +19,8 @@ from localspec.models.quants import CONVERSION_DEFAULT
 from localspec.models.ref import WEIGHT_SUFFIXES, ModelRef
 
 FORMAT_VERSION = 1
+# In an embedding model: its tokenizer.json, and as JSON its `prompt`, `lowercase` and the `ends` of a text.
+TOKENIZER_KEY, READING_KEY = "tokenizer.huggingface.json", "localspec.embedding.v1"
 HEAD_SUFFIX = ".head.gguf"  # a head has one such file for each target
 
 

@@ -6,11 +6,16 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from localspec.encoding import decode_text
 from localspec.engine.header import Array, Header
+from localspec.errors import ModelFileError
 from localspec.models import spelling
 from localspec.models.quants import gguf_files
+from localspec.storage import expanded
 
+_DAMAGE = OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError
 _OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
 
 # Ollama writes some models in a form of its own, which it translates for llama.cpp as it loads them.
@@ -78,7 +83,7 @@ def _is_ollamas_own(header: Header) -> bool:
 
 
 def _lm_studio() -> Iterator[tuple[str, Path]]:
-    for home in (Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"):
+    for home in (expanded("~/.lmstudio"), expanded("~/.cache/lm-studio")):
         folders = [home / "models"]
         with suppress(OSError, ValueError, KeyError, TypeError):
             folders.insert(0, Path(json.loads((home / "settings.json").read_bytes())["downloadsFolder"]))
@@ -87,17 +92,61 @@ def _lm_studio() -> Iterator[tuple[str, Path]]:
                 yield name, folder / name
 
 
+class Modelfile(NamedTuple):
+    """What an Ollama model has beside its weights. Its Go template is not used."""
+
+    system: str
+    parameters: dict[str, Any]
+    messages: list[dict[str, Any]]
+    has_adapter: bool
+
+
+def manifest_of(name: str) -> Path | None:
+    return next((manifest for held, manifest in _manifests() if f"ollama:{held}" == name), None)
+
+
+def modelfile(manifest: Path | None) -> Modelfile:
+    """An empty one for no manifest."""
+    try:
+        layers = _layers(manifest) if manifest else {}
+        system, parameters, messages = (
+            decode_text(layers[kind].read_bytes()) if kind in layers else ""
+            for kind in ("system", "params", "messages")
+        )
+        examples = [
+            {"role": each["role"], "content": each["content"]} for each in json.loads(messages or "[]") or ()
+        ]
+        return Modelfile(system, dict(json.loads(parameters or "{}") or {}), examples, "adapter" in layers)
+    except _DAMAGE as error:
+        problem = f"The Modelfile of {manifest} cannot be read ({error})"
+        raise ModelFileError(f"{problem}. Pull or create that model again in Ollama.") from None
+
+
 def _ollama() -> Iterator[tuple[str, Path]]:
+    for name, manifest in _manifests():
+        yield name, _layers(manifest)["model"]
+
+
+def _manifests() -> Iterator[tuple[str, Path]]:
+    """Those whose weights are there, by name."""
     chosen = os.environ.get("OLLAMA_MODELS")
-    for folder in [Path(chosen)] if chosen else [Path.home() / ".ollama" / "models", _OLLAMA_SERVICE]:
+    for folder in [Path(chosen)] if chosen else [expanded("~/.ollama/models"), _OLLAMA_SERVICE]:
         for manifest in sorted(_files_under(folder / "manifests")):
             model, _, tag = manifest.rpartition("/")
             model = model.removeprefix("registry.ollama.ai/").removeprefix("library/")
-            with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-                for layer in json.loads((folder / "manifests" / manifest).read_bytes())["layers"]:
-                    blob = folder / "blobs" / layer["digest"].replace(":", "-")
-                    if layer["mediaType"] == "application/vnd.ollama.image.model" and blob.is_file():
-                        yield f"{model}:{tag}", blob
+            with suppress(*_DAMAGE):
+                if _layers(path := folder / "manifests" / manifest)["model"].is_file():
+                    yield f"{model}:{tag}", path
+
+
+def _layers(manifest: Path) -> dict[str, Path]:
+    """The blob of each kind."""
+    blobs = next(folder for folder in manifest.parents if folder.name == "manifests").with_name("blobs")
+    return {
+        layer["mediaType"].removeprefix("application/vnd.ollama.image."): blobs
+        / layer["digest"].replace(":", "-")
+        for layer in json.loads(manifest.read_bytes())["layers"]
+    }
 
 
 def _files_under(folder: Path) -> Iterator[str]:

@@ -27,6 +27,7 @@ _POOLING = ("modules.json", "1_Pooling/config.json")
 _SMALL_FILES = (
     *_TOKENIZERS, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "generation_config.json", "chat_template.jinja", _INDEX, *_POOLING,
+    "sentence_bert_config.json", "config_sentence_transformers.json",
 )  # fmt: skip
 
 
@@ -37,6 +38,18 @@ def local_path(ref: ModelRef) -> Path | None:
     if (path := converted.path_of(ref)) and path.is_file():
         return path
     return cache.find_gguf(ref.gguf, ref.quant) if ref.gguf else None
+
+
+def checkpoint_of(ref: ModelRef, path: Path) -> Path | None:
+    """The folder that the model's file was converted from, if it was and that is still here."""
+    if path != converted.path_of(ref):
+        return None
+    found = (
+        (each for each in cache.snapshots(ref.safetensors) if (each / "config.json").is_file())
+        if ref.safetensors
+        else iter(())
+    )
+    return ref.folder or next(found, None)
 
 
 def fetch(ref: ModelRef, progress: Progress | None = None) -> Path:
@@ -59,6 +72,10 @@ def require_portable(ref: ModelRef) -> None:
 
 def obstacle(ref: ModelRef) -> str | None:
     """Why `fetch` would refuse a model, as far as the files on this machine tell."""
+    if external.modelfile(ref.manifest).has_adapter:
+        return (
+            f"{ref.name} has a LoRA adapter, which localspec cannot apply. Use a GGUF file with it merged in."
+        )
     if path := local_path(ref):
         return external.needs_ollama(ref.name, read_header(path)) if ref.origin == "ollama" else None
     source, folders = ref.safetensors, [ref.folder]

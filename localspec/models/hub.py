@@ -1,9 +1,10 @@
 """Downloads from Hugging Face into its cache layout.
 
-huggingface_hub supplies the connection and the token. The transfer is ours because `hf_hub_download`
-discards a partial file when it is interrupted, and model files are too large to start again.
+huggingface_hub makes the requests, with its redirects and its waits at a rate limit. The loop over a file's
+bytes is ours because that library discards a partial file, and model files are too large to start again.
 """
 
+import functools
 import hashlib
 import os
 import re
@@ -16,8 +17,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import httpx2
 import huggingface_hub
 from huggingface_hub import constants
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, tqdm
 
 from localspec import storage
 from localspec.errors import DownloadError, StorageError
@@ -27,6 +31,7 @@ from localspec.models.registry import Source
 
 _ATTEMPTS = 3  # in a row that bring no new bytes
 _PAUSE_SECONDS = 1.0
+_BUSY = (408, 429)
 _REPORT_BYTES = 1 << 20
 
 
@@ -48,7 +53,7 @@ class RemoteFile:
 
 def list_files(source: Source) -> list[str]:
     url = f"{_endpoint()}/api/models/{source.repo}/revision/{quote(source.revision or 'main', safe='')}"
-    with _request("GET", url, source.repo) as response:
+    with _get(url, source.repo) as response:
         response.read()
         try:
             return [str(sibling["rfilename"]) for sibling in response.json()["siblings"]]
@@ -74,6 +79,8 @@ def download(source: Source, files: Sequence[RemoteFile], progress: Progress) ->
             with storage.atomic_path(folder / "refs" / revision) as partial:
                 partial.write_text(commit)
         for file in files:
+            if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
+                _download_huge(source.repo, file, progress)
             blob, link = folder / "blobs" / file.etag, snapshot / file.name
             with exclusive(cache.lock_file(source.repo, file.etag), file.name, progress):
                 if link.exists():
@@ -89,20 +96,42 @@ def download(source: Source, files: Sequence[RemoteFile], progress: Progress) ->
 def _describe(repo: str, revision: str, name: str) -> RemoteFile:
     if name.startswith("/") or "\\" in name or ".." in name.split("/"):
         raise UnavailableError(f"{name!r} is not the name of a file in {repo}.")
-    url, commit = _file_url(repo, revision, name), ""
-    for _ in range(5):
-        with _request("HEAD", url, f"{repo}/{name}") as response:
-            headers = response.headers
-        commit = commit or headers.get("x-repo-commit", "")
-        # Large files redirect to a storage host, and the redirect itself describes them.
-        if not response.has_redirect_location or "x-linked-size" in headers:
-            etag = headers.get("x-linked-etag", headers.get("etag", "")).removeprefix("W/").strip('"')
-            size = headers.get("x-linked-size", headers.get("content-length", ""))
-            if re.fullmatch(r"[\w-]+", etag) and re.fullmatch(r"\w+", commit) and size.isdecimal():
-                return RemoteFile(name, commit, etag, int(size))
-            break
-        url = str(response.url.join(headers["location"]))
+    ask = functools.partial(
+        huggingface_hub.get_hf_file_metadata,
+        _file_url(repo, revision, name),
+        endpoint=_endpoint(),
+        headers=_headers(),
+    )
+    with _explained(f"{repo}/{name}"):
+        try:
+            found = ask()
+        except HfHubHTTPError as error:  # any retry would also make a machine that is offline wait
+            if error.response.status_code not in _BUSY:
+                raise
+            found = ask(retry_on_errors=True)
+    etag, commit = found.etag or "", found.commit_hash or ""
+    if re.fullmatch(r"[\w-]+", etag) and re.fullmatch(r"\w+", commit) and found.size is not None:
+        return RemoteFile(name, commit, etag, found.size)
     raise UnreachableError(f"{_endpoint()} did not describe {repo}/{name}. Is a proxy in the way?")
+
+
+def _download_huge(repo: str, file: RemoteFile, progress: Progress) -> None:
+    """Plain HTTP does not serve it, so the library fetches it into the same cache, through Xet."""
+
+    class Reporter(tqdm):
+        def __init__(self, **_: Any) -> None:
+            super().__init__(disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += int(n or 0)
+            progress(f"Downloading {file.name}", self.n, file.size)
+
+    where: dict[str, Any] = {"revision": file.commit, "cache_dir": cache.roots()[0], "endpoint": _endpoint()}
+    try:
+        with _explained(f"{repo}/{file.name}"):
+            huggingface_hub.hf_hub_download(repo, file.name, tqdm_class=Reporter, **where)
+    except (ValueError, RuntimeError) as error:
+        raise DownloadError(f"Cannot get {repo}/{file.name}: {error}") from error
 
 
 def _fill(blob: Path, repo: str, file: RemoteFile, progress: Progress) -> None:
@@ -140,7 +169,7 @@ def _fill(blob: Path, repo: str, file: RemoteFile, progress: Progress) -> None:
 def _transfer(partial: Path, repo: str, file: RemoteFile, progress: Progress) -> None:
     what, done = f"Downloading {file.name}", partial.stat().st_size
     url = _file_url(repo, file.commit, file.name)
-    with _request("GET", url, f"{repo}/{file.name}", {"range": f"bytes={done}-"} if done else {}) as response:
+    with _get(url, f"{repo}/{file.name}", {"range": f"bytes={done}-"} if done else {}) as response:
         if response.status_code != 206:  # the whole file is coming
             done = 0
         with partial.open("ab" if done else "wb") as output:
@@ -175,33 +204,38 @@ def _link(link: Path, blob: Path) -> None:
 
 
 @contextmanager
-def _request(method: str, url: str, what: str, extra: dict[str, str] | None = None) -> Iterator[Any]:
+def _get(url: str, what: str, extra: dict[str, str] | None = None) -> Iterator[Any]:
+    headers, timeout = _headers() | (extra or {}), max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
+    retries: dict[str, Any] = {"retry_on_exceptions": (), "retry_on_status_codes": _BUSY}
+    with (
+        _explained(what),
+        http_stream_backoff("GET", url, headers=headers, timeout=timeout, **retries) as response,
+    ):
+        hf_raise_for_status(response)
+        yield response
+
+
+def _headers() -> dict[str, str]:
+    return build_hf_headers(library_name="localspec") | {"Accept-Encoding": "identity"}
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
     if constants.HF_HUB_OFFLINE:
         raise UnreachableError(f"{what} is not downloaded, and HF_HUB_OFFLINE is set.")
-    headers = {"user-agent": "localspec", "accept-encoding": "identity", **(extra or {})}
-    may_sign_in = url.startswith(f"{_endpoint()}/") and not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN
-    if may_sign_in and (token := huggingface_hub.get_token()):
-        headers["authorization"] = f"Bearer {token}"
-    timeout = max(constants.HF_HUB_DOWNLOAD_TIMEOUT, 30)
     try:
-        with huggingface_hub.get_session().stream(
-            method, url, headers=headers, timeout=timeout, follow_redirects=method == "GET"
-        ) as response:
-            status = response.status_code
-            if status in (401, 403):
-                raise UnavailableError(
-                    f"Hugging Face refused {what} (HTTP {status}). Check the name; "
-                    "if the model is gated or private, set HF_TOKEN."
-                )
-            if status in (404, 410):
-                raise UnavailableError(f"Hugging Face has no {what} at that revision (HTTP {status}).")
-            if status >= 400:
-                raise UnreachableError(f"Hugging Face answered HTTP {status} for {what}.")
-            yield response
-    except Exception as error:
-        # huggingface_hub 1 uses httpx and 2 uses httpx2, so no one base class can be imported.
-        if not type(error).__module__.startswith("httpx"):
-            raise
+        yield
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        if status in (401, 403):
+            raise UnavailableError(
+                f"Hugging Face refused {what} (HTTP {status}). Check the name; "
+                "if the model is gated or private, set HF_TOKEN."
+            ) from None
+        if status in (404, 410):
+            raise UnavailableError(f"Hugging Face has no {what} at that revision (HTTP {status}).") from None
+        raise UnreachableError(f"Hugging Face answered HTTP {status} for {what}.") from None
+    except httpx2.HTTPError as error:
         cause = str(error).rstrip(".") or type(error).__name__
         raise UnreachableError(f"Cannot get {what} from {_endpoint()}: {cause}.") from error
 

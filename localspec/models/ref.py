@@ -1,5 +1,6 @@
 """Turns what a user wrote into a `ModelRef`, without the network and without llama.cpp."""
 
+import logging
 import os
 import re
 from contextlib import suppress
@@ -13,6 +14,7 @@ from localspec.models import external, registry, spelling
 from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, is_quant, model_files, parse_quant
 from localspec.models.registry import Entry, Source
 from localspec.models.spelling import plain
+from localspec.storage import expanded
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")  # of checkpoints; the rest are PyTorch's
 DEFAULT_MODEL = "smollm2_1_7b"
@@ -35,6 +37,7 @@ class ModelRef:
     folder: Path | None = None  # a checkpoint
     gguf: Source | None = None
     safetensors: Source | None = None
+    manifest: Path | None = None  # Ollama's, which lists the parts of its Modelfile
 
     def __str__(self) -> str:
         return self.name
@@ -61,8 +64,10 @@ def resolve(
     if not colon:
         stem = text
 
-    known = registry.names()
-    if isinstance(spec, str) and stem.lower() in known:
+    known = (
+        _keys_beside(text, base_dir) if isinstance(spec, str) and registry.KEY.fullmatch(stem.lower()) else {}
+    )
+    if stem.lower() in known:
         return _from_entry(known[stem.lower()], _agreed(text, suffix if colon else None, quant), revision)
     if _exists(path := _absolute(text, base_dir)):
         return _from_path(text, path, quant, revision)
@@ -84,6 +89,17 @@ def resolve(
     raise ModelFileError(
         f"{_absolute(stem if colon and is_quant(suffix) else text, base_dir)} does not exist."
     )
+
+
+def _keys_beside(text: str, base_dir: Path | None) -> dict[str, Entry]:
+    """The registry's names. A file runs even if the user's own registry cannot be read."""
+    try:
+        return registry.names()
+    except ConfigError as error:
+        if not _exists(_absolute(text, base_dir)):
+            raise
+        logging.getLogger("localspec").warning("%s", error)
+        return {}
 
 
 def find_by_selector(family: str, size: str, quant: str) -> ModelRef:
@@ -204,7 +220,8 @@ def _from_program(name: str, quant: str | None, revision: str | None) -> ModelRe
     if held is None:
         hint = did_you_mean(name, external.find(program), verbatim=True) or " See `localspec list`."
         raise ConfigError(f"Unknown model {name!r}.{hint}")
-    return replace(_from_path(name, held[1], quant, revision), origin=program)
+    manifest = external.manifest_of(held[0]) if program == "ollama" else None
+    return replace(_from_path(name, held[1], quant, revision), origin=program, manifest=manifest)
 
 
 def _held(program: str, name: str) -> tuple[str, Path] | None:
@@ -229,7 +246,7 @@ def _require_convertible(name: str, quant: str | None) -> None:
 
 def _absolute(text: str, base_dir: Path | None) -> Path:
     # Links are not followed: in the Hugging Face cache only the link has the shard's name.
-    return ((base_dir or Path()) / os.path.expanduser(text)).absolute()  # noqa: PTH111 (never raises)
+    return ((base_dir or Path()) / expanded(text)).absolute()
 
 
 def _exists(path: Path) -> bool:

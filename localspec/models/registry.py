@@ -14,12 +14,13 @@ import yaml
 from localspec import storage
 from localspec.errors import ConfigError, brief, did_you_mean
 from localspec.models.quants import parse_quant, quant_of
+from localspec.storage import expanded
 from localspec.yaml_file import load_yaml
 
 FORMAT_VERSION = 1
 REPO = re.compile(r"\w[\w.-]{0,99}/\w[\w.-]{0,99}", re.ASCII)
 REVISION = re.compile(r"\w[\w.-]{0,199}(/\w[\w.-]{0,199})*", re.ASCII)
-_KEY = re.compile(r"[a-z0-9][a-z0-9_.-]{0,199}")
+KEY = re.compile(r"[a-z0-9][a-z0-9_.-]{0,199}")
 _TEXT_FIELDS = ("description", "architecture", "licence", "family", "size", "quant", "tokenizer", "draft")
 _ENTRY_FIELDS: dict[str, type] = {
     **dict.fromkeys((*_TEXT_FIELDS, "path"), str),
@@ -69,7 +70,7 @@ def user_file() -> Path:
 def entries() -> dict[str, Entry]:
     """Every entry by key. A user's entry replaces a bundled one with the same key."""
     path = user_file()
-    return {**_bundled(), **(_entries(load_yaml(path), path) if path.exists() else {})}
+    return {**_bundled(), **(_entries(load_yaml(path), path) if os.path.isfile(path) else {})}  # noqa: PTH113 (never raises)
 
 
 def names() -> dict[str, Entry]:
@@ -107,7 +108,7 @@ def _entry(key: str, raw: object, folder: Path) -> Entry:
     if ("path" in fields) == ("gguf" in fields or "safetensors" in fields):
         raise ConfigError(f"{key} needs either `path`, or one or both of `gguf` and `safetensors`.")
     if "path" in fields:
-        fields["path"] = folder / os.path.expanduser(fields["path"])  # noqa: PTH111 (never raises)
+        fields["path"] = folder / expanded(fields["path"])
     for kind in ("gguf", "safetensors"):
         if kind in fields:
             fields[kind] = _source(fields[kind], f"{key}.{kind}", has_file=kind == "gguf")
@@ -126,7 +127,7 @@ def _entry(key: str, raw: object, folder: Path) -> Entry:
 
 
 def _key(name: str) -> str:
-    if not _KEY.fullmatch(name):
+    if not KEY.fullmatch(name):
         raise ConfigError(f"the key {brief(name)} may only hold up to 200 letters, digits, '_', '.' and '-'.")
     return name
 

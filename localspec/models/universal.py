@@ -27,7 +27,7 @@ def suitable_draft(target: ModelRef) -> ModelRef | None:
     if draft := helpful_draft(target):
         return draft
     if size := gigabytes(target, local_path(target)):
-        with suppress(LocalSpecError):  # the user's registry may have redefined the key
+        with suppress(LocalSpecError, OSError):  # the user's registry may have redefined the key
             draft = universal_draft()
             return draft if (gigabytes(draft) or size) <= _MAX_SHARE * size else None
     return None

@@ -19,6 +19,7 @@ from localspec.planner.ledger import RISK, Ledger
 # at first, and after a surprise.
 _PLAIN_EVERY, _PLAIN_SOON, _CLEAR_GAIN = 24, 6, 1.15
 _PROBE_EVERY = 96  # plain rounds, after which a guess is scored whatever its chance, to time a second row
+_PROBE_ON_TRACK = 2  # the same while the reply follows a prediction, whose row is hardly ever wasted
 _RUNNERS_UP = 3  # from each drafter: a later guess is seldom likely enough to pay for a row
 _TIMED_FIRST, _TIMED_EVERY = 8, 8  # of a run of plain rounds: learning from each would slow a small model
 _VETTED_EDGE = 0.2  # of plain time: what a draft that was chosen for its target is taken to save at first
@@ -118,7 +119,14 @@ class Planner:
         now.cached = sum(len(request.tokens) - 1 for request in requests.values()) // len(requests)
         now.plain = self.costs.seconds(now.requests, now.cached)
         now.stake = ledger.stake(max(request.remaining for request in requests.values()), now.plain)
-        now.planned = not now.resting and not (limits.adaptive and (ledger.paused or now.stake <= 0))
+        now.on_track = any(
+            drafter.is_on_track(request.tokens, request.sampler)
+            for slot, request in requests.items()
+            if request.sampler.prediction
+            for drafter in self._free[slot]
+        )
+        idle = limits.adaptive and (ledger.paused or now.stake <= 0) and not now.on_track
+        now.planned = not now.resting and not idle
         every = _PLAIN_EVERY if ledger.rounds > _PLAIN_EVERY and not self.costs.surprised else _PLAIN_SOON
         overdue = self._rounds_since_plain >= every and ledger.gain < _CLEAR_GAIN
         if now.planned and not (limits.adaptive and overdue):
@@ -131,7 +139,7 @@ class Planner:
         limits, now, order = self.limits, self._round, count()
         speed, branches = self._speed(now.requests, now.cached), limits.branches
         prices = self._prices(now.rows, now.cached, speed)
-        probing = self._rounds_since_draft >= _PROBE_EVERY
+        probing = self._rounds_since_draft >= (_PROBE_ON_TRACK if now.on_track else _PROBE_EVERY)
         heap = [(-1.0, next(order), slot, draft.nodes[0], _UNEXPANDED) for slot, draft in drafts.items()]
         while heap and now.drafted < spare_rows:
             priority, _, slot, node, rank = heapq.heappop(heap)
@@ -307,6 +315,7 @@ class _Round:
     reading: int = 0  # tokens of prompts
     drafted: int = 0
     emitted: int = 0
+    on_track: bool = False  # a reply is following its prediction
     planned: bool = False  # if not, the drafters neither guess nor observe
     planning: float = 0.0  # seconds in the search and in learning, without the costly drafter's
     plain: float = 0.0  # seconds of the pass without drafts

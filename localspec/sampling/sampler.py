@@ -3,6 +3,7 @@
 import secrets
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from localspec.sampling.filters import (
 )
 from localspec.sampling.ranking import Floats, Ids, best_id, top_ids
 
+_BAN = -1e9  # finite, for a grammar that allows nothing else
 _NEAR = 12.0  # a confidence ignores tokens that are e^12 times less likely than the best
 
 Guessed = tuple[int, float, tuple[tuple[int, float], ...]]  # a token, its confidence, and runners-up
@@ -31,22 +33,29 @@ class Sampler:
     """
 
     def __init__(
-        self, options: RequestOptions, prompt: Sequence[int], grammar: Grammar | None = None
+        self,
+        options: RequestOptions,
+        prompt: Sequence[int],
+        grammar: Grammar | None = None,
+        banned: Sequence[int] = (),
     ) -> None:
         self.seed: int = secrets.randbits(32) if options.seed is None else options.seed
         self.runners_up = 0  # how many of them a drafter should name; the planner sets it for trees
         self.prediction: list[int] = []  # the tokens of `options.prediction`, from whoever has the tokenizer
         self.constrained = grammar is not None
         self._options = options
-        self._history = array("q", prompt[-REPEAT_WINDOW:])
+        self._window = REPEAT_WINDOW if options.repeat_last_n is None else options.repeat_last_n
+        self._history = array("q", _last(prompt, self._window))
         self._reply_start = len(self._history)
         self._cursor = Cursor(grammar) if grammar else None
-        biases = sorted((options.logit_bias or {}).items())
+        biases = sorted(((options.logit_bias or {}) | dict.fromkeys(banned, _BAN)).items())
         self._biased = np.array([token for token, _ in biases], np.intp)
         self._biases = np.array([bias for _, bias in biases], np.float32)
 
-    def pick(self, logits: Floats) -> int:
-        """The token for the next position."""
+    def pick(self, logits: Floats, wanted: int | None = None) -> int:
+        """The token for the next position: `wanted`, if there is one and the grammar allows it."""
+        if wanted is not None and (not self._cursor or self._cursor.ask(lambda place: place.allows(wanted))):
+            return wanted
         scores, greedy, ids = self._scores(logits, ()), self._options.temperature == 0, None
         best = best_id(scores)
         if cursor := self._cursor:
@@ -168,7 +177,15 @@ class Sampler:
         if not has_penalties(self._options):
             return logits
         history = np.array(self._history + array("q", pending), np.intp)
-        return penalise(logits, history[-REPEAT_WINDOW:], history[self._reply_start :], self._options)
+        reply = history[self._reply_start :]
+        if self._options.repeat_last_n is not None:
+            reply = _last(reply, self._window)
+        return penalise(logits, _last(history, self._window), reply, self._options)
+
+
+def _last(tokens: Any, count: int) -> Any:
+    """The last `count` of a sequence or an array; all for -1."""
+    return tokens if count < 0 else tokens[max(len(tokens) - count, 0) :]
 
 
 def _among(scores: Floats, allowed: Ids) -> tuple[Floats, Ids]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
+from localspec.encoding import well_formed
 from localspec.server.errors import ApiError
+from localspec.text.messages import map_strings
 
 Json = dict[str, Any]
 
@@ -24,8 +27,21 @@ def encode(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
+class Encoded(str):
+    """JSON text that `respond` writes as it is."""
+
+
+def _in_parts(value: object) -> str:
+    """As `encode`, which holds Python's lock to its end, but an object at a time."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{encode(key)}:{_in_parts(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return "[" + ",".join(map(encode, value)) + "]"
+    return value if isinstance(value, Encoded) else encode(value)
+
+
 def respond(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(encode(value), status, headers, "application/json")
+    return Response(_in_parts(value), status, headers, "application/json")
 
 
 def refuse(error: ApiError, path: str) -> Response:
@@ -58,7 +74,7 @@ def parse(data: bytes) -> Json:
         raise _invalid("has a number with too many digits") from None
     if not isinstance(value, dict):
         raise _invalid("must be a JSON object")
-    return value
+    return map_strings(value, well_formed) if re.search(rb"\\u[dD]", data) else value
 
 
 def _check_structure(data: bytes) -> None:

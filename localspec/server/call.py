@@ -8,11 +8,12 @@ from typing import Any
 from localspec.aio import AsyncRunner
 from localspec.config.request import RequestOptions
 from localspec.config.validation import SettingError, brief
+from localspec.server import reasoning
 from localspec.server.errors import bad, explain
 from localspec.server.fields import CHAT, LEGACY, check_fields, read_options, section
 from localspec.server.objects import Fields
-from localspec.server.prompts import Deferred, fill_in, from_ids, token_ids
-from localspec.text.messages import check_text, normalise
+from localspec.server.prompts import Deferred, fill_in, from_ids, stop_texts, token_ids
+from localspec.text.messages import normalise
 from localspec.text.prompt import Messages
 
 MAX_CHOICES = 128
@@ -31,6 +32,8 @@ class Call:
     stream: bool
     include_usage: bool
     echo: bool
+    shown: reasoning.Shown
+    stop_ids: list[int]
 
     @property
     def size(self) -> int:
@@ -39,15 +42,19 @@ class Call:
     async def tokenized(self, runner: AsyncRunner) -> "Call":
         """This call, with the prompts that had to wait for the model."""
         prompts = [await runner.with_session(p) if callable(p) else p for p in self.prompts]
-        return replace(self, prompts=prompts)
+        stops = await runner.with_session(partial(stop_texts, self.stop_ids)) if self.stop_ids else []
+        options = {**self.options, "stop": [*self.options["stop"], *stops]} if stops else self.options
+        return replace(self, prompts=prompts, options=options)
 
     def choices(self) -> Iterator[tuple[str | Messages, dict[str, Any]]]:
         """The prompt and options of each choice. Seeds count up, or all would be the same."""
         for prompt in self.prompts:
             assert not callable(prompt)
             for offset in range(self.n):
-                seed = None if self.seed is None else (self.seed + offset) % 2**64
-                yield prompt, {**self.options, "seed": seed}
+                yield (
+                    prompt,
+                    self.options | ({} if self.seed is None else {"seed": (self.seed + offset) % 2**64}),
+                )
 
 
 def read_call(given: Mapping[str, Any], chat: bool, defaults: RequestOptions) -> Call:
@@ -79,7 +86,12 @@ def read_call(given: Mapping[str, Any], chat: bool, defaults: RequestOptions) ->
     known = ("include_usage", "include_obfuscation")
     usage = _switch(section(body.get("stream_options", {}), "stream_options", known), "include_usage")
     names["prompt"] = source
-    return Call(prompts, n, options, names, merged.seed, _switch(body, "stream"), usage, echo)
+    if stop_ids := token_ids(body.get("stop_token_ids", []), "stop_token_ids"):
+        options["stop"] = merged.stop
+    shown = reasoning.shown(body) if chat else "apart"
+    return Call(
+        prompts, n, options, names, merged.seed, _switch(body, "stream"), usage, echo, shown, stop_ids
+    )
 
 
 def _switch(body: Mapping[str, Any], name: str) -> bool:
@@ -95,14 +107,12 @@ def _messages(value: Any) -> Any:
 
 
 def _prompts(body: dict[str, Any]) -> list[str | Deferred]:
-    value, suffix = body["prompt"], check_text(Fields(body).get("suffix", str, ""), "suffix")
+    value, suffix = body["prompt"], Fields(body).get("suffix", str, "")
     several = isinstance(value, list) and value and not isinstance(value[0], int)
     prompts: list[str | Deferred] = []
     for prompt in value if several else [value]:
         if isinstance(prompt, str):
-            prompts.append(
-                partial(fill_in, check_text(prompt), suffix, "suffix") if suffix else check_text(prompt)
-            )
+            prompts.append(partial(fill_in, prompt, suffix, "suffix") if suffix else prompt)
         elif not isinstance(prompt, list) or not prompt:
             raise bad("prompt", "must be a text, a list of token ids, or a list of either.")
         elif suffix:

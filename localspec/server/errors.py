@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import Any
 
 from localspec.config.validation import SettingError
@@ -11,6 +10,8 @@ from localspec.errors import ContextFullError, InputError, LocalSpecError, Model
 log = logging.getLogger("localspec")
 
 NO_THREADS = "thread_unsupported_request"
+noticed: set[str] = set()
+_MOST_NOTICES = 1024
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {
     404: "not_found_error",
@@ -62,10 +63,11 @@ class _ContextFull(ApiError):
         return ApiError(self.status, self._anthropic, code=self.code).anthropic_body()
 
 
-@lru_cache(256)
 def notice(message: str) -> None:
-    """Log what an agent may cause with every request, once."""
-    log.warning("%s", message)
+    """Log what an agent may cause with every request, once. Clients choose some of the words."""
+    if message not in noticed and len(noticed) < _MOST_NOTICES:
+        noticed.add(message)
+        log.warning("%s", message)
 
 
 def bad(param: str, problem: str, code: str = "invalid_value") -> ApiError:

@@ -125,7 +125,7 @@ class _Exchange:
         for name in ("prompt", "cached", "completion"):
             count = sum(getattr(result.stats, f"{name}_tokens") for result in reply.results.values())
             self._facts.append(f"{name}={count}")
-        return None if self._streaming else body.respond(reply.whole())
+        return None if self._streaming else await asyncio.to_thread(lambda: body.respond(reply.whole()))
 
     def _read(self, data: bytes) -> tuple[Served, Job]:
         given, pool = body.parse(data), self._service.pool

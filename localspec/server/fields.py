@@ -1,23 +1,26 @@
 """The fields of a request that the server knows, and the runner's options that they become."""
 
 from collections.abc import Collection, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from localspec.config.validation import brief, did_you_mean
 from localspec.grammar.constraints import CONSTRAINTS
-from localspec.server.errors import ApiError, bad
+from localspec.server import reasoning
+from localspec.server.errors import bad, notice
 from localspec.server.objects import Fields
 
 _SAME = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "logit_bias"),
-    *("repeat_penalty", "frequency_penalty", "presence_penalty"),
+    *("repeat_penalty", "frequency_penalty", "presence_penalty", "repeat_last_n", "ignore_eos"),
     *("json_schema", "regex", "choices", "grammar"),
 )
-# A field, and the request option that it sets. The other spellings are vLLM's, SGLang's and llama-server's.
+# A field, and the request option that it sets. The other spellings are those of other servers.
 OPTIONS = {
     **{name: name for name in _SAME},
     "max_completion_tokens": "max_tokens",
-    "n_predict": "max_tokens",
+    **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens"), "max_tokens"),
+    "random_seed": "seed",
     "repetition_penalty": "repeat_penalty",
     "guided_json": "json_schema",
     "guided_regex": "regex",
@@ -39,8 +42,17 @@ STRUCTURED_OUTPUTS = {
     "choice": "choices",
     "grammar": "grammar",
 }
-SHARED = ("model", "n", "stream", "stream_options", "response_format", "structured_outputs", "prediction")
-CHAT = (*SHARED, *OPTIONS, *CHAT_OPTIONS, "messages", "chat_template_kwargs")
+SHARED: tuple[str, ...] = (
+    "model",
+    "n",
+    "stream",
+    "stream_options",
+    "response_format",
+    "structured_outputs",
+    "prediction",
+)
+SHARED += ("options", "stop_token_ids")
+CHAT = (*SHARED, *OPTIONS, *CHAT_OPTIONS, "messages", "chat_template_kwargs", *reasoning.FIELDS)
 LEGACY = (*SHARED, *OPTIONS, "prompt", "logprobs", "echo", "best_of", "suffix")
 
 # These cannot change an answer.
@@ -58,7 +70,6 @@ NEUTRAL: dict[str, Any] = {
     "echo": False,
     "function_call": "none",
     "functions": [],
-    "ignore_eos": False,
     "include_stop_str_in_output": False,
     "length_penalty": 1,
     "min_tokens": 0,
@@ -66,7 +77,6 @@ NEUTRAL: dict[str, Any] = {
     "modalities": ["text"],
     "n_probs": 0,
     "skip_special_tokens": True,
-    "stop_token_ids": [],
     "suffix": "",
     "tfs_z": 1,
     "top_a": 0,
@@ -78,6 +88,8 @@ NEUTRAL: dict[str, Any] = {
 _INSTEAD = {"functions": "Use tools.", "function_call": "Use tool_choice."}
 _INSTEAD["add_generation_prompt"] = "Use continue_final_message."
 
+_OF_ONE_ROUTE = {"prompt": "/v1/completions", **dict.fromkeys(("messages", "tools"), "/v1/chat/completions")}
+_MOST_UNKNOWN = 16  # that one object may have logged
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 _LEAST_TOP_P = 1e-30
@@ -94,24 +106,17 @@ Setting = tuple[str, str, Any]  # the field, the option and its value
 
 
 def check_fields(body: Mapping[str, Any], known: tuple[str, ...]) -> None:
-    for name, value in body.items():
-        if name in known or name in HARMLESS or (name in NEUTRAL and value == NEUTRAL[name]):
-            continue
-        if name == "add_generation_prompt" and value is False and body.get("continue_final_message"):
-            continue
-        if name in NEUTRAL:
+    """Refuse what we know to ask for something that we cannot do."""
+    for name in body.keys() & NEUTRAL.keys() - {*known}:
+        value = body[name]
+        continues = name == "add_generation_prompt" and value is False and body.get("continue_final_message")
+        if value != NEUTRAL[name] and not continues:
             problem = f"is not supported with the value {brief(value)}. {_INSTEAD.get(name, 'Leave it out.')}"
             raise bad(name, problem, "unsupported_parameter")
-        if name in CHAT or name in LEGACY:
-            route = "/v1/chat/completions" if name in CHAT else "/v1/completions"
+    for name, route in _OF_ONE_ROUTE.items():
+        if body.get(name) and name not in known and not (name == "prompt" and "messages" in body):
             raise bad(name, f"belongs to {route}.", "unknown_parameter")
-        raise unknown(name, known)
-
-
-def unknown(name: str, known: Any, parent: str = "") -> ApiError:
-    name = name[:80]
-    hint = did_you_mean(name, known) or " Leave it out."
-    return bad(parent + name, f"is not a parameter that this server supports.{hint}", "unknown_parameter")
+    section(dict(body), "", {*known, *HARMLESS, *NEUTRAL})
 
 
 def read_options(body: Mapping[str, Any], chat: bool) -> tuple[dict[str, Any], dict[str, str]]:
@@ -134,24 +139,36 @@ def read_options(body: Mapping[str, Any], chat: bool) -> tuple[dict[str, Any], d
 
 
 def section(value: object, name: str, known: Collection[str]) -> dict[str, Any]:
-    """An object's entries that are not null."""
-    if not isinstance(value, dict):
-        raise bad(name, f"must be an object, not {brief(value)}.")
-    given = {key: item for key, item in value.items() if item is not None}
-    for key in given:
-        if key not in known:
-            raise unknown(key, known, name and f"{name}.")
-    return given
+    """An object's `known` entries that are not null. Clients send fields for other servers too."""
+    given = Fields(value, name).given
+    for key in islice((key for key in given if key not in known), _MOST_UNKNOWN):
+        place = brief(f"{name}.{key}" if name else key)
+        notice(f"The field {place} is not known, and has no effect.{did_you_mean(key[:80], known)}")
+    return {key: item for key, item in given.items() if key in known}
+
+
+def _refuse_unknown(value: object, name: str, known: Collection[str]) -> None:
+    """For a constraint with nothing else to go by, whose reply would silently be free."""
+    for key in (key[:80] for key in Fields(value, name).given if key not in known):
+        raise bad(f"{name}.{key}", f"is not supported. Use one of {', '.join(known)}.", "unknown_parameter")
 
 
 def _settings(body: Mapping[str, Any], chat: bool) -> Iterator[Setting]:
     table = OPTIONS | CHAT_OPTIONS if chat else OPTIONS
-    yield from ((name, table[name], value) for name, value in body.items() if name in table)
+    own = [(name, table[name], value) for name, value in body.items() if name in table]
+    yield from own
+    for key, value in section(body.get("options", {}), "options", OPTIONS).items():  # Ollama's place for them
+        if OPTIONS[key] not in (option for _, option, _ in own):
+            yield f"options.{key}", OPTIONS[key], value
+    if chat:
+        yield from reasoning.settings(body)
     for key, value in section(
         body.get("structured_outputs", {}), "structured_outputs", STRUCTURED_OUTPUTS
     ).items():
         yield f"structured_outputs.{key}", STRUCTURED_OUTPUTS[key], value
-    variables = Fields(body.get("chat_template_kwargs", {}), "chat_template_kwargs").given
+    if not any(key in STRUCTURED_OUTPUTS for key in Fields(body.get("structured_outputs", {})).given):
+        _refuse_unknown(body.get("structured_outputs", {}), "structured_outputs", STRUCTURED_OUTPUTS)
+    variables = Fields(body.get("chat_template_kwargs", {}) if chat else {}, "chat_template_kwargs").given
     if "enable_thinking" in variables:  # as the option, it also replaces a tier's default
         yield "chat_template_kwargs.enable_thinking", "enable_thinking", variables.pop("enable_thinking")
     if variables:
@@ -160,8 +177,6 @@ def _settings(body: Mapping[str, Any], chat: bool) -> Iterator[Setting]:
         yield from _response_format(body["response_format"])
     if "prediction" in body:
         yield "prediction", "prediction", _prediction(body["prediction"])
-    if body.get("reasoning_effort") == "none":
-        yield "reasoning_effort", "enable_thinking", False
     if not chat and body.get("logprobs", False) is not False:  # here it is a count
         yield "logprobs", "logprobs", True
         yield "logprobs", "top_logprobs", 0 if body["logprobs"] is True else body["logprobs"]
@@ -169,7 +184,7 @@ def _settings(body: Mapping[str, Any], chat: bool) -> Iterator[Setting]:
 
 def _conventional(name: str, option: str, value: Any) -> Any:
     """The values that clients use for "none" or "least"."""
-    if option in ("max_tokens", "seed") and value == -1:
+    if (option in ("max_tokens", "seed") and value == -1) or (option == "max_tokens" and value == -2):
         return None
     if option == "seed" and type(value) is int and -(2**63) <= value < 0:
         return value + 2**64
@@ -195,6 +210,8 @@ def _response_format(value: object) -> Iterator[Setting]:
         raise bad(f"{name}.json_schema", 'is required, as in {"name": ..., "schema": ...}.')
     known = ("name", "description", "strict", "schema")
     wrapped = section(given.get("json_schema", {}), f"{name}.json_schema", known)
+    if "schema" not in wrapped and "schema" not in given:
+        _refuse_unknown(given.get("json_schema", {}), f"{name}.json_schema", known)
     if "schema" in wrapped:
         yield f"{name}.json_schema.schema", "json_schema", wrapped["schema"]
     if "schema" in given:  # llama-server's place for it

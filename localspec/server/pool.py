@@ -2,22 +2,28 @@
 
 import asyncio
 import math
+import sys
 import time
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from localspec.aio import AsyncRunner, in_thread
 from localspec.config.layer import normal_key
+from localspec.config.request import RequestOptions
 from localspec.config.settings import RunnerSettings
 from localspec.config.validation import brief
+from localspec.engine.header import read_header
 from localspec.engine.machine import free_bytes, memory_bytes
 from localspec.errors import CancelledError, ModelFileError
 from localspec.models.fetch import local_path
 from localspec.models.progress import Progress, silent
 from localspec.server.errors import ApiError, internal, log
 from localspec.server.settings import Catalog, ServerSettings
+from localspec.session.defaults import Defaults
+from localspec.session.fetching import fetched
+from localspec.session.fitting import estimate
 from localspec.session.plan import Plan
 
 _CHECK_SECONDS = 5.0
@@ -44,6 +50,14 @@ class Served:
     last_used: float = 0.0
     pace: float = 1.0  # recent seconds for a request, waiting included
     fetching: "asyncio.Future[Plan] | None" = None
+
+    @property
+    def defaults(self) -> RequestOptions:
+        """With the model's own, if its file is here. It may read that, so keep it off the loop."""
+        with suppress(ModelFileError):  # loading will report it
+            if path := local_path(self.settings.target.ref):
+                return Defaults(self.settings, read_header(path), quiet=True).options
+        return self.settings.request
 
     @property
     def running(self) -> int:
@@ -142,12 +156,13 @@ class Pool:
         """The model's fetched plan. A download is shared by all who wait, and may outlast them all."""
 
         def fetch() -> Plan:
-            plan = Plan(model.settings)
+            plan = Plan.of(model.settings)
             if not self.may_download and not plan.present:
                 if not local_path(model.settings.target.ref):
                     raise ModelFileError(f"It is not on this machine. Run: localspec pull {model.name}")
-                plan.draft = None
-            model.size = plan.fetch(self._report).memory_bytes
+                plan = replace(plan, draft=None)
+            plan = fetched(plan, self._report)
+            model.size = estimate(plan, sys.maxsize).total
             return plan
 
         if not model.fetching or model.fetching.done():

@@ -29,6 +29,15 @@ def from_ids(tokens: list[int], param: str, session: Session) -> Tokenized:
     return _tokenized(b"".join(spelled(vocabulary, tokens)).decode(errors="replace"), tokens)
 
 
+def stop_texts(tokens: list[int], session: Session) -> list[str]:
+    """Stop strings for control tokens. Any other token's text could also come from other tokens."""
+    vocabulary = session.target.vocabulary
+    texts = {token: text for text, token in vocabulary.control_ids.items()}
+    if (other := next((token for token in tokens if token not in texts), None)) is not None:
+        raise bad("stop_token_ids", f"takes control tokens, and {brief(other)} is none. Use stop for text.")
+    return [texts[token] for token in dict.fromkeys(tokens)]
+
+
 def spelled(vocabulary: "Vocabulary", tokens: list[int]) -> list[bytes]:
     """The bytes of each token, with control tokens written out."""
     control = {token: text.encode() for text, token in vocabulary.control_ids.items()}

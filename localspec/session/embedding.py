@@ -16,6 +16,10 @@ from localspec.engine.header import read_header
 from localspec.engine.worker import on_engine_thread
 from localspec.errors import CancelledError, PromptError, brief
 from localspec.models import gate
+from localspec.models.own_settings import metadata_of
+from localspec.session.defaults import Defaults
+from localspec.session.embedding_text import TextReader
+from localspec.session.fitting import estimate
 from localspec.session.plan import Plan
 from localspec.session.session import Session, describe_model
 from localspec.session.shared import SharedSession
@@ -40,18 +44,22 @@ class EmbeddingSession(Session):
             log.warning("%s is an embedding model, so it keeps no prompts on disk.", self.name)
         in_pieces = gate.embeds_in_pieces(read_header(plan.path))
         self.target = EmbeddingModel(plan.path, plan.settings.target.knobs, in_pieces, plan.repack)
-        self.files, self._memory = self.target.files, plan.memory
+        self.files, self.defaults = self.target.files, Defaults(plan.settings, None)
+        try:
+            metadata = metadata_of(plan.settings.target.ref, self.target.header)
+            self.reader = TextReader(metadata, self.target.vocabulary, self.target.context_length, self.name)
+        except BaseException:
+            self.close()
+            raise
+        self._memory = estimate(plan, 0)
 
     def tokens_of(self, index: int, text: object, truncate: bool) -> list[int]:
         """The checked tokens of the text at `index`. Token ids are taken as they are."""
         target = self.target
         if isinstance(text, str):
-            try:
-                tokens = target.tokens_of(text, truncate=truncate)
-            except UnicodeError:
-                raise PromptError(
-                    f"Text {index} is not valid Unicode: it has half a surrogate pair."
-                ) from None
+            if len(text) > self.reader.most_characters and not truncate:
+                raise self._too_long(index, f"{len(text)} characters")
+            tokens = self.reader.tokens(text, truncate=truncate)
         elif isinstance(text, list | tuple) and all(_is_id(token, target.n_vocab) for token in text):
             tokens = list(text[: target.context_length] if truncate else text)
         else:
@@ -62,11 +70,15 @@ class EmbeddingSession(Session):
         if not tokens:
             raise PromptError(f"Text {index} is empty.")
         if len(tokens) > target.context_length:
-            raise PromptError(
-                f"Text {index} has {len(tokens)} tokens, and {self.name} embeds at most "
-                f"{target.context_length}. Split it, or ask for it to be truncated."
-            )
+            about = "at least " * (len(tokens) >= 2 * target.context_length)
+            raise self._too_long(index, f"{about}{len(tokens)} tokens")
         return tokens
+
+    def _too_long(self, index: int, size: str) -> PromptError:
+        return PromptError(
+            f"Text {index} has {size}, and {self.name} embeds at most {self.target.context_length} tokens. "
+            "Split it, or ask for it to be truncated."
+        )
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise PromptError(f"{self.name} is an embedding model, which cannot generate text. Use it to embed.")
@@ -82,7 +94,7 @@ class EmbeddingSession(Session):
 
     def describe(self) -> dict[str, Any]:
         absent = dict.fromkeys(
-            ("exact", "numerics", "portable", "prompt_cache_dir", "tuned", "draft", "head")
+            ("exact", "numerics", "portable", "prompt_cache_dir", "tuned", "draft", "head", "defaults")
         )
         plain = {
             "method": "none",

@@ -73,15 +73,19 @@ def of_model(
     )
 
 
-def shapes_for_agents(trained: int, slots: int, fewest_slots: int) -> list[tuple[int, int, float]]:
+def contexts(most: int, least: int) -> list[int]:
+    """Those to try, the longest first."""
+    found = [most]
+    while found[-1] > least:
+        found.append(max(found[-1] * 7 // 8 // _CONTEXT_STEP * _CONTEXT_STEP, least))
+    return found
+
+
+def shapes_for_agents(own: int, least: int, slots: int, fewest_slots: int) -> list[tuple[int, int, float]]:
     """Contexts and slots to try, the best first, each with the share of the room that it may take.
 
     A prompt that does not fit fails, while a request without a slot only waits. So slots go first.
     """
-    wanted, least = min(trained, AGENT_CONTEXT), min(trained, params.DEFAULT_CONTEXT)
-    shapes = [(min(trained, LONG_CONTEXT), slots, 0.5)]
-    shapes += [(wanted, count, 1.0) for count in range(slots, fewest_slots - 1, -1)]
-    shapes += [
-        (context, fewest_slots, 1.0) for context in range(wanted - _CONTEXT_STEP, least, -_CONTEXT_STEP)
-    ]
-    return [*shapes, (least, fewest_slots, 1.0)]
+    long, wanted = (max(min(own, context), least) for context in (LONG_CONTEXT, AGENT_CONTEXT))
+    shapes = [(long, slots, 0.5), *((wanted, count, 1.0) for count in range(slots, fewest_slots, -1))]
+    return shapes + [(context, fewest_slots, 1.0) for context in contexts(wanted, least)]

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 from localspec.config.methods import DRAFT_MODELS
@@ -15,88 +15,21 @@ from localspec.decode.prompt_cache import PromptCache
 from localspec.decode.request import Request
 from localspec.drafters.reply_cache import ReplyCache
 from localspec.drafters.suffix import Replies, Suffix
-from localspec.engine import selftest, trial
+from localspec.engine import params, selftest
 from localspec.engine.header import read_header
-from localspec.engine.model import LlamaModel, graph_facts, require_trial
-from localspec.engine.selftest_state import can_roll_back
+from localspec.engine.model import LlamaModel
 from localspec.engine.watch import Watch
-from localspec.engine.worker import later, meanwhile, on_engine_thread
-from localspec.errors import IncompatibleError, LocalSpecError, ModelFileError
+from localspec.engine.worker import meanwhile
 from localspec.heads import target_needs
-from localspec.models.progress import Progress, silent
+from localspec.models.external import modelfile
+from localspec.session.defaults import Defaults
+from localspec.session.fitting import estimate
 from localspec.session.plan import Plan
 from localspec.session.promises import Promises
 from localspec.session.speculator import Drafters, Speculator, read_draft_model, wanted_branches, wanted_rows
 from localspec.text.prompt import Messages
 
 log = logging.getLogger("localspec")
-
-
-def load(plan: Plan, progress: Progress | None = None) -> "Session":
-    """Fetch and load a plan. On failure nothing stays loaded."""
-    from localspec.session.embedding import EmbeddingSession  # which extends `Session`
-
-    report, size = progress or silent, plan.fetch(progress).path.stat().st_size
-    report("load", 0, size)
-    kind = EmbeddingSession if plan.embeds else Session
-    made: list[Session] = []  # a wait that Ctrl-C ends would lose a return value
-    try:
-        on_engine_thread(plan.fit)  # after any freeing that is queued
-        try:
-            if not plan.embeds:
-                _require_trials(plan)
-            on_engine_thread(lambda: made.append(kind(plan)))
-        except IncompatibleError as error:  # some faults of a head show only with the target's weights
-            has_head = plan.source and plan.source.method not in DRAFT_MODELS
-            if not has_head or plan.settings.speculative.on_incompatible == "error":
-                raise
-            plan.run_plainly(str(error))
-            on_engine_thread(lambda: made.append(kind(plan)))
-        report("load", size, size)
-        return made[0]
-    except BaseException:
-        later(lambda: made[0].close() if made else None)
-        raise
-
-
-def _require_trials(plan: Plan) -> None:
-    """Loading would try the models itself, but on the engine's thread, where other runners would wait."""
-    target, source, knobs = read_header(plan.path), plan.source, plan.settings.target.knobs
-    load_mtp = bool(source and target_needs(source.method, source.path, plan.path)[1])
-    require_trial(target, knobs, False, load_mtp, plan.repack)
-    if source and source.method in DRAFT_MODELS:
-        try:
-            require_trial(read_header(source.path), source.knobs, False, False, plan.repack)
-        except ModelFileError as error:
-            if not plan.drop_recommended_draft(str(error)):
-                raise
-    elif source:
-        facts = source.method, graph_facts(knobs, False), graph_facts(source.knobs, False)
-        trial.require([target, read_header(source.path)], facts, _try_head, plan)
-
-
-def _try_head(plan: Plan) -> None:
-    """A head runs only beside its target, so its trial is a few short replies that always draft."""
-    assert plan.source
-    speculative = plan.settings.speculative.model_copy(update={"adaptive": False, "max_model_len": None})
-    plan.settings = plan.settings.model_copy(
-        update={"speculative": speculative, "prompt_cache_dir": None, "keep_opening": False}
-    )
-    with closing(Session(plan)) as session, suppress(LocalSpecError):  # only a crash counts from here on
-        decoder = session.decoder([plan.source.method])
-        for prompt in ("Hello", "1, 2, 3,"):
-            request = session.request(prompt, RequestOptions(max_tokens=6, temperature=0))
-            while not request.finish_reason:
-                decoder.advance(request)
-
-
-def _check_rollback(plan: Plan) -> None:
-    target = plan.settings.target
-    if plan.snapshots and not can_roll_back(plan.path, target.knobs, plan.snapshots, plan.repack):
-        problem = f"{target.ref.name} fails the self-test of hybrid rollback: a rejected draft changes it."
-        if plan.settings.speculative.on_incompatible == "error":
-            raise IncompatibleError(f"{problem} Use --method none to run it plainly.")
-        plan.run_plainly(problem)
 
 
 def _read_models(
@@ -139,7 +72,6 @@ class Session:
 
     def __init__(self, plan: Plan) -> None:
         started = time.perf_counter()
-        _check_rollback(plan)
         settings, speculate, path, source = plan.settings, plan.speculate, plan.path, plan.source
         self.plan, self.settings, self.methods = plan, settings, plan.methods
         self.speculator: Speculator | None = None
@@ -147,7 +79,7 @@ class Session:
         self._disk: DiskCache | None = None
         self.slots = settings.n_parallel
         branches = wanted_branches(settings, self.slots) if speculate else 0
-        if reason := plan.why_rows_cannot_mix:
+        if reason := params.why_rows_cannot_mix(settings.target.knobs, read_header(path), self.slots):
             self._keep_rows_apart(reason)
             branches = 0
         head_rows, load_mtp = target_needs(source.method, source.path, path) if source else (0, False)
@@ -157,7 +89,8 @@ class Session:
         try:
             target.start(self.slots)
             self.files = Watch([*target.header.shards, *(read_header(source.path).shards if source else ())])
-            self._memory = plan.memory
+            self._memory, self.defaults = estimate(plan, 0), Defaults(settings, target.header)
+            examples = modelfile(settings.target.ref.manifest).messages
             self.promises = Promises(target, settings.target.ref.name, settings.exact)
             exact = self.promises.now().exact
             if target.checkpoints:
@@ -165,11 +98,13 @@ class Session:
             elif exact and (self.slots > 1 or branches) and not selftest.can_mix_rows(target):
                 self._keep_rows_apart("its logits would depend on the rest of the pass")
                 target.max_branches = 0
-            self._requests = RequestMaker(target.vocabulary, target.context_length, self.promises.checked)
+            self._requests = RequestMaker(
+                target.vocabulary, target.context_length, self.promises.checked, examples
+            )
             if folder := settings.prompt_cache_dir:
                 self._disk = open_disk_cache(target, exact, folder, settings.prompt_cache_max_bytes)
             elif settings.keep_opening and settings.prompt_cache and exact:
-                self._disk = open_opening_cache(target, self._requests.opening(settings.request))
+                self._disk = open_opening_cache(target, self._requests.opening(self.defaults.options))
             if speculate:
                 with self.files.reading():
                     self.speculator = Speculator(plan, target, self.draft, self.slots)
@@ -267,6 +202,10 @@ class Session:
             "draft": None,
             "memory": self._memory.describe(),
             "head": None,
+            "defaults": {
+                "context_length": {"value": self.target.context_length, "source": self.plan.context_source},
+                **self.defaults.describe(),
+            },
         }
         if speculator and source and speculator.model:
             trimmed = speculator.vocabulary and speculator.vocabulary.describe()

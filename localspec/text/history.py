@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from localspec.config.tools import too_deep
+from localspec.encoding import well_formed
 from localspec.errors import PromptError
 from localspec.text.dialect import ToolUse
-from localspec.text.messages import Message, check_text
+from localspec.text.messages import Message, map_strings
 from localspec.text.reasoning import Block
 
 _ROLES = {"developer": "system", "function": "tool"}
@@ -74,9 +75,8 @@ def _arguments(given: object, number: int) -> dict[str, Any]:
     try:
         arguments = json.loads(given.strip() or "{}")
         if isinstance(arguments, dict) and not too_deep(arguments):
-            check_text(json.dumps(arguments, ensure_ascii=False))
-            return arguments
-    except (ValueError, RecursionError, PromptError):
+            return dict(map_strings(arguments, well_formed))
+    except (ValueError, RecursionError):
         pass
     return {"invalid_json": given}
 

@@ -1,23 +1,15 @@
 """Checks chat messages and brings them into the one form that templates expect."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from localspec.encoding import well_formed
 from localspec.errors import PromptError
 
 Message = dict[str, Any]
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _PARTS = dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text")
 _PARTS |= dict.fromkeys(("thinking", "reasoning", "redacted_thinking"), "reasoning")
-
-
-def check_text(text: str, what: str = "The prompt") -> str:
-    """Return `text` if it can be encoded as UTF-8."""
-    if found := _SURROGATE.search(text):
-        raise PromptError(f"{what} is not valid Unicode: it has the lone surrogate U+{ord(found[0]):04X}.")
-    return text
 
 
 def normalise(messages: object) -> list[Message]:
@@ -61,7 +53,7 @@ def _message(message: object, name: str) -> Message:
     if not content and isinstance(refusal := message.get("refusal"), str):
         content = refusal
     try:
-        return dict(map_strings({**message, **more, "content": content}, lambda text: check_text(text, name)))
+        return dict(map_strings({**message, **more, "content": content}, well_formed))
     except RecursionError:
         raise PromptError(f"{name} is nested too deeply.") from None
 

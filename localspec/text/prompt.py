@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from localspec.config.request import RequestOptions
 from localspec.config.tools import shown
+from localspec.encoding import well_formed
 from localspec.errors import ContextFullError, PromptError
 from localspec.text import history
 from localspec.text.dialect import Dialect
-from localspec.text.messages import Message, check_text, normalise
+from localspec.text.messages import Message, normalise
 from localspec.text.reasoning import Block, Stage, Thinking
 from localspec.text.repairs import fitted
 from localspec.text.template import ChatTemplate, Segment
+from localspec.text.tool_schemas import tool_arranger
 from localspec.text.variables import TRIAL_TOOL, OptionVariables, tool_variables
 
 if TYPE_CHECKING:
@@ -50,10 +52,13 @@ class Prompt(NamedTuple):
 class PromptEncoder:
     """One model's maker of prompts. Threads may share one."""
 
-    def __init__(self, vocabulary: "Vocabulary", context_length: int) -> None:
+    def __init__(self, vocabulary: "Vocabulary", context_length: int, examples: Messages = ()) -> None:
+        """`examples` come before every conversation, after its system message."""
         self._vocabulary, self._context_length = vocabulary, context_length
+        self._examples = normalise(examples) if examples else []
         self._template = ChatTemplate(vocabulary.chat_template, vocabulary.bos_text, vocabulary.eos_text)
         self._variables = OptionVariables(self._template)
+        self._arrange_tools = tool_arranger(self._template)
         self._warned = False
 
     @cached_property
@@ -77,6 +82,9 @@ class PromptEncoder:
             segments.append(Segment(begun["content"], trusted=False))
         return Prompt(self._tokens(segments), thinking, stage)
 
+    def reasoning_budget(self, options: RequestOptions) -> int | None:
+        return self._variables.budget(options)
+
     def _tokens(self, segments: list[Segment]) -> list[int]:
         text, limit = "".join(segment.text for segment in segments), self._context_length
         if len(text) > _LONGEST_TOKEN * limit or self._vocabulary.overflows(text, limit):
@@ -94,8 +102,7 @@ class PromptEncoder:
         given = [name for name in _CHAT_OPTIONS if getattr(options, name) not in (None, ())]
         for name in given + ["continue_final_message"] * options.continue_final_message:
             raise PromptError(f"{name} needs the chat template, which a raw prompt skips. Leave one out.")
-        check_text(prompt, "The prompt")
-        return [Segment(prompt, trusted=True)]
+        return [Segment(well_formed(prompt), trusted=True)]
 
     def _messages(self, prompt: Messages, options: RequestOptions) -> list[Message]:
         if options.raw:
@@ -109,7 +116,8 @@ class PromptEncoder:
         messages = history.for_templates(messages, thinking.block if thinking else None)
         if options.system is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": options.system})
-        return messages
+        first = int(messages[0]["role"] == "system")
+        return [*messages[:first], *self._examples, *messages[first:]]
 
     def _chat(self, messages: list[Message], options: RequestOptions) -> list[Segment]:
         variables = self._variables.of(options, can_think=bool(self.dialect.thinking))
@@ -126,7 +134,7 @@ class PromptEncoder:
         """The variables, with the messages and tools as this template needs them."""
         template, messages, tools = self._template, variables.pop("messages"), variables.pop("tools")
         use = self.dialect.tool_use
-        listed = tools if use.tools else []
+        listed = self._arrange_tools(tools) if use.tools else []
         trial = {**variables, **tool_variables(template, [TRIAL_TOOL] if listed else [])}
         messages, whole = fitted(
             history.in_plain_text(messages, tools, use),

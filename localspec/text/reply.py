@@ -63,6 +63,7 @@ class ReplyParser:
         self._scanner = Scanner()
         self._parts: list[Part] = []
         self._before_calls = _Trimmed(self._sink("text"), start=False)
+        self.is_thinking = bool(thinking) and stage in (Stage.OPENED, Stage.INSIDE)
         self._reading = self._read()
 
     def push(self, token: int, piece: bytes, final: bool) -> list[Part]:
@@ -75,6 +76,24 @@ class ReplyParser:
             self._sink("text")(self._before_calls.held)
         parts, self._parts = self._parts, []
         return parts
+
+    def is_marker(self, token: int) -> bool:
+        return token in self._symbols
+
+    @property
+    def inside_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
+    def closing(self) -> str:
+        """While it `is_thinking`: the text that ends the thought from here, and leads to the answer."""
+        assert self._thinking
+        block, closer, held = self._thinking.block, self._thinking.closer, self._scanner.text
+        if held and closer.symbol.startswith(held):
+            texts = {part.symbol: part.text for part in closer.parts}
+            rest = "".join(texts.get(each, each) for each in closer.symbol[len(held) :])
+        else:
+            rest = "\n" * bool(block.gap) + block.closer
+        return rest + block.gap + block.turn + ("" if self._calls else block.lead)
 
     def _start(self, lark: Lark) -> str:
         body, thinking, calls = self._body(lark), self._thinking, self._calls
@@ -127,7 +146,9 @@ class ReplyParser:
             yield from scanner.take(thinking.block.label)
         early = {way.tag.symbol: way for way in self._calls.early} if self._calls else {}
         reasoning = _Trimmed(self._sink("reasoning"), start=stage is not Stage.INSIDE)
+        self.is_thinking = True
         end = yield from scanner.until([thinking.closer.symbol, *early], reasoning, flush=True)
+        self.is_thinking = False
         if end in early:
             return early[end]
         for line_break in thinking.block.gap if self._at_once else "\n\n":

@@ -8,8 +8,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from localspec.encoding import well_formed
 from localspec.errors import PromptError
-from localspec.text.messages import check_text, map_strings, normalise
+from localspec.text.messages import map_strings, normalise
 from localspec.text.sandbox import Program
 
 CHATML = (
@@ -17,6 +18,8 @@ CHATML = (
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
+# Templates that are not given the date state a fixed one, or none.
+_DATES = {"date_string": "%d %b %Y", "current_date": "%Y-%m-%d", "datetime": "%b %d %Y"}
 _PRIVATE_USE = range(0xF0000, 0x110000)
 _ESCAPED = re.compile(
     r"\\U(000f|0010)([0-9a-f]{4})"
@@ -52,7 +55,7 @@ class ChatTemplate:
         stand_ins: dict[str, str] = {}
         if is_special is not None:
             given, stand_ins = _hide(given, is_special, self.source + "".join(self._tokens.values()))
-        text = check_text(self.text(arrange(given)), "The chat template's output")
+        text = well_formed(self.text(arrange(given)))
         if stand_ins:
             text = _ESCAPED.sub(lambda found: c if (c := _unescaped(found)) in stand_ins else found[0], text)
         parts = re.split(f"([{''.join(stand_ins)}])", text) if stand_ins else [text]
@@ -63,8 +66,7 @@ class ChatTemplate:
         if "tools" not in variables:
             variables = {**variables, "tools": self._no_tools}
         fixed: dict[str, Any] = {"add_generation_prompt": True, "documents": None}
-        if self.reads("datetime"):  # FireFunction's name for the date
-            fixed["datetime"] = datetime.now().strftime("%b %d %Y")
+        fixed |= {name: datetime.now().strftime(form) for name, form in _DATES.items() if self.reads(name)}
         return self._template.run({**fixed, **variables, **self._tokens})
 
     def reads(self, variable: str) -> bool:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from localspec.encoding import ERRORS, encoding_of
 from localspec.errors import InputError
-from localspec.storage import encoding_of
 from localspec.trim.records import records
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -33,7 +33,7 @@ def read_replies(path: Path, advance: Callable[[int], None] = lambda done: None)
             start = sample[:4096].decode(encoding, "replace").lstrip("\ufeff")
             if "\0" in start or sample.startswith(b"\x1f\x8b"):
                 raise InputError(f"{path} is not text. Unpack it, or export it as JSON lines.")
-            file = io.TextIOWrapper(raw, encoding, "replace")
+            file = io.TextIOWrapper(raw, encoding, ERRORS)
             chats = suffix in (".json", ".jsonl", ".ndjson") or (
                 suffix != ".txt" and _JSON_START.match(start)
             )

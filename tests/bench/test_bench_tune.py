@@ -13,8 +13,8 @@ from localspec.bench.drafts import candidate_drafts
 from localspec.config.build import from_keywords
 from localspec.engine.knobs import Knobs
 from localspec.planner.tuning import Tuned, in_force, tuned_file, write_stored
+from localspec.session.loading import load
 from localspec.session.plan import Plan
-from localspec.session.session import load
 
 
 def store(model, **fields):
@@ -87,7 +87,7 @@ def test_the_users_choices_beat_the_stored_ones(tiny):
 
 def test_stored_costs_seed_the_planner(tiny):
     def row_share():
-        with closing(load(Plan(from_keywords(tiny(), {"method": "auto"}, {"n_threads": 1})))) as loaded:
+        with closing(load(Plan.of(from_keywords(tiny(), {"method": "auto"}, {"n_threads": 1})))) as loaded:
             costs = loaded.decoder().planner.costs
             return costs.seconds(16, 0) / costs.seconds(1, 0)
 

@@ -1,6 +1,8 @@
 import json
 import os
+import pty
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from command_line import COMMAND, TIMEOUT, Terminal, error_of, json_of, localspec
+from tiny import THINKING
 
 
 @pytest.fixture(scope="module")
@@ -80,33 +83,60 @@ def test_no_stdin_leaves_it_unread(run, joined):
     assert json_of(*run, "Translate\n\ncafé\nau lait", "--no-stdin", input=b"more")["logits_digest"] == joined
 
 
-def test_an_idle_pipe_does_not_hang(run):
-    theirs, ours = os.pipe()
-    try:
-        done = localspec(*run, "hi", stdin=theirs)
-    finally:
-        os.close(theirs)
-        os.close(ours)
-    assert done.returncode == 0 and done.stdout and "Standard input sent nothing" in done.stderr
-
-
 def test_closed_stdin(run, joined):
     command = shlex.join([*COMMAND, *run, "Translate\n\ncafé\nau lait", "--json"]) + " <&-"
     done = subprocess.run(command, shell=True, capture_output=True, timeout=TIMEOUT)
     assert json.loads(done.stdout)["logits_digest"] == joined
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows who writes to a pipe")
-def test_a_slow_producer_is_waited_for(run, joined):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+def test_a_pipe_is_read_to_its_end_and_a_terminal_is_told_of_the_wait(run, joined):
+    ours, theirs = pty.openpty()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": theirs}
     with (
-        subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as producer,
-        subprocess.Popen([*COMMAND, *run, "Translate", "--json"], stdin=producer.stdout, **pipes) as process,
+        subprocess.Popen([*COMMAND, *run, "Translate", "--json"], **pipes) as process,
+        os.fdopen(ours, "rb") as screen,
     ):
-        assert process.stderr.readline().startswith(b"Waiting for standard input")
-        producer.stdin.write("café\nau lait\n".encode())
-        producer.stdin.close()
-        assert json.loads(process.stdout.read())["logits_digest"] == joined
+        os.close(theirs)
+        process.stdin.write("café\n".encode())
+        process.stdin.flush()
+        assert any(b"Waiting for standard input" in line for line in screen)
+        assert json.loads(process.communicate(b"au lait\n")[0])["logits_digest"] == joined
+
+
+def test_a_reply_that_is_missing_or_cut_by_the_context_is_explained(run, tiny):
+    thinker = ["-m", tiny(chat_template=THINKING), "--logit-bias", "354=100"]
+    done = localspec(*run, "hi", *thinker)
+    assert not done.stdout and "still thinking" in done.stderr and "--reasoning-budget" in done.stderr
+    done = localspec(*run, "hi", *thinker, "--reasoning-budget", 2, "--max-tokens", 24)
+    assert "quick" in done.stdout and "notice" not in done.stderr
+    assert "no answer: the model ended" in localspec(*run, "hi", "--logit-bias", "3=100").stderr
+    cut = localspec(*run, "hi", "--ignore-eos", "--context-length", 16, "--max-tokens", 99)
+    assert "the context of 16 is full" in cut.stderr
+
+
+@pytest.mark.parametrize("state", ["a file", "unknown user", "damaged", "folders for files", "unset"])
+def test_a_path_runs_whatever_the_state_of_the_data_folder(run, joined, tiny, tmp_path, state):
+    home, names = (
+        tmp_path / "home",
+        ("models.yaml", "selftest", "openings", "planner", "tuned", "hints", "hub"),
+    )
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("LOCALSPEC_")}
+    environment |= dict.fromkeys(
+        ("HOME", "LOCALSPEC_HOME"), "~nobody-at-all" if state == "unknown user" else str(home)
+    )
+    if state == "a file":
+        home.touch()
+    elif state == "unset":
+        del environment["HOME"], environment["LOCALSPEC_HOME"]
+        (tmp_path / "sitecustomize.py").write_text("import pwd; pwd.getpwuid = {}.__getitem__")
+        environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
+    else:
+        home.mkdir()
+        for name in names:
+            (home / name).write_text("{[") if state == "damaged" else (home / name).mkdir()
+    shutil.copy(tiny(), tmp_path / "model.gguf")
+    result = json_of(*run, "Translate\n\ncafé\nau lait", "-m", "model.gguf", env=environment, cwd=tmp_path)
+    assert result["logits_digest"] == joined
 
 
 @pytest.mark.parametrize(

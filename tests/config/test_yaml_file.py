@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from localspec.encoding import decode_text
 from localspec.errors import ConfigError
-from localspec.storage import decode_text
 from localspec.yaml_file import load_yaml
 
 AGENT = Path(__file__).with_name("agent.yaml")

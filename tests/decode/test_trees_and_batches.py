@@ -74,7 +74,7 @@ def test_a_prefix_is_read_once_for_all_slots_and_a_conversation_keeps_its_slot()
 
 
 def test_a_request_that_fails_leaves_the_others_running():
-    def refuse(logits):
+    def refuse(*_):
         raise InputError("The grammar is stuck.")
 
     rig = Rig(Torn(), slots=2, branches=4, extra_row=0.01)

@@ -3,8 +3,8 @@ import pytest
 from localspec import Runner
 from localspec.config.build import from_keywords
 from localspec.drafters.reply_cache import ReplyCache
+from localspec.session.loading import load
 from localspec.session.plan import Plan
-from localspec.session.session import load
 
 REPLIES = [[1, 2, 3], [99, 0]]
 
@@ -53,7 +53,7 @@ def test_replies_outlive_the_runner_but_benchmarks_leave_them_alone(tiny, tmp_pa
             passes.append(runner.generate("hello", max_tokens=40, seed=1).stats.spec_verify_ct)
     assert passes[1] < passes[0] / 2
     stored = (tmp_path / "replies").read_bytes()
-    loaded = load(Plan(from_keywords(tiny(), config, {"n_threads": 1})))
+    loaded = load(Plan.of(from_keywords(tiny(), config, {"n_threads": 1})))
     replies = loaded.decoder().planner.teams[0][0].replies
     assert replies.all() == []
     replies.remember([[1, 2]])

@@ -1,11 +1,13 @@
 """No model file reaches a native abort: the trial, its child process, and its memory of passes."""
 
+import itertools
 import os
 import shutil
 import signal
 import struct
 import sys
 import time
+from functools import partial
 
 import damaged_models
 import gguf
@@ -231,3 +233,8 @@ def test_fuzz_gguf_header(tiny, tmp_path):
 def test_fuzz_model_files(tmp_path, frozen):
     models = damaged_models.originals(tmp_path)
     fuzz(lambda rng: damaged_models.run_one(rng, models, tmp_path), 25, allowed=(LocalSpecError,))
+
+
+def test_time_in_which_the_process_stood_still_is_not_counted(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", partial(next, itertools.count(step=3600)))
+    child.call(time.sleep, 0.5, seconds=60)

@@ -173,8 +173,28 @@ def test_no_connection_and_offline_mode_are_explained(hub, monkeypatch):
         fetch(resolve(SMOL))
 
 
+def test_a_rate_limit_is_waited_out(hub, content, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    hub.limits_rate = True
+    assert fetch(resolve("org/m")).read_bytes() == content
+    assert len(hub.refused) >= 3  # the listing, the description and the transfer
+
+
+def test_a_file_too_large_for_plain_http_goes_through_the_library(hub, content, monkeypatch):
+    def through_xet(url, file, *, tqdm_class, **_):
+        tqdm_class(total=len(content)).update(file.write(content))
+
+    reports = []
+    monkeypatch.setattr("huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE", 1000)
+    with pytest.raises(DownloadError, match="hf_xet"):
+        fetch(resolve("org/m"))
+    monkeypatch.setattr("huggingface_hub.file_download.http_get", through_xet)
+    assert fetch(resolve("org/m"), lambda *report: reports.append(report)).read_bytes() == content
+    assert reports == [(f"Downloading {FILE}", len(content), len(content))] and hub.transfers(FILE) == []
+
+
 def test_the_token_is_sent(hub, content, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.get_token", lambda: "made-up")
+    monkeypatch.setattr("huggingface_hub.utils._headers.get_token", lambda: "made-up")
     fetch(resolve("org/m"))
     assert hub.requests[0][2]["authorization"] == "Bearer made-up"
 

@@ -1,8 +1,9 @@
 """What drafting may lose, and what it skips when it has nothing to gain."""
 
 import pytest
-from scripted import Lookup, Rig
+from scripted import Lookup, Rig, truth
 
+from localspec.drafters.prediction import Prediction
 from localspec.planner.costs import Costs
 
 
@@ -60,3 +61,20 @@ def test_costs_follow_a_change_of_speed_and_keep_their_shape():
         costs.observe(rows, 100, (0.03 + 0.005 * (rows - 1)) * (2 if step >= 200 else 1))
     assert costs.seconds(1, 100) == pytest.approx(0.06, rel=0.1)
     assert costs.seconds(4, 100) == pytest.approx(0.09, rel=0.1)
+
+
+@pytest.mark.parametrize("setback", ["a wrong drafter", "rows that were dear"])
+def test_the_planner_does_not_rest_while_a_reply_follows_its_prediction(setback):
+    rig = Rig(Prediction(), Lookup(accuracy=0.0, confidence=0.99), extra_row=0.1)
+    if setback == "rows that were dear":
+        rig.target.extra = 2.0
+        rig.speed(requests=2)
+        rig.target.extra = 0.1
+    request = rig.request(90)
+    tokens = list(request.tokens)
+    for _ in range(90):
+        tokens.append(truth(tokens))
+    request.sampler.prediction = tokens[len(request.tokens) :]
+    rig.decoder.advance(request)
+    rig.planner.ledger.enter(0.0, 5.0)  # a loss that plain rounds would take the whole reply to repay
+    assert rig.serve([request])[0].stats.spec_accept_token_num > 25

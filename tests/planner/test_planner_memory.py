@@ -11,8 +11,8 @@ from scripted import Lookup, Rig
 from localspec import Runner
 from localspec.config.build import from_keywords
 from localspec.planner.memory import recall, remember
+from localspec.session.loading import load
 from localspec.session.plan import Plan
-from localspec.session.session import load
 
 
 def taught(file, **options):
@@ -49,7 +49,7 @@ def test_runners_share_a_file_without_text_and_benchmarks_ignore_it(tiny, locals
     assert keys <= words <= keys | {"ngram", "suffix", "recycle", "free", "runner", "up"}
 
     file.write_text(json.dumps(json.loads(file.read_text()) | {"edge": 0.625}))
-    with closing(load(Plan(from_keywords(tiny(), config, {"n_threads": 1})))) as session:
+    with closing(load(Plan.of(from_keywords(tiny(), config, {"n_threads": 1})))) as session:
         assert (session.lasting_decoder().planner.ledger.edge, session.decoder().planner.ledger.edge) == (
             0.625,
             0,

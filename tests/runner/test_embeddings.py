@@ -137,7 +137,6 @@ def test_too_long_a_text_is_refused_before_any_work_or_else_truncated(runner, ba
         *((texts, "a string or a list of") for texts in (None, b"fox", {"fox": 1}, [])),
         *(([item], "Text 0 must be") for item in (None, 5, [True], [-1], [10**6], [1.0], ["a"])),
         (["a", []], "Text 1 is empty"),
-        (["\ud800"], "Unicode"),
     ],
 )
 def test_bad_texts(runner, texts, message):
@@ -237,3 +236,53 @@ def test_all_minilm_equals_its_checkpoint(real_model):
     assert errors(vectors, folder, texts).max() < 5e-3
     # The similarities that sentence-transformers' documentation gives for the first three.
     assert (vectors @ vectors.T)[[0, 0, 1], [1, 2, 2]] == pytest.approx([0.6660, 0.1046, 0.1411], abs=1e-3)
+
+
+def test_odd_words_get_the_references_tokens(runner, folder):
+    texts = ["a" * 101 + " dog", "dog\u093f\u0915\u093f fox", "İ dog\u200b\x00fox \ue000"]
+    assert errors(runner.embed(texts).vectors, folder, texts).max() < 2e-3
+
+
+@pytest.mark.parametrize("kept_by_the_converter", [True, False])
+def test_a_decoder_gets_the_ends_and_the_normaliser_of_its_tokenizer(
+    tmp_path, monkeypatch, kept_by_the_converter
+):
+    """As in Qwen3-Embedding, the last token is not the model's EOS, and the config denies a BOS."""
+    folder = add_pooling(write_checkpoint(tmp_path, "qwen3", tokenizer="qwen2"), "lasttoken")
+    fast = json.loads((folder / "tokenizer.json").read_bytes())
+    special = {token["content"]: token["id"] for token in fast["added_tokens"] if token["special"]}
+    first, last = (
+        [{"SpecialToken": {"id": text, "type_id": 0}} for text in side]
+        for side in ([*special][:2], [*special][:1])
+    )
+    single = [*first, {"Sequence": {"id": "A", "type_id": 0}}, *last]
+    listed = {text: {"id": text, "ids": [token], "tokens": [text]} for text, token in special.items()}
+    pair = [*single, {"Sequence": {"id": "B", "type_id": 0}}]
+    fast["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": single,
+        "pair": pair,
+        "special_tokens": listed,
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(fast))
+    if not kept_by_the_converter:
+        monkeypatch.setattr("localspec.models.convert.writer.companion_metadata", lambda *_: {})
+    texts = [*TEXTS, "cafe\u0301"]
+    with Runner(f"{folder}:f32") as runner:
+        assert errors(runner.embed(texts).vectors, folder, texts, "lasttoken").max() < 2e-3
+
+
+def test_the_checkpoints_default_prompt_and_lower_case_are_applied(tmp_path):
+    folder = write_embedder(tmp_path, lowercase=False)
+    (folder / "sentence_bert_config.json").write_text('{"do_lower_case": true}')
+    prompts = {"prompts": {"q": "query: "}, "default_prompt_name": "q"}
+    (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    with Runner(f"{folder}:f32") as runner:
+        assert errors(runner.embed("The DOG").vectors, folder, ["query: the dog"]).max() < 2e-3
+
+
+def test_a_flood_of_combining_marks_is_refused_or_cut_before_any_work(runner):
+    text = "a" + "\u0301\u0316" * 2_000_000
+    with pytest.raises(PromptError, match="4000001 characters"):
+        runner.embed(text)
+    assert np.array_equal(runner.embed(text, truncate=True).vectors, runner.embed("a").vectors)

@@ -5,11 +5,14 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from runner_support import GREEDY, PROMPT, drafted, outcome, plain
 
 from localspec import ModelFileError
+from localspec.engine.model import LlamaModel
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it does not let a mapped file change")
 
@@ -87,3 +90,30 @@ def test_a_bus_error_of_the_hosts_own_reaches_its_handler(tiny, path):
     command = [sys.executable, "-X", "faulthandler", "-c", OTHER_BUS_ERROR, tiny(), path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == -signal.SIGBUS and "Bus error" in done.stderr
+
+
+@pytest.mark.parametrize("moment", ["before", "after", "started"])
+def test_a_file_that_is_replaced_while_it_loads_poisons_no_stored_prompt(
+    tiny, path, tmp_path, monkeypatch, moment
+):
+    def replace_once():
+        with suppress(FileNotFoundError):
+            Path(new).replace(path)
+
+    def hooked(*arguments):
+        if moment != "after":
+            replace_once()
+        made = work(*arguments)
+        replace_once()
+        return made
+
+    def reply(model, **knobs):
+        with plain(model, **knobs) as runner:
+            return answer(runner)
+
+    other, name = tiny(quant="q8_0", seed=1), "start" if moment == "started" else "_load"
+    new, work = shutil.copy2(other, tmp_path / "new.gguf"), getattr(LlamaModel, name)
+    expected, old = reply(other), reply(path)
+    monkeypatch.setattr(LlamaModel, name, hooked)
+    assert reply(path, prompt_cache_dir=tmp_path) == (old if moment == "started" else expected)
+    assert reply(path, prompt_cache_dir=tmp_path) == expected != old

@@ -8,6 +8,8 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from fuzzing import fuzz, mutate_bytes
@@ -21,6 +23,7 @@ from localspec.engine import transfer
 from localspec.engine.kernels import binding
 from localspec.engine.worker import on_engine_thread
 from localspec.errors import EngineError
+from localspec.session import loading
 
 LONG = prompt_of(300)
 REPLY = {"max_tokens": 6, **SEEDED}
@@ -116,8 +119,8 @@ def test_all_that_changes_the_bits_is_in_the_key(tiny, folder, tmp_path, monkeyp
         patch.setattr(binding, "NUMERICS", binding.NUMERICS + 1)
         assert ask(path, folder)[1] == 0
     with monkeypatch.context() as patch:
-        patch.setattr("localspec.session.plan.Plan.fit", lambda plan: setattr(plan, "repack", False))
-        assert ask(path, folder)[1] == 0
+        patch.setattr(loading, "_fitted_here", lambda plan: replace(plan, repack=False))
+        assert ask(path, folder)[1] == 299  # which changes no bit
     before = path.stat()
     with path.open("rb+") as file:
         file.seek(before.st_size // 8 * 4)
@@ -303,3 +306,19 @@ def test_fuzz_prompt_cache_entries(tiny, folder, arch):
             assert cached >= 292
 
         fuzz(case, 12)
+
+
+def test_a_requests_work_does_not_grow_with_the_folder(tiny, tmp_path, monkeypatch):
+    """It counts the entries that are listed or opened."""
+
+    def scandir(folder, listed=os.scandir):
+        touched.extend(os.listdir(folder))  # noqa: PTH208
+        return listed(folder)
+
+    touched, opened = [], Path.open
+    with plain(tiny(quant="q8_0"), prompt_cache_dir=tmp_path) as runner, monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        patch.setattr(Path, "open", lambda path, *a, **k: touched.append(path) or opened(path, *a, **k))
+        for number in range(400):
+            runner.generate(f"Hello world {number} the quick brown fox", max_tokens=2, seed=1)
+    assert len(touched) < 400 * 80  # a look at every entry for each request would be 400 * 200

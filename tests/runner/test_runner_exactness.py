@@ -21,8 +21,8 @@ from localspec import IncompatibleError, Runner
 from localspec.config import build
 from localspec.engine.knobs import Knobs
 from localspec.engine.model import LlamaModel
+from localspec.session.loading import load
 from localspec.session.plan import Plan
-from localspec.session.session import load
 
 WIDTHS = range(1, 34)
 
@@ -36,7 +36,7 @@ def sweep(target, draft, prompt_lengths, samplings, widths=WIDTHS):
             decoder.advance(request)
         return request.chunks[-1].result
 
-    with closing(load(Plan(build.from_keywords(target, forced(draft, 33), {"n_threads": 1})))) as loaded:
+    with closing(load(Plan.of(build.from_keywords(target, forced(draft, 33), {"n_threads": 1})))) as loaded:
         alone, helped = loaded.decoder([]), loaded.decoder()
         for prompt in map(prompt_of, prompt_lengths):
             for sampling in samplings:

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import jsonschema
 import pytest
 from grammar_cases import MAX_TOKENS, cases
-from runner_support import GREEDY, PROMPT, SEEDED, forced, outcome, plain
-from tiny import FIRST_BYTE
+from runner_support import GREEDY, PROMPT, SEEDED, drafted, forced, outcome, plain
+from tiny import FIRST_BYTE, THINKING
 
 from localspec import Runner
 from localspec.errors import ConfigError, InputError
@@ -126,3 +126,17 @@ def test_a_real_model_extracts_json(real_model):
         assert outcome(result) == outcome(alone.chat(messages, **options))
     jsonschema.validate(value := json.loads(result.text), schema)
     assert value["population"] == 412 and "grammar" in [chunk.drafter for chunk in chunks]
+
+
+@pytest.mark.parametrize("constraint", [{}, {"regex": "[a-z]{20}"}])
+def test_a_reasoning_budget_gives_the_same_bits_under_any_drafter(tiny, constraint):
+    def answer(runner):
+        with runner:
+            options = {"reasoning_budget": 9, "max_tokens": 40, "seed": 3, "ignore_eos": True, **constraint}
+            return runner.chat([{"role": "user", "content": "Hi"}], **options)
+
+    path = tiny(quant="q8_0", chat_template=THINKING)
+    expected, guessed = answer(plain(path)), answer(drafted(path, path, 5))
+    assert expected.reasoning and expected.text and guessed.stats.spec_accept_token_num
+    recycled = answer(Runner(path, speculative_config={"method": "recycle", "adaptive": False}))
+    assert outcome(guessed) == outcome(recycled) == outcome(expected)

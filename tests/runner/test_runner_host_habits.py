@@ -12,7 +12,7 @@ from runner_support import PROMPT, SEEDED, outcome, plain, prompt_of
 
 from localspec import CancelledError, LocalSpecError, Runner
 from localspec.engine.worker import later, on_engine_thread
-from localspec.session import session
+from localspec.session import loading
 from localspec.session.session import Session
 
 PATIENCE = 60  # seconds; reached only by a deadlock
@@ -119,7 +119,7 @@ def test_ctrl_c_while_loading_leaves_nothing_loaded(tiny, monkeypatch):
             raise KeyboardInterrupt
 
     monkeypatch.setattr(Session, "__init__", lambda self, plan: made.append(self) or start(self, plan))
-    monkeypatch.setattr(session, "on_engine_thread", broken_off)
+    monkeypatch.setattr(loading, "on_engine_thread", broken_off)
     with pytest.raises(KeyboardInterrupt):
         plain(tiny())
     assert freed(made[0])

@@ -26,6 +26,8 @@ from localspec.engine.knobs import Knobs
 from localspec.engine.model import LlamaModel
 from localspec.engine.slots import Slots
 from localspec.errors import CancelledError
+from localspec.session.fetching import fetched
+from localspec.session.fitting import estimate
 from localspec.session.plan import Plan
 
 ROLLBACK = {"hybrid": "rollback"}
@@ -94,7 +96,7 @@ def test_auto_and_a_tree_draft_chains_that_can_be_undone(tiny, caplog):
 
 def test_the_refusal_names_the_flag_only_where_it_would_work(tiny):
     def verdict(arch, **fields):
-        return Plan(from_keywords(arch if arch.endswith("4b") else tiny(arch), fields)).verdict
+        return Plan.of(from_keywords(arch if arch.endswith("4b") else tiny(arch), fields)).verdict
 
     for arch in (*HYBRIDS, "qwen3_5_4b"):
         assert not verdict(arch).ok and "--hybrid rollback" in verdict(arch).reason
@@ -204,7 +206,8 @@ def test_checkpoints_stay_within_their_memory_and_spare_the_first_message(tiny, 
 
 def test_the_memory_estimate_counts_snapshots_and_checkpoints(tiny):
     def caches(**fields):
-        return Plan(from_keywords(tiny("nemotron_h"), fields, {"context_length": 8})).fetch().memory.caches
+        plan = fetched(Plan.of(from_keywords(tiny("nemotron_h"), fields, {"context_length": 8})))
+        return estimate(plan, 0).caches
 
     with closing(LlamaModel(tiny("nemotron_h"), Knobs(n_threads=1, context_length=8))) as model:
         size = model.checkpoints.size

@@ -15,6 +15,7 @@ from localspec import ConfigError, IncompatibleError, PromptError, Runner
 from localspec.config.build import from_keywords
 from localspec.engine import machine, selftest
 from localspec.engine.native import lib
+from localspec.session.fitting import estimate
 from localspec.session.plan import Plan
 
 KNOBS = {
@@ -131,9 +132,9 @@ def test_an_impossible_cache_type_is_a_short_error(tiny, model, knobs):
 
 @pytest.mark.parametrize("arch", ["llama", "phi3"])
 def test_a_cache_larger_than_memory_is_refused_before_it_is_allocated(tiny, arch, monkeypatch):
-    fitting = Plan(from_keywords(tiny(arch), None, {"context_length": 8192})).memory
+    fitting = estimate(Plan.of(from_keywords(tiny(arch), None, {"context_length": 8192})), 0)
     assert fitting.caches == 2**23  # 8192 tokens of 1 KiB
-    monkeypatch.setattr("localspec.session.plan.free_bytes", lambda: fitting.total - fitting.weights)
+    monkeypatch.setattr("localspec.session.loading.free_bytes", lambda: fitting.total - fitting.weights)
     with plain(tiny(arch), context_length=8192), plain(tiny(arch), context_length=8193, cache_type_k="q4_0"):
         for length in (8193, 2**24, 2**40):
             with pytest.raises(ConfigError, match="context_length"):
@@ -153,7 +154,6 @@ def test_prompts_of_the_wrong_kind_are_refused(model):
     with plain(model) as runner:
         for call, prompt, cause in (
             (runner.generate, "", "empty"),
-            (runner.generate, "\ud800", "Unicode"),
             (runner.generate, [], "takes a string"),
             (runner.chat, "Hello", "list of messages"),
             (runner.chat, [], "empty"),
@@ -220,8 +220,8 @@ def cgroup(root, files):
         ({"cpu.max": "250000 100000\n"}, 2),
         ({"cpu.max": "50000 100000\n"}, 1),
         ({"cpu.max": "1 0\n"}, None),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
-        ({"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
+        ({"cpu.cfs_quota_us": "-1\n", "cpu.cfs_period_us": "100000\n"}, None),
+        ({"cpu.cfs_quota_us": "300000\n", "cpu.cfs_period_us": "100000\n"}, 3),
     ],
 )
 def test_cpu_quota(tmp_path, files, cores):
@@ -234,7 +234,7 @@ def test_cpu_quota(tmp_path, files, cores):
         ({}, None),
         ({"memory.max": "max\n"}, None),
         ({"memory.max": "4096\n"}, 4096),
-        ({"memory/memory.limit_in_bytes": "8192\n"}, 8192),
+        ({"memory.limit_in_bytes": "8192\n"}, 8192),
     ],
 )
 def test_memory_limit(tmp_path, files, limit):

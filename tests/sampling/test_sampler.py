@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sampling_reference import options, probabilities, realistic_logits
 
+from localspec.config.request import RequestOptions
 from localspec.errors import EngineError
 from localspec.sampling.sampler import Sampler
 
@@ -211,3 +212,9 @@ def test_unusable_logits_are_an_error(mix):
         sampler.guess(logits, [])
     with pytest.raises(EngineError, match="minus infinity"):
         sampler.pick(np.full(10, -np.inf, np.float32))
+
+
+@pytest.mark.parametrize(("window", "token"), [(None, 0), (0, 0), (70, 0), (71, 1), (-1, 1)])
+def test_repeat_last_n_is_the_penalties_window(window, token):
+    options = RequestOptions(temperature=0, repeat_penalty=2, repeat_last_n=window)
+    assert Sampler(options, [0] + [2] * 70).pick(np.array([3, 2, 0], np.float32)) == token

@@ -23,12 +23,6 @@ HELLO = [{"role": "user", "content": "Hello world"}]
 ENDLESS = {"max_tokens": 4000, "logit_bias": {"1": -100, "3": -100}}  # the tiny models' end tokens
 PATIENCE = 60
 MARKS = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
-THINKING = (
-    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.reasoning_content | default('') }}"
-    "{{ m.content + '<|im_end|>\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}"
-    "{% if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
-)
 
 
 def settings(path, speculative=None, **knobs):

@@ -13,13 +13,13 @@ from server_support import (
     LEGACY,
     MESSAGES,
     RESPONSES,
-    THINKING,
     dictate,
     events_of,
     forced,
     serving,
     settings,
 )
+from tiny import THINKING
 
 from localspec.decode.request import Request
 from localspec.errors import EngineError
@@ -58,7 +58,7 @@ def site(tiny):
 
 @pytest.fixture
 def notices(caplog):
-    errors.notice.cache_clear()
+    errors.noticed.clear()
     return caplog
 
 

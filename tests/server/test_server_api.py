@@ -22,7 +22,6 @@ from server_support import (
     ENDLESS,
     HELLO,
     LEGACY,
-    THINKING,
     forced,
     gathered,
     message_of,
@@ -30,7 +29,7 @@ from server_support import (
     serving,
     settings,
 )
-from tiny import EOS, FIRST_BYTE
+from tiny import EOS, FIRST_BYTE, THINKING
 
 from localspec import Runner
 from localspec.server import fields
@@ -51,6 +50,7 @@ def site(tiny):
         "fast": settings(path, forced(tiny(quant="q8_0", noise=0.05))),
         "self": settings(path, forced(path)),
         "auto": settings(path, {"method": "auto"}),
+        "eager": settings(path, {"method": "ngram", "adaptive": False, "prompt_lookup_min": 8}),
         **{name: settings(path, {"method": name}) for name in ("ngram", "suffix", "recycle")},
         "preset": settings(path, system="Be brief.", seed=3, max_tokens=5, regex="[a-c]+", logprobs=True),
         "thinker": settings(tiny(quant="q8_0", chat_template=THINKING)),
@@ -203,7 +203,7 @@ def test_a_prediction_is_a_draft_and_changes_nothing(site):
     [expected] = site.chat(**asked).choices
     text = expected.message.content
     parts = [{"type": "text", "text": text[:9]}, {"type": "text", "text": text[9:]}]
-    answer = site.chat("auto", prediction={"type": "content", "content": parts}, **asked)
+    answer = site.chat("eager", prediction={"type": "content", "content": parts}, **asked)
     assert outcome(answer.choices[0]) == outcome(expected)
     assert 0 < answer.usage.completion_tokens_details.accepted_prediction_tokens <= 30
 
@@ -299,10 +299,8 @@ def test_the_example_agent(real_model, monkeypatch, capsys):
         (CHAT, {"messages": []}, None),
         (CHAT, {"messages": "Hello"}, None),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, None),
-        (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, None),
         (CHAT, {"messages": [{"role": "user", "content": "1" * 3000}]}, "messages"),
         (CHAT, {"model": 3}, "model"),
-        (CHAT, {"temprature": 1}, "temprature"),
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
         (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, "max_completion_tokens"),
@@ -327,7 +325,6 @@ def test_the_example_agent(real_model, monkeypatch, capsys):
         (CHAT, {"reasoning_effort": "huge"}, "reasoning_effort"),
         (CHAT, {"chat_template_kwargs": ["style"]}, "chat_template_kwargs"),
         (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
-        (CHAT, {"ignore_eos": True}, "ignore_eos"),
         (LEGACY, {"prompt": ""}, None),
         *((LEGACY, {"prompt": ids}, "prompt") for ids in ([], [[]], [1, "a"], [True], [1, 384], [[-1]])),
         (LEGACY, {"prompt": ["Hello", "1" * 3000]}, "prompt"),

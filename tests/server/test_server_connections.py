@@ -103,14 +103,14 @@ def test_a_client_that_waits_for_the_model_is_kept_alive(site, monkeypatch, path
 def test_the_log_has_a_line_for_each_request_without_its_text(site):
     answer = site.post(LEGACY + "?secret", {"prompt": "secret", "max_tokens": 2})
     wait_until(lambda: site.lines)
-    site.raw(CHAT, {"messages": HELLO, "secret": 1})
+    site.raw(CHAT, {"messages": HELLO, "top_p": 7})
     wait_until(lambda: len(site.lines) == 2)
     site.raw("/a%0Ab%1B")
     wait_until(lambda: len(site.lines) == 3)
     counts = "prompt={prompt_tokens} cached=0 completion={completion_tokens}".format(**answer["usage"])
     assert [re.fullmatch(r"\d\d:\d\d:\d\d (.*) \d+\.\d\ds", line)[1] for line in site.lines] == [
         f"POST {LEGACY} 200 model=plain {counts}",
-        f"POST {CHAT} 400 unknown_parameter",
+        f"POST {CHAT} 400 invalid_value",
         "GET /a%0Ab%1B 404",
     ]
 

@@ -26,7 +26,7 @@ def site(path, tiny):
 
 def test_floats_and_base64_equal_the_librarys_vectors(site, path):
     with Runner(path, n_threads=1) as runner:
-        expected, of_ids = runner.embed(TEXTS), runner.embed([[5, 6]])
+        expected, of_ids = runner.embed(TEXTS), runner.embed([[2, 5, 6, 3]])
 
     def vectors(texts, **fields):
         answer = site.client.embeddings.create(model="embedder", input=texts, **fields)
@@ -36,7 +36,7 @@ def test_floats_and_base64_equal_the_librarys_vectors(site, path):
     for fields in ({}, {"encoding_format": "float"}):  # the client asks for base64 by itself
         rows, tokens = vectors(TEXTS, **fields)
         assert (rows == expected.vectors).all() and tokens == expected.prompt_tokens
-    assert (vectors([5, 6])[0] == of_ids.vectors).all()
+    assert (vectors([2, 5, 6, 3])[0] == of_ids.vectors).all()
     kept = expected.vectors[1, :4]
     np.testing.assert_allclose(vectors(TEXTS[1], dimensions=4)[0][0], kept / np.linalg.norm(kept), atol=1e-5)
 
@@ -47,3 +47,8 @@ def test_what_cannot_be_embedded_is_a_400(site):
         assert site.refusal(EMBEDDINGS, {"input": "Hi", **fields})[0] == 400
     assert site.post(EMBEDDINGS, long | {"truncate": True})["data"]
     assert site.refusal(CHAT, {"messages": HELLO})[0] == 400
+
+
+def test_another_tokenizers_ids_are_refused_with_the_setting_to_change(site):
+    status, error = site.refusal(EMBEDDINGS, {"input": [[2, 5, 3], [15, 19]]})
+    assert status == 400 and "check_embedding_ctx_length=False" in error["message"]

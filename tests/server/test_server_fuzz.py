@@ -10,12 +10,12 @@ from server_support import (
     LEGACY,
     MESSAGES,
     RESPONSES,
-    THINKING,
     events_of,
     serving,
     settings,
     write_coder,
 )
+from tiny import THINKING
 
 from localspec.decode.request import Request
 
@@ -86,7 +86,7 @@ BODIES = {
     "/tokenize": {"content": "Hi", "add_special": True, "parse_special": False, "with_pieces": True},
     "/v1/embeddings": {
         "model": "embedder",
-        "input": ["Hi", [5]],
+        "input": ["Hi", [2, 5, 3]],
         "encoding_format": "float",
         "dimensions": 4,
     },

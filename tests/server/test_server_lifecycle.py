@@ -34,6 +34,8 @@ from localspec.errors import EngineError
 from localspec.models.fetch import fetch
 from localspec.models.ref import resolve
 from localspec.server import pool
+from localspec.session.fetching import fetched
+from localspec.session.fitting import estimate
 from localspec.session.plan import Plan
 
 LONG = {"messages": HELLO, **ENDLESS}
@@ -128,9 +130,9 @@ def test_models_load_on_demand_and_unload_when_idle_but_not_in_use(tiny, turnsti
 
 def test_a_model_waits_for_room_and_the_least_recently_used_makes_it(tiny, turnstile):
     model = settings(tiny(quant="q8_0"))
-    size = Plan(model).fetch().memory_bytes
-    assert Plan(model).memory.caches == 4 * 2048 * 2 * 2 * 128 * 2  # slots, layers, K and V
-    assert size > tiny(quant="q8_0").stat().st_size + Plan(model).memory.caches
+    size = estimate(fetched(Plan.of(model)), 0).total
+    assert estimate(Plan.of(model), 0).caches == 4 * 2048 * 2 * 2 * 128 * 2  # slots, layers, K and V
+    assert size > tiny(quant="q8_0").stat().st_size + estimate(Plan.of(model), 0).caches
     with serving(dict.fromkeys("abc", model), max_memory=2.5 * size / 1e9) as site:
         for name in "abac":
             site.chat(name)

@@ -1,7 +1,14 @@
 """The plan's estimate of memory, and what is done when it does not fit."""
 
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
 import psutil
 import pytest
+from tiny import write_model
+from tiny_archs import BUILDERS
 
 from localspec import ConfigError, Runner
 from localspec.config.build import from_keywords
@@ -9,7 +16,9 @@ from localspec.config.settings import ModelSettings, SpeculativeSettings
 from localspec.engine import machine
 from localspec.engine.native import lib
 from localspec.models.ref import resolve
-from localspec.session import plan as planning
+from localspec.session import loading
+from localspec.session.fetching import fetched
+from localspec.session.fitting import estimate, fitted
 from localspec.session.plan import Plan
 
 TOKEN = 2 * 2 * 128 * 2  # a tiny model's cache: layers, K and V, their width, F16
@@ -17,49 +26,111 @@ TOKEN = 2 * 2 * 128 * 2  # a tiny model's cache: layers, K and V, their width, F
 
 @pytest.fixture
 def free(monkeypatch):
-    return lambda size: monkeypatch.setattr(planning, "free_bytes", lambda: size)
+    return lambda size: monkeypatch.setattr(loading, "free_bytes", lambda: size)
 
 
 def planned(path, room=None, default_slots=1, **knobs):
     settings = from_keywords(path, {"method": "none"}, knobs, n_parallel=default_slots)
-    return Plan(settings.model_copy(update={"agent_memory": room})).fetch()
+    return fetched(Plan.of(settings.model_copy(update={"agent_memory": room})))
+
+
+def needs(plan):
+    return estimate(plan, 0)
 
 
 def test_the_estimate_counts_weights_and_every_slot(tiny):
-    memory = planned(tiny(), n_parallel=3, context_length=1000).memory
+    memory = needs(planned(tiny(), n_parallel=3, context_length=1000))
     assert memory.caches == 3 * 1000 * TOKEN
     assert 0 < tiny().stat().st_size - memory.weights < 20_000  # the header
     with Runner(tiny(), n_parallel=3, context_length=1000) as runner:
         assert runner.describe()["memory"]["total_bytes"] == memory.total
 
 
-def test_weights_that_do_not_fit_stay_mapped(tiny, free, caplog):
-    def paths(size):
+@pytest.mark.parametrize("quant", ["q8_0", "q4_k_m", "f16"])
+def test_weights_that_do_not_fit_stay_mapped_and_give_the_same_bits(tiny, free, caplog, quant):
+    def run(size):
         free(size)
-        with Runner(path, speculative_config={"model": path}, n_threads=1) as runner:
-            assert runner.generate("Hello", max_tokens=3).exact
-            return {
-                runner.describe()[role]["kernels"]["tensor_types"]["Q8_0"] for role in ("target", "draft")
-            }
+        with Runner(path, speculative_config={"model": path}, n_threads=2, exact=True) as runner:
+            result, facts = runner.generate("Hello world " * 9, max_tokens=9, seed=1), runner.describe()
+        assert result.portable
+        kinds = (facts[role]["kernels"]["tensor_types"] for role in ("target", "draft"))
+        return {path for each in kinds for path in each.values()}, result.logits_digest
 
-    path = tiny(quant="q8_0")
-    needed = Plan(from_keywords(path, {"model": path})).fetch().memory_bytes
-    assert paths(needed) == {"repacked tiles"} and not caplog.messages
-    assert "repacked tiles" not in paths(needed - 1) and "stay in their file" in caplog.text
+    path = tiny(quant=quant)
+    needed = needs(fetched(Plan.of(from_keywords(path, {"model": path})))).total
+    paths, digest = run(needed)
+    assert paths == {"repacked tiles"} and not caplog.messages
+    assert run(needed - 1) == ({"mapped tiles"}, digest) and "stay in their file" in caplog.text
 
 
-def test_a_recommended_draft_goes_before_speed_does(tiny, free, monkeypatch):
+def test_the_context_is_the_models_own_as_far_as_memory_allows(tiny, monkeypatch):
+    def shape(size):
+        plan = fitted(fetched(Plan.of(from_keywords(path, {"method": "auto"}))), size)
+        assert plan.source and plan.repack
+        return plan.settings.target.knobs.context_length, plan.context_source
+
+    def size(context):
+        return needs(
+            fetched(Plan.of(from_keywords(path, {"method": "auto"}, {"context_length": context})))
+        ).total
+
+    path, recommended = tiny(context=131072), ModelSettings(ref=resolve(str(tiny(seed=1))))
+    monkeypatch.setattr(SpeculativeSettings, "draft_for", lambda *_: recommended)
+    assert shape(2**40) == (131072, "model file")
+    assert 16384 < shape(size(32768))[0] < 32768
+    assert shape(size(4096)) == (4096, "memory")
+
+
+def test_memory_does_not_choose_between_two_sets_of_rope_factors(tmp_path, free, monkeypatch):
+    def two_ropes(net, build=BUILDERS["phi3"]):
+        build(net)
+        net.keys["rope.scaling.original_context_length"] = 4096
+        for name, last in (("long", 30), ("short", 2)):
+            net.tensors[f"rope_factors_{name}.weight"] = np.linspace(1, last, net.head_size // 2, dtype="f4")
+
+    def digest(size, **knobs):
+        free(size)
+        with Runner(path, n_threads=1, **knobs) as runner:
+            return runner.generate("the quick brown fox", max_tokens=4, seed=1).logits_digest
+
+    monkeypatch.setitem(BUILDERS, "phi3", two_ropes)
+    path = write_model(tmp_path / "phi.gguf", "phi3", quant="q8_0", context=32768)
+    long, least = digest(2**40), needs(planned(path)).total
+    assert digest(least) == digest(least - 1) == digest(2**40, n_parallel=3) == long
+    assert digest(2**40, context_length=4096) == digest(2**40, context_length=3000, n_parallel=3) != long
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
+@pytest.mark.parametrize(("limit", "used"), [("RLIMIT_DATA", "data"), ("RLIMIT_AS", "vms")])
+def test_a_load_under_a_ulimit_works_or_is_refused(tiny, limit, used):
+    program = f"""
+import psutil, resource, sys
+from localspec import ConfigError, Runner
+for room in range(40, 1000, 60):
+    resource.setrlimit(resource.{limit}, (psutil.Process().memory_info().{used} + (room << 20), -1))
+    try:
+        with Runner(sys.argv[1], n_threads=2) as runner:
+            print(len(runner.generate("Hello " * 200, max_tokens=2, ignore_eos=True).token_ids))
+    except ConfigError as error:
+        print("ulimit" in str(error))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", program, tiny(context=131072)], capture_output=True, text=True
+    )
+    assert (done.returncode, set(done.stdout.split())) == (0, {"True", "2"}), done.stderr
+
+
+def test_a_recommended_draft_goes_before_speed_does(tiny, monkeypatch):
     recommended = ModelSettings(ref=resolve(str(tiny(seed=1))))
     monkeypatch.setattr(SpeculativeSettings, "draft_for", lambda *_: recommended)
-    plan = Plan(from_keywords(tiny(), {"method": "auto"})).fetch()
+    plan = fetched(Plan.of(from_keywords(tiny(), {"method": "auto"})))
     assert plan.source
-    free(plan.memory_bytes - 1)
-    plan.fit()
+    plan = fitted(plan, needs(plan).total - 1)
     assert (plan.source, plan.repack) == (None, True)
 
 
 def test_a_refusal_names_the_setting_to_lower(tiny, free):
-    memory = planned(tiny(), n_parallel=2).memory
+    memory = needs(planned(tiny(), n_parallel=2))
     free(memory.total - 1)
     with pytest.raises(ConfigError, match="use_mlock"):
         Runner(tiny(), n_parallel=2, use_mlock=True)
@@ -69,18 +140,16 @@ def test_a_refusal_names_the_setting_to_lower(tiny, free):
     Runner(tiny()).close()
 
 
-def test_a_server_chooses_a_context_for_agents(tiny, free):
+def test_a_server_chooses_a_context_for_agents(tiny):
     path = tiny(context=131072)
 
     def shape(size, room=2**40, **knobs):
-        free(int(size / 0.9) + 10)
-        plan = planned(path, room, 4, **knobs)
-        plan.fit()
+        plan = fitted(planned(path, room, 4, **knobs), int(size / 0.9) + 10)
         assert plan.repack
         return plan.settings.target.knobs.context_length, plan.settings.n_parallel
 
     def size(context, slots):
-        return planned(path, context_length=context, n_parallel=slots).memory_bytes
+        return needs(planned(path, context_length=context, n_parallel=slots)).total
 
     assert shape(2**40) == (65536, 4)
     assert shape(size(65536, 4)) == (32768, 4)
@@ -116,6 +185,7 @@ def test_a_cache_costs_memory_only_as_it_fills(tiny, monkeypatch):
     [
         ("0::/a/b", "a", ("memory.max", "memory.current", "")),
         ("4:memory:/a/b\n0::/", "memory/a", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")),
+        ("0::/a/b", "a/b", ("memory.high", "memory.current", "")),
         ("0::/elsewhere", "", ("memory.max", "memory.current", "")),
     ],
 )
@@ -126,6 +196,21 @@ def test_free_memory_is_within_a_containers_limit(tmp_path, monkeypatch, own, fo
     (cgroup / limit).write_text("9000\n")
     (cgroup / usage).write_text("5000\n")
     (cgroup / "memory.stat").write_text(f"anon 1\n{prefix}inactive_file 700\n{prefix}active_file 300\n")
-    folders = machine._cgroups(tmp_path, tmp_path / "own")
-    monkeypatch.setattr(machine, "_cgroups", lambda: folders)
+    monkeypatch.setattr(machine, "_cgroups", partial(machine._cgroups, root=tmp_path, own=tmp_path / "own"))
     assert (machine.memory_bytes(), machine.free_bytes()) == (9000, 5000)
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}),
+        ("3:cpu,cpuacct:/a/b", {"cpu/a/b/cpu.cfs_quota_us": "50000", "cpu/a/b/cpu.cfs_period_us": "100000"}),
+    ],
+)
+def test_cores_are_within_the_quota_of_a_nested_cgroup(tmp_path, monkeypatch, own, files):
+    for name, text in {"own": own, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(8)), raising=False)
+    monkeypatch.setattr(machine, "_cgroups", partial(machine._cgroups, root=tmp_path, own=tmp_path / "own"))
+    assert machine.logical_cores() == machine.physical_cores() == 1

@@ -19,7 +19,10 @@ from localspec.engine.model import LlamaModel
 from localspec.errors import IncompatibleError, ModelFileError
 from localspec.server.pool import Pool
 from localspec.server.settings import ServerSettings
+from localspec.session import fetching
 from localspec.session import plan as planning
+from localspec.session.fetching import fetched
+from localspec.session.fitting import estimate
 from localspec.session.plan import Plan
 
 
@@ -66,8 +69,8 @@ def test_check_show_the_pool_and_the_runner_agree_and_each_asks_the_gate_once(ti
         assert shown == json.loads(json.dumps(served)) and served == runner.describe()
     assert {(verdict.ok, verdict.reason) for verdict in verdicts} == {(True, checked["reason"])}
     assert (checked["target"], checked["draft"]) == (shown["target"]["name"], shown["draft"]["name"])
-    plan = Plan(settings).fetch()
-    assert (shown["drafters"], size) == (list(plan.methods), plan.memory_bytes)
+    plan = fetched(Plan.of(settings))
+    assert (shown["drafters"], size) == (list(plan.methods), estimate(plan, 0).total)
 
 
 def test_all_refuse_a_pair_for_the_same_reason(tiny, command):
@@ -86,16 +89,16 @@ def test_all_refuse_a_pair_for_the_same_reason(tiny, command):
 
 def test_only_a_draft_that_will_be_loaded_counts_as_memory(tiny):
     def size(**config):
-        return Plan(from_keywords(tiny(), {"method": "auto", **config})).fetch().memory_bytes
+        return estimate(fetched(Plan.of(from_keywords(tiny(), {"method": "auto", **config}))), 0).total
 
     assert size(model=str(tiny(seed=1))) == 2 * size()
     assert size(model=str(tiny("mamba")), on_incompatible="plain") == size()
 
 
 def test_recorded_facts_refuse_before_any_download(monkeypatch, verdicts):
-    monkeypatch.setattr(planning, "fetch", lambda *_: pytest.fail("a download began"))
+    monkeypatch.setattr(fetching, "fetch", lambda *_: pytest.fail("a download began"))
     with pytest.raises(IncompatibleError, match="hybrid"):
-        Plan(from_keywords("qwen3_5_2b", {"method": "ngram"})).fetch()
+        fetched(Plan.of(from_keywords("qwen3_5_2b", {"method": "ngram"})))
     assert len(verdicts) == 1
 
 
@@ -104,9 +107,9 @@ def test_a_download_is_judged_again_from_its_file(tiny, monkeypatch, verdicts):
         monkeypatch.setattr("localspec.models.cache.find_gguf", lambda *_: tiny("mamba"))
         return tiny("mamba")
 
-    monkeypatch.setattr(planning, "fetch", download)
+    monkeypatch.setattr(fetching, "fetch", download)
     with pytest.raises(IncompatibleError, match="mamba"):
-        Plan(from_keywords("smollm2_135m", {"method": "ngram"})).fetch()
+        fetched(Plan.of(from_keywords("smollm2_135m", {"method": "ngram"})))
     assert [verdict.ok for verdict in verdicts] == [True, False]
 
 

@@ -15,6 +15,7 @@ from localspec.cli.app import build_app
 from localspec.config.build import from_keywords
 from localspec.drafters.vocabulary_file import TokenTable
 from localspec.engine.header import read_header
+from localspec.session.fetching import fetched
 from localspec.session.plan import Plan
 
 
@@ -46,7 +47,7 @@ def command(monkeypatch):
 
 
 def drafts_with(target, **config):
-    source = Plan(from_keywords(target, {"method": "auto", **config})).fetch().source
+    source = fetched(Plan.of(from_keywords(target, {"method": "auto", **config}))).source
     return source and source.method
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import tiny
 import tiny_vocab
+from scripted import promise
 
 from localspec.config.request import RequestOptions
 from localspec.decode.prepare import RequestMaker
-from localspec.decode.result import Promise
 
 CONTEXT = 4096
 _TOOLS = "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -196,7 +196,7 @@ class Puppet:
 
     def __init__(self, vocabulary, style, context):
         self.vocabulary, self.style = vocabulary, style
-        self.maker = RequestMaker(vocabulary, context, Promise)
+        self.maker = RequestMaker(vocabulary, context, promise)
 
     def request(self, messages=({"role": "user", "content": "Hi"},), **options):
         return self.maker.make(messages, RequestOptions(**{"temperature": 0, **options}))

@@ -112,8 +112,6 @@ def test_long_conversations_are_not_mistaken_for_a_runaway():
         (user(["Hi"]), "content part"),
         (user([{"type": "text", "text": 3}]), "content part"),
         (user([{"type": "image_url"}]), "'image_url'; only text"),
-        (user("a\ud83d"), "lone surrogate U.D83D"),
-        ([{"role": "user", "content": "Hi", "name": "\udc80"}], "lone surrogate"),
     ],
 )
 def test_bad_messages_are_named(messages, cause):

@@ -51,7 +51,7 @@ def test_a_loss_that_no_repair_prevents_is_logged_once(puppets, caplog):
     assert caplog.text.count("leaves out part") == 1
 
 
-@pytest.mark.parametrize("arguments", ['{"city": "Pa', "Pa", '["Pa"]', "Pa" + "[" * 500, '{"Pa": "\\ud800"}'])
+@pytest.mark.parametrize("arguments", ['{"city": "Pa', "Pa", '["Pa"]', "Pa" + "[" * 500])
 def test_broken_arguments_do_not_block_the_next_turn(puppet, arguments):
     call = {"id": "a", "function": {"name": "weather", "arguments": arguments}}
     messages = [*said("user:Hi"), {"role": "assistant", "tool_calls": [call]}, *said("tool:Try again")]
@@ -135,7 +135,7 @@ def test_options_that_a_template_cannot_use_are_logged_once(puppets, caplog):
     options = {"reasoning_effort": "low", "verbosity": "high", "chat_template_kwargs": {"mood": 1}}
     for _ in range(2):
         assert puppet.request(**options).tokens == puppet.request().tokens
-    assert [caplog.text.count(word) for word in ("reasoning_effort", "'verbosity'", "'mood'")] == [1, 1, 1]
+    assert [caplog.text.count(word) for word in ("no reasoning block", "'verbosity'", "'mood'")] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,10 @@
 import json
 import random
 import re
+from typing import Literal
 
 import gguf
+import pydantic
 import pytest
 import real_templates
 from families import Family, calls_of, result_of, tool
@@ -347,3 +349,56 @@ def test_gemma_s_thoughts_around_calls(templates, puppets):
             options = {"tools": TOOLS, "enable_thinking": thinks}
             result = result_of(puppet.say("<|channel>thought\n<channel|>Yes", conversation("UCR"), **options))
             assert (result.reasoning, result.text) == ("", "Yes")
+
+
+def test_every_template_shows_every_field_of_a_pydantic_model(encoders):
+    class Street(pydantic.BaseModel):
+        house_number: int = pydantic.Field(description="Counted from the square")
+        next_street: "Street | None" = None
+
+    class Home(pydantic.BaseModel):
+        postal_town: str
+        roof_kind: Literal["thatched", "tiled"] | None
+
+    class Person(pydantic.BaseModel):
+        first_home: Home
+        other_homes: list[Home] | None
+
+    class Route(pydantic.BaseModel):
+        way_point: Street | Home
+
+    words = {
+        Person: "first_home other_homes postal_town roof_kind thatched",
+        Route: "house_number square next_street tiled",
+    }
+    for model, wanted in words.items():
+        tools = [{"type": "function", "function": {"name": "save", "parameters": model.model_json_schema()}}]
+        for name, encoder in encoders.items():
+            text = prompt(encoder, conversation("U"), tools=tools)
+            assert not [word for word in wanted.split() if word not in text], name
+
+
+def test_templates_get_what_they_expect_of_their_caller(encoders):
+    def text(name, **options):
+        return prompt(encoders[name], conversation("U"), **options)
+
+    assert not [name for name in encoders if "26 Jul 2024" in text(name)]
+    assert "thinking budget, which is 512" in text("ByteDance-Seed-OSS", reasoning_budget=512)
+    assert "thinking budget is 0" in text("ByteDance-Seed-OSS", enable_thinking=False)
+    assert "You MUST call tools" in text("Kimi-K3", tools=TOOLS, tool_choice="required")
+    for name in ("Kimi-K3", "Cohere2MoE", "deepseek-ai-DeepSeek-V4"):
+        assert "postal_town" in text(name, json_schema={"required": ["postal_town"]}), name
+    for name in ("Kimi-K3", "muse-glimmer"):
+        assert text(name, reasoning_effort="low") != text(name, reasoning_effort="high"), name
+    for name in ("MiniMax-M3", "muse-spark", "Cohere2MoE"):
+        assert text(name, enable_thinking=True) != text(name, enable_thinking=False), name
+
+
+def test_half_an_emoji_in_a_conversation_is_replaced(encoders):
+    def text(half):
+        messages = conversation("UCR")
+        messages[1]["tool_calls"][0]["function"]["arguments"] = json.dumps({"path": f"a{half}"})
+        messages[2]["content"] = f"Shipped {half}"
+        return prompt(encoders["Qwen3-Coder"], messages, tools=TOOLS)
+
+    assert text("\ud83d") == text("\ufffd")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from families import FAMILIES, Family, result_of, tool
 from fuzzing import fuzz, mutate_json, mutate_text
+from scripted import promise
 from tiny import CHATML, EOS
 
 from localspec.config.request import RequestOptions
@@ -69,7 +70,15 @@ def test_fuzz_whatever_the_grammar_allows_is_parsed(model):
         answer = '"{}"' if rng.random() < 0.2 else None
         made = (markers.symbols, thinking, rng.choice(list(Stage)), calling, answer)
         parser, options = ReplyParser(*made), RequestOptions(temperature=0, max_tokens=250)
-        request = Request([5], options, vocabulary, 999, grammar=grammars.lark(parser.grammar), parser=parser)
+        request = Request(
+            [5],
+            options,
+            vocabulary,
+            999,
+            promise=promise,
+            grammar=grammars.lark(parser.grammar),
+            parser=parser,
+        )
         noise, wish = np.random.default_rng(rng.getrandbits(32)), []
         while not request.finish_reason:
             logits = noise.normal(size=vocabulary.size).astype(np.float32)
@@ -98,7 +107,7 @@ def test_fuzz_reasoning_does_not_depend_on_where_pieces_break():
         reply = mutate_text(rng, usual, markers.words)[:600].encode(errors="replace")
 
         def parse(pieces):
-            transcript = Transcript((), ReplyParser({}, thinking, stage, None, None))
+            transcript = Transcript((), ReplyParser({}, thinking, stage, None, None), {})
             for number, piece in enumerate(pieces, 1):
                 transcript.push(5, piece, number == len(pieces))
             return transcript.reasoning, transcript.text

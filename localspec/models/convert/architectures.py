@@ -60,8 +60,10 @@ def architecture_of(config: dict[str, Any], name: str) -> str:
         problem = "it scales attention in an unusual way"
     elif config.get("sliding_window") and config.get("use_sliding_window", kind == "mistral"):
         problem = "it uses a sliding window"
-    elif kind == "bert" and (
+    elif (
         config.get("position_embedding_type", "absolute") != "absolute" or config.get("is_decoder")
+        if kind == "bert"
+        else config.get("is_causal") is False or config.get("use_bidirectional_attention")
     ):
         problem = "it attends in an unusual way"
     elif kind == "smollm3" and not _skips_rope_in_every_fourth(config):

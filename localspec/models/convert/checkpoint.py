@@ -2,7 +2,10 @@
 
 import json
 import math
-from contextlib import suppress
+import struct
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -109,3 +112,27 @@ def read_file(path: Path) -> dict[str, Stored]:
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise damaged from None
     return tensors
+
+
+@contextmanager
+def understood(name: str) -> Iterator[None]:
+    """For code that takes the fields of a checkpoint's JSON files as they should be."""
+    try:
+        yield
+    except KeyError as error:
+        raise ModelFileError(
+            f"Cannot convert {name}: its JSON files lack the field {str(error)[:100]}."
+        ) from error
+    except (
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        IndexError,
+        RecursionError,
+        struct.error,
+    ) as error:
+        cause = textwrap.shorten(str(error), 200)
+        raise ModelFileError(
+            f"Cannot convert {name}: a field of its JSON files is wrong ({cause})."
+        ) from error

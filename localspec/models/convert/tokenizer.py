@@ -33,8 +33,7 @@ _PRE_TOKENIZERS = {
 
 def tokenizer_metadata(folder: Path, config: _Json, name: str) -> _Json:
     fast = read_json(folder / "tokenizer.json", optional=True)
-    settings = read_json(folder / "special_tokens_map.json", optional=True)
-    settings |= read_json(folder / "tokenizer_config.json", optional=True)
+    settings = _settings(folder)
     if any(step["type"] == "ByteLevel" for step in _steps(fast.get("pre_tokenizer"))):
         tokens, keys = _byte_level(fast, name)
     elif (folder / "tokenizer.model").exists():
@@ -68,6 +67,32 @@ def tokenizer_metadata(folder: Path, config: _Json, name: str) -> _Json:
     if odd := [text for text in (*keys["tokens"], *templates.values()) if not isinstance(text, str)]:
         raise ValueError(f"a token or chat template is {brief(odd[0])}, not text")
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | templates
+
+
+def ends_of_a_text(folder: Path, fast: _Json) -> tuple[list[int], list[int]]:
+    """The tokens that Transformers puts before and after a text."""
+    settings, ends = _settings(folder), (list[int](), list[int]())
+    for step in _steps(fast.get("post_processor")):
+        if step["type"] in ("BertProcessing", "RobertaProcessing"):
+            ends = [step["cls"][1]], [step["sep"][1]]
+        side = 0
+        for part in step["single"] if step["type"] == "TemplateProcessing" else ():
+            side |= "Sequence" in part
+            ends[side].extend(
+                step["special_tokens"][part["SpecialToken"]["id"]]["ids"] if "SpecialToken" in part else ()
+            )
+    ids = fast["model"]["vocab"] | {token["content"]: token["id"] for token in fast.get("added_tokens", [])}
+    flags_decide = str(settings.get("tokenizer_class")).startswith("Llama")  # it rewrites the post-processor
+    for tokens, end in zip(ends, ("bos", "eos"), strict=True):
+        wanted, token = settings.get(f"add_{end}_token"), settings.get(f"{end}_token")
+        if wanted is not None and token and (flags_decide or not tokens):
+            tokens[:] = [ids[token["content"] if isinstance(token, dict) else token]] if wanted else []
+    return ends
+
+
+def _settings(folder: Path) -> _Json:
+    older = read_json(folder / "special_tokens_map.json", optional=True)
+    return older | read_json(folder / "tokenizer_config.json", optional=True)
 
 
 def _steps(node: _Json | None) -> list[_Json]:

@@ -2,10 +2,7 @@
 
 import math
 import shutil
-import struct
-import textwrap
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +15,8 @@ from localspec.engine.header import validate
 from localspec.engine.quantize import FILE_TYPES, quantize
 from localspec.errors import ModelFileError, StorageError
 from localspec.models.convert.architectures import Planned, architecture_of, plan
-from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, read_json, read_tensors
+from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, read_json, read_tensors, understood
+from localspec.models.convert.companions import companion_metadata
 from localspec.models.convert.pooling import MODULES, pooling_type
 from localspec.models.convert.tokenizer import tokenizer_metadata
 from localspec.models.progress import Progress, silent
@@ -30,8 +28,11 @@ def convert(folder: Path, target: Path, quant: str, *, name: str, progress: Prog
     """Convert the checkpoint in `folder`. `target` appears only when it is complete."""
     config = read_json(folder / "config.json")
     architecture = architecture_of(config, name)
-    with _understood(name):
-        planned = plan(config, read_tensors(folder), name)
+    with understood(name):
+        embeds = (
+            {"tie_word_embeddings": True} if (folder / MODULES).exists() else {}
+        )  # it needs no output matrix
+        planned = plan(config | embeds, read_tensors(folder), name)
         metadata = {
             "general.name": name.rpartition("/")[2],
             "general.file_type": FILE_TYPES[quant],
@@ -52,7 +53,7 @@ def convert(folder: Path, target: Path, quant: str, *, name: str, progress: Prog
             )
         unquantised = partial if is_float else partial.with_suffix(".source.partial")
         try:
-            with _understood(name):
+            with understood(name):
                 table = [(each.name, each.shape, dtype, _n_bytes(each, dtype)) for each, dtype in tensors]
                 write_header(unquantised, architecture, metadata, table)
             append_tensors(unquantised, _encoded(tensors, name, progress))
@@ -72,7 +73,7 @@ def require_convertible(folder: Path, name: str) -> None:
     config = read_json(folder / "config.json")
     architecture_of(config, name)
     if (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists():
-        with _understood(name):
+        with understood(name):
             _small_metadata(folder, config, name)
 
 
@@ -83,32 +84,11 @@ def _small_metadata(folder: Path, config: dict[str, Any], name: str) -> dict[str
         raise ModelFileError(
             f"Cannot convert {name}: it has no {MODULES}. Use a BERT that sentence-transformers saved."
         )
-    return tokenizer_metadata(folder, config, name) | (
-        {f"{architecture}.pooling_type": pooling} if pooling else {}
+    return (
+        tokenizer_metadata(folder, config, name)
+        | companion_metadata(folder, name)
+        | ({f"{architecture}.pooling_type": pooling} if pooling else {})
     )
-
-
-@contextmanager
-def _understood(name: str) -> Iterator[None]:
-    try:
-        yield
-    except KeyError as error:
-        raise ModelFileError(
-            f"Cannot convert {name}: its JSON files lack the field {str(error)[:100]}."
-        ) from error
-    except (
-        TypeError,
-        ValueError,
-        AttributeError,
-        ArithmeticError,
-        IndexError,
-        RecursionError,
-        struct.error,
-    ) as error:
-        cause = textwrap.shorten(str(error), 200)
-        raise ModelFileError(
-            f"Cannot convert {name}: a field of its JSON files is wrong ({cause})."
-        ) from error
 
 
 def _check(path: Path, name: str) -> None:

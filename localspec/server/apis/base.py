@@ -10,12 +10,14 @@ import xxhash
 from localspec.aio import AsyncRunner
 from localspec.config.validation import brief
 from localspec.decode.result import Chunk, Result, Stats
+from localspec.server import reasoning
 from localspec.server.body import Json, encode
 from localspec.server.call import Call, read_call
 from localspec.server.errors import ApiError, notice
 from localspec.server.fields import HARMLESS, OPTIONS, section
 from localspec.server.pool import Served
 
+_SHARED = {"stream", "options", "enable_thinking", "reasoning_effort", *OPTIONS, *reasoning.FIELDS}
 _SHARED_TIMES = ("load_seconds", "e2e_latency")  # the longest counts, where other statistics add up
 
 
@@ -108,7 +110,7 @@ class BlockReply(Reply):
     def ended(self, result: Result) -> Iterator[Json]: ...
 
     def _events(self, chunk: Chunk) -> Iterator[Json]:
-        if chunk.reasoning:
+        if chunk.reasoning and self.call.shown != "hidden":
             yield from self._write("reasoning", chunk.reasoning)
         if chunk.text:
             yield from self._write("text", chunk.text)
@@ -138,16 +140,16 @@ class BlockReply(Reply):
 
 def known_fields(given: Json, own: Sequence[str]) -> Json:
     """The fields that are not null. Beside an API's `own`, it takes the sampling and constraint fields."""
-    return section(given, "", {"model", "stream", *own, *OPTIONS, *HARMLESS})
+    return section(given, "", {"model", "stream", *own, *_SHARED, *HARMLESS})
 
 
 def translated(body: Json, chat: Json, model: Served, renamed: Mapping[str, str]) -> Call:
     """The call for `chat`, a completion request made from `body`. `renamed` has the client's words for it."""
-    shared = {name: value for name, value in body.items() if name in OPTIONS or name == "stream"}
+    shared = {name: value for name, value in body.items() if name in _SHARED}
     own = {name: value for name, value in chat.items() if value is not None}
     renamed = {name: word for name, word in renamed.items() if name.partition(".")[0] in own}
     try:
-        call = read_call(shared | own, "messages" in chat, model.settings.request)
+        call = read_call(shared | own, "messages" in chat, model.defaults)
     except ApiError as error:
         if error.param not in renamed:
             raise

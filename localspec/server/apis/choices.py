@@ -2,6 +2,7 @@
 
 from localspec.decode.result import Chunk, Logprob, Result, ToolCallDelta
 from localspec.server.body import Json
+from localspec.server.reasoning import Shown
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 
@@ -11,27 +12,40 @@ class ChatChoice:
 
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, shown: Shown) -> None:
+        self._apart, self._inline = shown in ("apart", "both"), shown in ("inline", "both")
+        self._in_thought = False
+
     def opening(self) -> Json | None:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
     def part(self, chunk: Chunk) -> Json | None:
         """The delta for a chunk, or None if it has nothing to send."""
         calls = [_call_delta(call) for call in chunk.tool_calls]
-        parts = {"content": chunk.text, "reasoning_content": chunk.reasoning, "tool_calls": calls}
+        text = self._tagged(chunk.reasoning, bool(chunk.text or calls or chunk.result)) + chunk.text
+        parts = {"content": text, "reasoning_content": chunk.reasoning * self._apart, "tool_calls": calls}
         delta = {name: value for name, value in parts.items() if value}
         return (
             {"delta": delta, "logprobs": _chat_logprobs(chunk.logprobs)} if delta or chunk.logprobs else None
         )
 
+    def _tagged(self, reasoning: str, ends: bool) -> str:
+        """The reasoning as part of the content, if that was asked for."""
+        if not self._inline or not (reasoning or self._in_thought):
+            return ""
+        text, self._in_thought = "<think>" * (not self._in_thought) + reasoning + "</think>" * ends, not ends
+        return text
+
     def closing(self) -> Json:
         return {"delta": {}, "logprobs": None}
 
     def whole(self, result: Result) -> Json:
-        message: Json = {"role": "assistant", "content": result.text, "refusal": None}
-        if result.reasoning:
+        text = self._tagged(result.reasoning, True) + result.text
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if result.reasoning and self._apart:
             message["reasoning_content"] = result.reasoning
         if result.tool_calls:
-            message["content"] = result.text or None
+            message["content"] = text or None
             message["tool_calls"] = [
                 {
                     "id": call.id,

@@ -12,11 +12,11 @@ from localspec.server.pool import Served
 
 
 def read_chat(given: Json, model: Served) -> Job:
-    return Generation(read_call(given, True, model.settings.request), CompletionReply)
+    return Generation(read_call(given, True, model.defaults), CompletionReply)
 
 
 def read_text(given: Json, model: Served) -> Job:
-    return Generation(read_call(given, False, model.settings.request), CompletionReply)
+    return Generation(read_call(given, False, model.defaults), CompletionReply)
 
 
 class CompletionReply(Reply):
@@ -27,7 +27,7 @@ class CompletionReply(Reply):
     def __init__(self, call: Call, model: str) -> None:
         super().__init__(call, model)
         self._choices = [
-            TextChoice(prompt, call.echo) if isinstance(prompt, str) else ChatChoice()
+            TextChoice(prompt, call.echo) if isinstance(prompt, str) else ChatChoice(call.shown)
             for prompt, _ in call.choices()
         ]
         first = self._choices[0]

@@ -1,6 +1,7 @@
 """OpenAI's embeddings."""
 
 from base64 import b64encode
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from localspec.server.fields import HARMLESS, section
 from localspec.server.objects import Fields
 from localspec.server.pool import Served
 from localspec.server.prompts import token_ids
-from localspec.text.messages import check_text
+from localspec.session.embedding import EmbeddingSession
+from localspec.session.session import Session
 
 MAX_INPUTS = 2048  # OpenAI's own limit
 
@@ -26,15 +28,14 @@ def read_embeddings(given: Json, model: Served) -> Job:
     items = [value] if isinstance(value, str) or (value and isinstance(value[0], int)) else value
     if not 0 < len(items) <= MAX_INPUTS:
         raise bad("input", f"must have 1 to {MAX_INPUTS} entries, not {len(items)}.")
-    texts = [
-        check_text(item, "input") if isinstance(item, str) else token_ids(item, "input") for item in items
-    ]
+    texts = [item if isinstance(item, str) else token_ids(item, "input") for item in items]
     packed = body.has("encoding_format") and body.one_of("encoding_format", ("float", "base64")) == "base64"
     truncate, width = body.get("truncate", bool, False), body.given.get("dimensions")
     if width is not None and (type(width) is not int or width < 1):
         raise bad("dimensions", f"must be a whole number of at least 1, not {brief(width)}.")
 
     async def embed(runner: AsyncRunner) -> Json:
+        await runner.with_session(partial(_require_own_ids, texts))
         result = await runner.embed(texts, truncate=truncate)
         vectors, full = result.vectors, result.vectors.shape[1]
         if width and width > full:
@@ -50,3 +51,18 @@ def read_embeddings(given: Json, model: Served) -> Job:
         return {"object": "list", "data": data, "model": model.name, "usage": usage}
 
     return embed
+
+
+def _require_own_ids(texts: list[str | list[int]], session: Session) -> None:
+    """Ids carry no sign of their tokenizer, but for those that this model puts around every text."""
+    if not isinstance(session, EmbeddingSession):
+        return
+    first, last = session.reader.opening, session.reader.closing
+    for ids in (text for text in texts if isinstance(text, list)):
+        if not (first or last) or ids[: len(first)] != first or ids[len(ids) - len(last) :] != last:
+            own = f" Its own have the form {[*first, '...', *last]}." if first or last else ""
+            raise bad(
+                "input",
+                f"has token ids that may not be this model's.{own} Send text: in LangChain's "
+                "OpenAIEmbeddings, set check_embedding_ctx_length=False.",
+            )

@@ -11,7 +11,6 @@ from localspec.server.errors import notice
 from localspec.server.objects import Fields
 from localspec.server.pool import Served
 from localspec.server.prompts import fill_in
-from localspec.text.messages import check_text
 
 # The editors' plug-ins send these. Limits in time would make a reply depend on the machine.
 _NOT_APPLIED = ("n_indent", "samplers", "t_max_prompt_ms", "t_max_predict_ms", "n_cache_reuse")
@@ -22,18 +21,17 @@ def read_infill(given: Json, model: Served) -> Job:
     body = Fields(known_fields(given, _FIELDS))
     for name in filter(body.has, _NOT_APPLIED):
         notice(f"{name} is not applied to /infill.")
-    prefix = check_text(body.required("input_prefix", str) + body.get("prompt", str, ""))
-    suffix = check_text(body.required("input_suffix", str))
+    prefix = body.required("input_prefix", str) + body.get("prompt", str, "")
+    suffix = body.required("input_suffix", str)
     files = [
-        (check_text(file.get("filename", str, "tmp")), check_text(file.required("text", str)))
-        for file in body.objects("input_extra")
+        (file.get("filename", str, "tmp"), file.required("text", str)) for file in body.objects("input_extra")
     ]
     only_read = body.given.get("n_predict") == 0  # to have the prompt cached
     limit = {"n_predict": 1} if only_read else {}
     if not any(map(body.has, ("n_predict", "max_tokens", "max_completion_tokens"))):
-        limit = {"n_predict": model.settings.request.max_tokens or -1}
+        limit = {"n_predict": model.defaults.max_tokens or -1}
     call = translated(body.given, {"prompt": prefix, **limit}, model, {"prompt": "input_prefix"})
-    room = model.settings.request.merged(**call.options).max_tokens
+    room = model.defaults.merged(**call.options).max_tokens
     prompt = partial(fill_in, prefix, suffix, "input_suffix", files=files, room=room)
     return Generation(replace(call, prompts=[prompt]), partial(InfillReply, only_read))
 

@@ -21,7 +21,7 @@ from localspec.server.objects import Fields
 from localspec.server.pool import Served
 
 _FIELDS = (
-    *("messages", "system", "tools", "tool_choice", "stop_sequences", "thinking"),
+    *("messages", "system", "tools", "tool_choice", "stop_sequences", "chat_template_kwargs"),
     *("output_config", "output_format", "context_management", "thread"),
     # These choose among the ways in which Anthropic hosts and bills a request.
     *("cache_control", "inference_geo", "speed", "billing_policy", "diagnostics", "fallbacks"),
@@ -43,7 +43,7 @@ def read_message(given: Json, model: Served) -> Job:
 
 def read_count(given: Json, model: Served) -> Job:
     [(prompt, options)] = _call(given, model).choices()
-    merged = model.settings.request.merged(**options)
+    merged = model.defaults.merged(**options)
 
     async def count(runner: AsyncRunner) -> Json:
         return {"input_tokens": await runner.with_session(lambda session: session.count(prompt, merged))}
@@ -56,28 +56,23 @@ def _call(given: Json, model: Served) -> Call:
     if body.has("thread"):  # on this code, Anthropic's client goes on without one
         raise bad("thread", "is not supported. Send the whole conversation.", NO_THREADS)
     messages = _conversation(body)
-    output, thinking = body.object("output_config"), _thinking(body.object("thinking"))
+    output, thinks = (
+        body.object("output_config"),
+        body.object("thinking").kind not in ("disabled", "between_tools"),
+    )
     form = output.object("format") if output.has("format") else body.object("output_format")
     if body.has("context_management"):
         notice("context_management is not applied: the model gets the whole conversation.")
     chat = {
         "messages": messages,
         "continue_final_message": messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
+        "chat_template_kwargs": body.given.get("chat_template_kwargs"),
         "stop": body.given.get("stop_sequences"),
-        "enable_thinking": thinking,
-        "reasoning_effort": None if thinking is False else output.given.get("effort"),
+        "reasoning_effort": output.given.get("effort") if thinks else None,
         "json_schema": form.required("schema", dict) if form.given else None,
         **_tools(body),
     }
     return translated(body.given, chat, model, _RENAMED)
-
-
-def _thinking(thinking: Fields) -> bool | None:
-    if thinking.has("budget_tokens"):
-        notice("thinking.budget_tokens is not applied: max_tokens limits reasoning and answer together.")
-    return (
-        thinking.one_of("type", ("enabled", "adaptive", "disabled")) != "disabled" if thinking.given else None
-    )
 
 
 def _conversation(body: Fields) -> list[Json]:

@@ -25,13 +25,12 @@ from localspec.server.pool import Served
 _FIELDS = (
     *("input", "instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls"),
     *("max_output_tokens", "text", "reasoning", "include", "top_logprobs", "truncation", "background"),
-    *("context_management", "enable_thinking", "chat_template_kwargs"),
+    *("context_management", "chat_template_kwargs"),
     *("stream_options", "client_metadata", "max_tool_calls"),  # the last limits only hosted tools
 )
 _RENAMED = {
     "messages": "input",
     "max_completion_tokens": "max_output_tokens",
-    "reasoning_effort": "reasoning.effort",
     "verbosity": "text.verbosity",
     "response_format": "text.format",
     "response_format.schema": "text.format.schema",
@@ -48,8 +47,10 @@ _FREE_TEXT = {
 
 def read_response(store: ResponseStore, given: Json, model: Served) -> Job:
     body = Fields(known_fields(given, _FIELDS))
-    if body.get("background", bool, False):
-        raise bad("background", "is not supported. Leave it out.", "unsupported_parameter")
+    for name in filter(
+        given.get, ("background", "conversation", "prompt")
+    ):  # the last two are kept by OpenAI
+        raise bad(name, "is not supported. Leave it out.", "unsupported_parameter")
     if body.has("truncation") and body.one_of("truncation", ("auto", "disabled")) == "auto":
         notice("truncation is not applied: a conversation that does not fit is refused.")
     if body.has("context_management"):
@@ -75,13 +76,12 @@ def read_response(store: ResponseStore, given: Json, model: Served) -> Job:
         "max_completion_tokens": body.given.get("max_output_tokens"),
         "response_format": _format(text.object("format")),
         "verbosity": text.given.get("verbosity"),
-        "reasoning_effort": reasoning.given.get("effort"),
         "logprobs": "message.output_text.logprobs" in body.get("include", list, []),
     }
-    for name in ("parallel_tool_calls", "top_logprobs", "enable_thinking", "chat_template_kwargs"):
+    for name in ("parallel_tool_calls", "top_logprobs", "chat_template_kwargs"):
         chat[name] = body.given.get(name)
     call = translated(body.given, chat, model, _RENAMED)
-    echoed = _echoed(body, model.settings.request.merged(**call.options).model_dump())
+    echoed = _echoed(body, model.defaults.merged(**call.options).model_dump())
 
     def keep(response: Json) -> None:
         conversation = list(history)

@@ -2,30 +2,37 @@
 
 from localspec.aio import AsyncRunner
 from localspec.server.apis.base import Job
-from localspec.server.body import Json
+from localspec.server.body import Encoded, Json, encode
+from localspec.server.errors import bad
 from localspec.server.fields import section
 from localspec.server.objects import Fields
 from localspec.server.pool import Served
 from localspec.server.prompts import from_ids, spelled, split, token_ids
 from localspec.session.session import Session
-from localspec.text.messages import check_text
+
+MAX_BYTES = 1 << 20  # llama.cpp takes over a hundred times a text's size to split it
 
 
 def read_tokenize(given: Json, _: Served) -> Job:
     body = Fields(section(given, "", ("model", "content", "add_special", "parse_special", "with_pieces")))
-    text = check_text(body.required("content", str), "content")
+    text = body.required("content", str)
     add_bos, control = body.get("add_special", bool, False), body.get("parse_special", bool, True)
     with_pieces = body.get("with_pieces", bool, False)
+
+    if (size := len(text.encode())) > MAX_BYTES:
+        raise bad("content", f"has {size} bytes, and the limit is {MAX_BYTES}. Send it in parts.")
 
     def tokenize(session: Session) -> Json:
         vocabulary = session.target.vocabulary
         tokens = vocabulary.encode([(text, control)]) if add_bos else split(vocabulary, text, control)
         if not with_pieces:
             return {"tokens": tokens}
-        pieces = map(_readable, spelled(vocabulary, tokens))
-        return {
-            "tokens": [{"id": token, "piece": piece} for token, piece in zip(tokens, pieces, strict=True)]
+        distinct = list(set(tokens))
+        entries = {
+            token: encode({"id": token, "piece": _readable(piece)})
+            for token, piece in zip(distinct, spelled(vocabulary, distinct), strict=True)
         }
+        return {"tokens": Encoded(f"[{','.join(map(entries.__getitem__, tokens))}]")}
 
     return lambda runner: runner.with_session(tokenize)
 

@@ -1,0 +1,103 @@
+"""From a plan to its session, by way of the trials of its files."""
+
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from localspec.config.methods import DRAFT_MODELS
+from localspec.config.request import RequestOptions
+from localspec.engine import trial
+from localspec.engine.header import read_header
+from localspec.engine.machine import free_bytes, room_under_ulimit
+from localspec.engine.model import graph_facts, require_trial
+from localspec.engine.selftest_state import can_roll_back
+from localspec.engine.worker import later, on_engine_thread
+from localspec.errors import ConfigError, IncompatibleError, LocalSpecError, ModelFileError, ReplacedError
+from localspec.heads import target_needs
+from localspec.models.progress import Progress, silent
+from localspec.session.embedding import EmbeddingSession
+from localspec.session.fetching import fetched
+from localspec.session.fitting import estimate, fitted
+from localspec.session.plan import Plan
+from localspec.session.session import Session
+
+
+def load(plan: Plan, progress: Progress | None = None) -> Session:
+    """Fetch, fit and load a plan. On failure nothing stays loaded."""
+    try:
+        return _load(fetched(plan, progress), progress or silent)
+    except ReplacedError:
+        return _load(fetched(Plan.of(plan.settings), progress), progress or silent)
+
+
+def _load(given: Plan, report: Progress) -> Session:
+    size = given.path.stat().st_size
+    report("load", 0, size)
+    made: list[Session] = []  # a wait that Ctrl-C ends would lose a return value
+    try:
+        plan = on_engine_thread(lambda: _fitted_here(given))  # after any freeing that is queued
+        try:
+            plan = plan if plan.embeds else _tried(plan)
+            on_engine_thread(lambda: made.append(_open(plan)))
+        except IncompatibleError as error:  # some faults of a head show only with the target's weights
+            has_head = plan.source and plan.source.method not in DRAFT_MODELS
+            if not has_head or plan.settings.speculative.on_incompatible == "error":
+                raise
+            plan = plan.plainly(str(error))
+            on_engine_thread(lambda: made.append(_open(plan)))
+        report("load", size, size)
+        return made[0]
+    except BaseException:
+        later(lambda: made[0].close() if made else None)
+        raise
+
+
+def _fitted_here(plan: Plan) -> Plan:
+    free, limit = free_bytes(), room_under_ulimit(estimate(plan, 0).weights)
+    try:
+        return fitted(plan, free if limit is None else min(free, limit))
+    except ConfigError as error:
+        if limit is None or limit >= free:
+            raise
+        raise ConfigError(f"{error} Or raise the process's limit: see `ulimit -d` and `ulimit -v`.") from None
+
+
+def _open(plan: Plan) -> Session:
+    target = plan.settings.target
+    if plan.snapshots and not can_roll_back(plan.path, target.knobs, plan.snapshots, plan.repack):
+        problem = f"{target.ref.name} fails the self-test of hybrid rollback: a rejected draft changes it."
+        if plan.settings.speculative.on_incompatible == "error":
+            raise IncompatibleError(f"{problem} Use --method none to run it plainly.")
+        plan = plan.plainly(problem)
+    return EmbeddingSession(plan) if plan.embeds else Session(plan)
+
+
+def _tried(plan: Plan) -> Plan:
+    """Loading would try the models itself, but on the engine's thread, where other runners would wait."""
+    target, source, knobs = read_header(plan.path), plan.source, plan.settings.target.knobs
+    load_mtp = bool(source and target_needs(source.method, source.path, plan.path)[1])
+    require_trial(target, knobs, False, load_mtp, plan.repack)
+    if source and source.method in DRAFT_MODELS:
+        try:
+            require_trial(read_header(source.path), source.knobs, False, False, plan.repack)
+        except ModelFileError as error:
+            if not (lighter := plan.without_recommended_draft(str(error))):
+                raise
+            return lighter
+    elif source:
+        facts = source.method, graph_facts(knobs, False), graph_facts(source.knobs, False)
+        trial.require([target, read_header(source.path)], facts, _try_head, plan)
+    return plan
+
+
+def _try_head(plan: Plan) -> None:
+    """A head runs only beside its target, so its trial is a few short replies that always draft."""
+    assert plan.source
+    speculative = plan.settings.speculative.model_copy(update={"adaptive": False, "max_model_len": None})
+    changes = {"speculative": speculative, "prompt_cache_dir": None, "keep_opening": False}
+    session = Session(replace(plan, settings=plan.settings.model_copy(update=changes)))
+    with closing(session), suppress(LocalSpecError):  # only a crash counts from here on
+        decoder = session.decoder([plan.source.method])
+        for prompt in ("Hello", "1, 2, 3,"):
+            request = session.request(prompt, RequestOptions(max_tokens=6, temperature=0))
+            while not request.finish_reason:
+                decoder.advance(request)
