@@ -1,11 +1,12 @@
 """Records a release: `PYTHONPATH=CHECKOUT python tests/released/record.py CHECKOUT [PART...]`.
 
 CHECKOUT is a built checkout of the release. Its test helpers generate the inputs, and its localspec writes
-the rest. A PART is `inputs`, `stored` or an area of the surface; the default is all.
+the rest. A PART is `inputs`, `stored`, `later` or an area of the surface; the default is all.
 """
 
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from released_surface import AREAS
 import localspec
 
 WIDTH = 32
+NOT_FOR_USERS = ("architecture", "kernels", "planner", "performance")
 SENTENCE = "Hello world, the quick brown fox jumps over the lazy dog"
 INPUTS, STORED = TARGET.parent, RECORDED / "stored"
 TEMPLATE = (
@@ -88,9 +90,42 @@ def write_stored():
         shutil.copy(path, STORED / f"{method}.head.gguf")
 
 
-def write_surface(area):
+def write_later_files():
+    """The formats that came with 1a940b6. The older ones stay as the release before it wrote them."""
+    from localspec.cli import chat_files
+    from localspec.models.universal import first_hint
+
+    home, folder = Path(os.environ["LOCALSPEC_HOME"]), STORED / "home"
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copy(TARGET, "target.gguf")
+    printed(*stored.REMEMBERED_RUN, "--prompt-cache", home / "openings", "--receipt", STORED / "receipt.json")
+    receipt = (STORED / "receipt.json").read_text()
+    (STORED / "receipt.json").write_text(receipt.replace(str(Path("target.gguf").absolute()), "target.gguf"))
+    turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Café?"}]
+    chat_files.save_chat(STORED / "chat.json", chat_files.Saved("target", {"temperature": 0.25}, turns))
+    chat_files.add_to_history("Café?")
+    assert first_hint()
+    for pattern in ("planner/v1/*", "openings/*/*.rows", "history.json", "hints/*/*", "selftest/*/*-trial"):
+        file = max(home.glob(pattern))
+        (folder / file.relative_to(home)).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, folder / file.relative_to(home))
+
+
+def write_surface(area, words):
+    """Of what the release has, only the names that are among the `words` of its user docs."""
+
+    def shown(text):
+        bare = re.sub(r" is (checked|text|number|boolean)$| defaults to .*|^is (called|awaited)$", "", text)
+        name = (re.findall(r"[A-Za-z_][\w-]*", bare) or ["__"])[-1]
+        return (
+            area == "server" or name.startswith("__") or name.lower() in words
+        )  # its shapes are other APIs'
+
+    kept = {owner: sorted(filter(shown, set(facts))) for owner, facts in AREAS[area]().items()}
     lines = [
-        f"{json.dumps(owner)}: {json.dumps(sorted(set(facts)))}" for owner, facts in AREAS[area]().items()
+        f"{json.dumps(owner)}: {json.dumps(kept[owner])}"
+        for owner in kept
+        if area != "library" or shown(owner)
     ]
     (RECORDED / f"{area}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -99,11 +134,18 @@ def main(checkout, *parts):
     checkout = Path(checkout).resolve()
     assert Path(localspec.__file__).is_relative_to(checkout), "PYTHONPATH must name the checkout"
     sys.path += [str(checkout / "tests" / folder) for folder in ("", "heads", "models")]
-    for part in parts or ("inputs", "stored", *AREAS):
+    pages = [
+        page
+        for page in (checkout / "README.md", *checkout.glob("docs/*.md"))
+        if page.stem not in NOT_FOR_USERS
+    ]
+    words = set(re.findall(r"[a-z_][\w-]*", " ".join(page.read_text("utf-8") for page in pages).lower()))
+    writers = {"inputs": write_inputs, "stored": write_stored, "later": write_later_files}
+    for part in parts or (*writers, *AREAS):
         with tempfile.TemporaryDirectory() as folder, empty_hub() as (hub, _):
             os.chdir(folder)
             os.environ.update(HOME=folder, LOCALSPEC_HOME=f"{folder}/home", HF_ENDPOINT=hub)
-            write_surface(part) if part in AREAS else {"inputs": write_inputs, "stored": write_stored}[part]()
+            write_surface(part, words) if part in AREAS else writers[part]()
 
 
 if __name__ == "__main__":

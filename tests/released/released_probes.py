@@ -8,7 +8,7 @@ KNOBS = {
     **{"tensor_split": "1", "split_mode": "none", "main_gpu": 0, "offload_kqv": False},
     **{"rope_freq_base": 5000.0, "rope_freq_scale": 1.0},
 }
-RUNNER = {**KNOBS, "n_parallel": 2, "exact": False, "on_incompatible": "plain"}
+RUNNER = {**KNOBS, "n_parallel": 2, "exact": False, "on_incompatible": "plain", "prompt_cache_dir": "prompts"}
 SAMPLING = {
     **{"max_tokens": 1, "temperature": 0.5, "top_k": 5, "top_p": 0.5, "min_p": 0.1, "seed": 1},
     **{"repeat_penalty": 1.1, "frequency_penalty": 0.1, "presence_penalty": 0.1, "stop": ["z"]},
@@ -19,10 +19,11 @@ DEFAULTS = {
     **SAMPLING,
     **{"logprobs": True, "top_logprobs": 1, "system": "Be brief.", "raw": False},
     **{"enable_thinking": False, "json_object": True},
+    **{"reasoning_effort": "low", "verbosity": "low", "chat_template_kwargs": {"a": "b"}},
 }
 TOOLS = [{"type": "function", "function": {"name": "now", "parameters": {"type": "object"}}}]
 TOOL_OPTIONS = {"tools": TOOLS, "tool_choice": "none", "parallel_tool_calls": False}
-REQUEST = {**DEFAULTS, **TOOL_OPTIONS, "prediction": "Hello"}
+REQUEST = {**DEFAULTS, **TOOL_OPTIONS, "prediction": "Hello", "continue_final_message": False}
 
 
 def _ignored(names):
@@ -40,7 +41,12 @@ SPECULATIVE = {
     **{f"draft.{name}": value for name, value in (KNOBS | _AGENT_MODEL).items()},
     **{"draft_cpu_threads": 1, "draft_n_gpu_layers": 0, "draft_tensor_parallel_size": 1},
     **{"adaptive": False, "max_model_len": 64, "on_incompatible": "plain", "draft_vocab": "none"},
-    **{"speculative_token_tree": "[(0,), (1,)]", "trees": False, "disable_by_batch_size": 2},
+    **{
+        "speculative_token_tree": "[(0,), (1,)]",
+        "trees": False,
+        "hybrid": "rollback",
+        "disable_by_batch_size": 2,
+    },
     **{"prompt_lookup_min": 2, "prompt_lookup_max": 4, "suffix_decoding_max_tree_depth": 4},
     **{"suffix_decoding_max_cached_requests": 4, "suffix_decoding_max_spec_factor": 1.0},
     **{"suffix_decoding_min_token_prob": 0.2, "suffix_decoding_cache": "replies"},
@@ -72,7 +78,7 @@ YAML = {
         **_ignored("budget_limit budget_mode"),
     },
     "inference": {"exact": False, "prompt_cache.enabled": False},
-    "inference.prompt_cache": _ignored("log_hits max_bytes"),
+    "inference.prompt_cache": _ignored("log_hits max_bytes") | {"dir": "prompts"},
     "inference.speculative": SPECULATIVE,
 }
 
@@ -105,4 +111,17 @@ BODIES = {
         "chat_template_kwargs.enable_thinking": False,
     },
     "/v1/completions": {**_BODY, "logprobs": 1, "echo": True},
+}
+
+
+_SHORT = {"regex": "[xq]{6}", "temperature": 0}
+_HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+OTHER_BODIES = {
+    "/v1/responses": {"input": "Hello", **_SHORT},
+    "/v1/messages": {**_HELLO, "max_tokens": 9, **_SHORT},
+    "/v1/messages/count_tokens": _HELLO,
+    "/tokenize": {"content": "Hello", "with_pieces": True},
+    "/detokenize": {"tokens": [40]},
+    "/infill": {"input_prefix": "a", "input_suffix": "b"},
+    "/v1/embeddings": {"input": "Hello"},
 }

@@ -15,6 +15,9 @@ from localspec import Runner
 HEADS = ("medusa", "mlp_speculator", "eagle", "eagle3")
 
 
+REMEMBERED_RUN = ("run", "Hello world", "-m", "target.gguf", "--threads", 1, "--max-tokens", 9, "--seed", 1)
+
+
 def _hash(text, length=12):
     return hashlib.sha256(text.encode()).hexdigest()[:length]
 

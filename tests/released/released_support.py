@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-RECORDED = Path(__file__).parent / "c58f40d"
+RECORDED = Path(__file__).parent / "record"
 TARGET, DRAFT = RECORDED / "inputs" / "target.gguf", RECORDED / "inputs" / "draft.gguf"
 COMMAND = [sys.executable, "-m", "localspec"]
 

@@ -27,7 +27,6 @@ from localspec.bench import plots
 HELLO = [{"role": "user", "content": "Hello"}]
 _WORD = 354  # the token " quick"
 _PROTOCOLS = "__enter__ __exit__ __aenter__ __aexit__ __iter__ __next__ __aiter__ __anext__"
-_UNPROMISED = {"from_settings"}  # its docstring says so
 # The keys of these objects are data, such as tokens, tensor types and thread counts.
 _DATA = {"kernels", "pass_seconds", "speedups"}
 
@@ -65,9 +64,9 @@ def class_facts(name, kind):
     found = {name: [f"has {method}" for method in _PROTOCOLS.split() if hasattr(kind, method)]}
     if dataclasses.is_dataclass(kind):
         found[name] += [f"has {field.name}" for field in dataclasses.fields(kind)]
-    if not name.endswith("Stream"):  # only a runner makes those
+    if name.endswith("Runner"):  # which makes the rest
         found[f"{name}()"] = signature_facts(kind)
-    for member in (m for m in dir(kind) if not m.startswith("_") and m not in _UNPROMISED):
+    for member in (m for m in dir(kind) if not m.startswith("_")):
         if callable(value := getattr(kind, member)):
             found[f"{name}.{member}()"] = signature_facts(value)
         else:
@@ -200,7 +199,8 @@ def keywords():
         ),
     }
     heads = {name: RECORDED / "inputs" / name for name in ("medusa", "mlp_speculator", "eagle", "eagle3")}
-    drafts = dict.fromkeys(("auto", "none", "ngram", "suffix", "recycle")) | {"draft_model": DRAFT} | heads
+    drafts = dict.fromkeys(("auto", "none", "ngram", "suffix", "recycle")) | heads
+    drafts |= dict.fromkeys(("draft_model", "universal"), DRAFT)
     found["method"] = [
         m for m, draft in drafts.items() if load(speculative_config={"method": m, "model": draft})
     ]
@@ -274,6 +274,8 @@ def server():
         for name, stream in (("reasoning", False), ("streamed reasoning", True)):
             facts = _answer_facts(*ask(chat, body | {"stream": stream}))
             found[name] = {fact for fact in facts if "reasoning" in fact}
+        for path, body in probes.OTHER_BODIES.items():
+            found[f"POST {path}"] = _answer_facts(*ask(path, body))
         metrics = ask("/metrics")[1]
         found["metrics"] = {f"{n} is a {kind}" for n, kind in re.findall(r"# TYPE (\w+) (\w+)", metrics)} | {
             f"{name} by {label}"

@@ -1,4 +1,4 @@
-"""Files that c58f40d wrote are found where it put them, and used."""
+"""Files that a release wrote are found where it put them, and used."""
 
 import json
 import shutil
@@ -10,6 +10,10 @@ from released_support import DRAFT, RECORDED, TARGET, command, empty_hub, printe
 
 from localspec import Runner
 from localspec.bench.plots import plot_sweep
+from localspec.cli import chat_files
+from localspec.models.universal import first_hint
+from localspec.planner import memory
+from localspec.planner.search import Limits, Planner
 
 INPUTS, STORED = RECORDED / "inputs", RECORDED / "stored"
 # Between two letters, a drafter with random weights is sometimes right.
@@ -154,3 +158,38 @@ def test_self_tests(home):
     before = files_in(folder)
     assert described("mine")["exact"]
     assert files_in(folder) == before
+
+
+def test_a_receipt():
+    assert printed("verify", "--receipt", STORED / "receipt.json", "-m", TARGET)["identical"]
+
+
+def test_a_saved_chat_and_the_typed_history(home):
+    shutil.copytree(STORED / "home", home, dirs_exist_ok=True)
+    _, options, messages = chat_files.load_chat(STORED / "chat.json")
+    assert (options, [message["content"] for message in messages]) == (
+        {"temperature": 0.25},
+        ["Be brief.", "Café?"],
+    )
+    chat_files.add_to_history("More")
+    assert chat_files.read_history() == ["Café?", "More"]
+
+
+def test_a_hint_that_was_given(home):
+    shutil.copytree(STORED / "home", home, dirs_exist_ok=True)
+    assert not first_hint()
+
+
+def test_stored_prompts_and_marks_of_another_build_change_no_reply(home, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED / "home", home, dirs_exist_ok=True))
+    before = files_in(home / "openings") | files_in(home / "selftest")
+    result = printed(*stored.REMEMBERED_RUN, "--prompt-cache", home / "openings")
+    receipt = json.loads((STORED / "receipt.json").read_text())
+    assert (result["logits_digest"], result["stats"]["cached_tokens"]) == (receipt["logits_digest"], 0)
+    assert before.items() <= files_in(home).items()
+
+
+def test_the_planners_memory(caplog):
+    [file], planner = (STORED / "home" / "planner" / "v1").iterdir(), Planner([[]], 1.0, Limits())
+    memory.recall(planner, file)
+    assert planner.costs.shape == pytest.approx(json.loads(file.read_text())["costs"]) and not caplog.messages

@@ -1,13 +1,12 @@
-"""All that a program written for c58f40d could use is still there."""
+"""All that the release's user docs show is still there."""
 
-import dataclasses
 import json
 import shutil
 import signal
 
 import pytest
 from released_support import DRAFT, RECORDED, TARGET, command, empty_hub, printed, snapshot
-from released_surface import AREAS, broken, class_facts, help_facts, served, shape, signature_facts
+from released_surface import AREAS, broken, help_facts, served, shape, signature_facts
 
 from localspec import IncompatibleError, Runner
 
@@ -47,17 +46,6 @@ def test_the_surface_is_whole(area):
 def test_only_additions_to_a_signature_pass(changed, problem):
     problems = broken({"f": signature_facts(lambda a, b=1, *, c=2: 0)}, {"f": signature_facts(changed)})
     assert problem in problems if problem else not problems
-
-
-def test_only_additions_to_a_result_pass():
-    def problems(*fields):
-        old, new = (class_facts("R", dataclasses.make_dataclass("R", f)) for f in (("a", "b"), fields))
-        return broken(old, new)
-
-    assert not problems("a", "b", ("c", int, 0))
-    assert "R lost: has b" in problems("a", "c")
-    assert "R() lost: argument 0 is a" in problems("b", "a")
-    assert broken({"R": []}, {"S": ["requires a"]}) == ["R is gone"]
 
 
 def test_only_additions_to_flags_and_json_pass():
