@@ -19,7 +19,10 @@ def expanded(path: str | os.PathLike[str]) -> Path:
 def home() -> Path:
     """The folder of all stored data: `LOCALSPEC_HOME`, or the platform's user data folder."""
     chosen = os.environ.get("LOCALSPEC_HOME")
-    return expanded(chosen).absolute() if chosen else platformdirs.user_data_path("localspec", False)
+    try:
+        return expanded(chosen).absolute() if chosen else platformdirs.user_data_path("localspec", False)
+    except RuntimeError:  # a user with no home: nothing is found there, and a write says what to set
+        return Path(os.devnull, "set LOCALSPEC_HOME")
 
 
 def file_identity(path: Path) -> tuple[str, int, int]:

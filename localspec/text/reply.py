@@ -143,7 +143,8 @@ class ReplyParser:
             if not (opener := (yield from scanner.starts([tag.symbol for tag in thinking.openers]))):
                 return None
             scanner.skip(len(opener))
-            yield from scanner.take(thinking.block.label)
+            if thinking.block.label:
+                yield from scanner.take(thinking.block.label)
         early = {way.tag.symbol: way for way in self._calls.early} if self._calls else {}
         reasoning = _Trimmed(self._sink("reasoning"), start=stage is not Stage.INSIDE)
         self.is_thinking = True

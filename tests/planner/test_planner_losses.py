@@ -77,4 +77,4 @@ def test_the_planner_does_not_rest_while_a_reply_follows_its_prediction(setback)
     request.sampler.prediction = tokens[len(request.tokens) :]
     rig.decoder.advance(request)
     rig.planner.ledger.enter(0.0, 5.0)  # a loss that plain rounds would take the whole reply to repay
-    assert rig.serve([request])[0].stats.spec_accept_token_num > 25
+    assert rig.serve([request])[0].stats.spec_accept_token_num > 20

@@ -27,6 +27,7 @@ ASKED = {
 
 def family(signs, block, kind):
     tags = re.findall(r"<[^<>]+>|\[/?THINK]", "".join([block.opener, block.closer, block.turn, block.lead]))
+    tags += ["<|return|>", "<|call|>"] * ("<|end|>" in tags)  # without these, llama.cpp ends a reply there
     return Family("listed", f"{{# {' '.join(signs)} #}}{tiny.CHATML}", tuple(dict.fromkeys(tags)), kind)
 
 
