@@ -72,8 +72,9 @@ setup(
     ext_modules=[
         Extension(
             "localspec.engine.kernels.liblocalspec",
-            sources=sorted(path.as_posix() for path in KERNELS.glob("*.c")),
-            depends=sorted(path.as_posix() for path in KERNELS.glob("*.h")),
+            sources=sorted(path.as_posix() for path in KERNELS.rglob("*.c")),
+            include_dirs=[KERNELS.as_posix()],
+            depends=sorted(path.as_posix() for path in KERNELS.rglob("*.h")),
         )
     ],
     cmdclass={"build_ext": BuildKernels, "build_py": BuildWithRegistry, "bdist_wheel": AnyPythonWheel},

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.settings import SpeculativeSettings
 from localspec.drafters.base import Drafter
 from localspec.drafters.ngram import Ngram

@@ -13,17 +13,17 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import psutil
+from localspec.engine.llama.transfer import export_rows, import_rows
 
 from localspec import Runner
-from localspec.bench.passes import ReadLimit
-from localspec.bench.prompts import read_prompts
-from localspec.config.request import RequestOptions
+from localspec.bench.pass_costs import ReadLimit
+from localspec.bench.workloads import read_prompts
+from localspec.config.options import RequestOptions
 from localspec.decode.request import Request
 from localspec.decode.result import Promise
 from localspec.engine.knobs import Knobs
-from localspec.engine.machine import physical_cores
-from localspec.engine.model import LlamaModel
-from localspec.engine.transfer import export_rows, import_rows
+from localspec.engine.llama.model import LlamaModel
+from localspec.machine import physical_cores
 from localspec.models.fetch import fetch
 from localspec.models.ref import recommended_draft, resolve
 

@@ -17,7 +17,7 @@ import numpy as np
 from turns import in_turns
 
 from localspec import Runner
-from localspec.bench.prompts import read_prompts
+from localspec.bench.workloads import read_prompts
 from localspec.models.fetch import fetch
 from localspec.models.ref import recommended_draft, resolve
 

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 from localspec.engine.knobs import Knobs
-from localspec.engine.machine import physical_cores
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
+from localspec.machine import physical_cores
 
 ROWS, REPEATS = (1, 4, 128), 5
 KINDS = {"stock": {"stock_kernels": True}, "mapped": {"repack": False}, "repacked": {"repack": True}}

@@ -13,7 +13,7 @@ from random import Random
 
 import jsonschema
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.errors import InputError
 from localspec.grammar.compiler import Grammar, Grammars
 from localspec.grammar.json_rules import arguments_json

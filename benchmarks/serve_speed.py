@@ -20,9 +20,9 @@ import openai
 from serving import client_of, serving
 
 from localspec import LocalSpecError, Runner
-from localspec.bench.prompts import Prompt, read_prompts
 from localspec.bench.server_process import ServerProcess, find_binary
-from localspec.engine.machine import cpu_name, physical_cores
+from localspec.bench.workloads import Prompt, read_prompts
+from localspec.machine import cpu_name, physical_cores
 from localspec.models.fetch import fetch
 from localspec.models.ref import resolve
 

@@ -20,8 +20,8 @@ from llama_cpp import LlamaGrammar
 
 from localspec.bench.modes import Ours
 from localspec.config import build
-from localspec.engine.stock import StockLlama
-from localspec.engine.worker import on_engine_thread
+from localspec.engine.isolation.engine_thread import on_engine_thread
+from localspec.engine.llama.stock import StockLlama
 from localspec.session.loading import load
 from localspec.session.plan import Plan
 

@@ -27,7 +27,7 @@ class Worker:
 
     def open_model(self, path):
         from localspec.engine.knobs import Knobs
-        from localspec.engine.model import LlamaModel
+        from localspec.engine.llama.model import LlamaModel
 
         self.model = LlamaModel(Path(path), Knobs(context_length=1024), 32)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from localspec.bench.passes import measure_passes
+from localspec.bench.pass_costs import measure_passes
 from localspec.engine.knobs import Knobs
 
 TYPES = (

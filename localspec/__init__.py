@@ -60,4 +60,4 @@ def __getattr__(name: str) -> Any:
 
 if os.environ.pop("LOCALSPEC_CHILD", None):  # a frozen app, started again to be our child process
     __spec__._initializing = False  # type: ignore[attr-defined]  # or other threads would wait for this import
-    import_module("localspec.engine.child").serve()
+    import_module("localspec.engine.isolation.child").serve()

@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 from typing_extensions import Self, Unpack
 
 from localspec.config import build
-from localspec.config.request import KnobKwargs, RequestKwargs
-from localspec.config.settings import RunnerSettings
+from localspec.config.options import KnobKwargs, RequestKwargs
 from localspec.decode.result import Chunk, Embeddings, Result
 from localspec.errors import CancelledError, LocalSpecError, PromptError
-from localspec.models.progress import Progress
+from localspec.models.long_jobs import Progress
 from localspec.runner import Runner, Stream, StrPath
 from localspec.session.embedding import Texts, embed
 from localspec.session.plan import Plan
@@ -179,17 +178,12 @@ class AsyncRunner:
         cls, path: StrPath, model: StrPath | None = None, *, progress: Progress | None = None
     ) -> Self:
         """For what a YAML file describes. `model` is one of its tiers, or any other model."""
-        return cls.__new__(cls)._set_up(lambda: Plan.of(build.from_file(path, model)), progress)
+        return cls.from_plan(lambda: Plan.of(build.from_file(path, model)), progress)
 
     @classmethod
-    def from_settings(cls, settings: RunnerSettings, progress: Progress | None = None) -> Self:
-        """For the server, which builds its settings first. Not part of the public interface."""
-        return cls.__new__(cls)._set_up(lambda: Plan.of(settings), progress)
-
-    @classmethod
-    def from_plan(cls, plan: Plan, progress: Progress | None = None) -> Self:
-        """For the server, which sizes up a plan first. Not part of the public interface."""
-        return cls.__new__(cls)._set_up(lambda: plan, progress)
+    def from_plan(cls, plan: Callable[[], Plan], progress: Progress | None = None) -> Self:
+        """For the server. Not part of the public interface."""
+        return cls.__new__(cls)._set_up(plan, progress)
 
     def _set_up(self, plan: Callable[[], Plan], progress: Progress | None) -> Self:
         self._plan, self._progress = plan, progress

@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 from typing_extensions import Self, Unpack
 
 from localspec.config import build
-from localspec.config.request import KnobKwargs, RequestKwargs
-from localspec.config.settings import RunnerSettings
+from localspec.config.options import KnobKwargs, RequestKwargs
 from localspec.decode.queue import Ticket
 from localspec.decode.request import Request
 from localspec.decode.result import Chunk, Embeddings, Result
-from localspec.engine.worker import later
+from localspec.engine import later
 from localspec.errors import PromptError
-from localspec.models.progress import Progress
+from localspec.models.long_jobs import Progress
 from localspec.session.embedding import Texts, embed
 from localspec.session.loading import load
 from localspec.session.plan import Plan
@@ -77,16 +76,11 @@ class Runner:
         cls, path: StrPath, model: StrPath | None = None, *, progress: Progress | None = None
     ) -> Self:
         """Load what a YAML file describes. `model` is one of its tiers, or any other model."""
-        return cls.from_settings(build.from_file(path, model), progress)
-
-    @classmethod
-    def from_settings(cls, settings: RunnerSettings, progress: Progress | None = None) -> Self:
-        """For the commands, which build their settings first. Not part of the public interface."""
-        return cls.from_plan(Plan.of(settings), progress)
+        return cls.from_plan(Plan.of(build.from_file(path, model)), progress)
 
     @classmethod
     def from_plan(cls, plan: Plan, progress: Progress | None = None) -> Self:
-        """For `AsyncRunner`, which resolves its plan first. Not part of the public interface."""
+        """For the commands and `AsyncRunner`. Not part of the public interface."""
         runner = cls.__new__(cls)
         runner._start(plan, progress)
         return runner

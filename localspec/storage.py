@@ -1,5 +1,7 @@
 """Where localspec keeps its data, and how files get there whole or not at all."""
 
+import hashlib
+import json
 import os
 import uuid
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ from pathlib import Path
 
 import platformdirs
 
-from localspec.errors import StorageError
+from localspec.errors import ConfigError, LocalSpecError, StorageError
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
@@ -29,6 +31,23 @@ def file_identity(path: Path) -> tuple[str, int, int]:
     """Changes when the file is replaced, and is known without reading it."""
     facts = path.stat()
     return str(path.resolve()), facts.st_size, facts.st_mtime_ns
+
+
+def name_of(facts: object) -> str:
+    """A file name that stands for any facts that JSON can hold."""
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+
+def read_up_to(path: Path, limit: int, what: str, failure: type[LocalSpecError] = ConfigError) -> bytes:
+    """The bytes of a file that a user named. `what` it is, as in "the receipt", goes into an error."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except (OSError, ValueError) as error:
+        raise failure(f"Cannot read {what} {path}: {getattr(error, 'strerror', None) or error}.") from error
+    if len(data) > limit:
+        raise failure(f"{path} is too large for {what}: the limit is {limit >> 20} MiB.")
+    return data
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import yaml
 
 from localspec.encoding import decode_text
 from localspec.errors import ConfigError, brief
+from localspec.storage import read_up_to
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -24,54 +25,29 @@ _TAB_HINT = "a tab cannot indent YAML; use spaces"
 
 def load_yaml(path: Path) -> Any:
     """The one document in `path`, or None if the file is empty."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise ConfigError(f"Cannot read the config file {path}: {reason}.") from error
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path} is too large for a config file: the limit is 1 MiB.")
-    text = re.sub(r"\r\n?", "\n", decode_text(data)).rstrip("\x1a\x00")
-    # Text copied from a web page is indented with no-break spaces, which YAML takes for letters.
-    text = _LINE_START.sub(lambda found: found[0].replace("\xa0", " "), text)
-    # Tabs that only pad a line mean nothing, but PyYAML refuses them.
-    try:
-        return _parse(path, text)
-    except ConfigError:
-        trimmed = "\n".join(_without_padding(line) for line in text.split("\n"))
-        if trimmed == text:
-            raise
-    return _parse(path, trimmed)
-
-
-def _without_padding(line: str) -> str:
-    line = line.rstrip(" \t")
-    if line.lstrip(" \t").startswith("#"):
-        return line.replace("\t", " ")
-    return re.sub(r"^( *[\w.-]+:)[ \t]+", r"\1 ", line).replace("\t#", " #")
-
-
-def _parse(path: Path, text: str) -> Any:
+    text = re.sub(r"\r\n?", "\n", decode_text(read_up_to(path, MAX_BYTES, "the config file")))
+    # No parser takes the no-break spaces of a web page as indentation, or a tab before a line's comment.
+    text = _LINE_START.sub(lambda found: found[0].replace("\xa0", " "), text.rstrip("\x1a\x00"))
+    text = re.sub(r"^(\t[ \t]*(?=#)| *\t[ \t]*$)", "", text, flags=re.MULTILINE)
     try:
         return _Builder(text).document()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line + 1 if mark else 1
-        problem = _TAB_HINT if "'\\t'" in str(error.problem) else error.problem
+        problem = _TAB_HINT if mark and text[mark.index : mark.index + 1] == "\t" else error.problem
         if error.context_mark and error.context_mark.line + 1 != line:
             problem = f"{problem} ({error.context} from line {error.context_mark.line + 1})"
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = text.encode().count(b"\n", 0, error.position) + 1
         problem = "a control character, which a text file does not have"
     raise ConfigError(f"{path}, line {line}: invalid YAML: {problem}.")
 
 
 class _Builder:
-    """A builder of values from parser events, so that a limit stops the work before it is done."""
+    """A builder of values from parser events, so that limits stop the work early. No loader has those."""
 
     def __init__(self, text: str) -> None:
-        self._events = yaml.parse(text, Loader=yaml.BaseLoader)
+        self._events = yaml.parse(text, Loader=yaml.CBaseLoader)
         self._anchors: dict[str, tuple[Any, int]] = {}  # the value and its expanded size
         self._count = 0
 

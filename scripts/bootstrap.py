@@ -290,7 +290,7 @@ def chosen_folder(variable: str, default: Path) -> Path:
 
 
 def kernel_sources(root: Path) -> dict[str, list[bytes]]:
-    return {path.name: path.read_bytes().splitlines() for path in (root / KERNELS).glob("*.[ch]")}
+    return {path.name: path.read_bytes().splitlines() for path in (root / KERNELS).rglob("*.[ch]")}
 
 
 def model_needed(arguments: list[str]) -> str | None:

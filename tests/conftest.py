@@ -45,8 +45,20 @@ def _session_home(tmp_path_factory):
         patch.setenv("LOCALSPEC_HOME", str(tmp_path_factory.mktemp("session-home")))
         # Most tiny models share a few headers, so with one folder and one child, trials cost little.
         patch.setenv("LOCALSPEC_TRIALS", str(tmp_path_factory.mktemp("trials")))
-        patch.setattr("localspec.engine.child.LINGER_SECONDS", 3600)
+        patch.setattr("localspec.engine.isolation.child.LINGER_SECONDS", 3600)
         yield
+
+
+@pytest.fixture
+def steady_planner(monkeypatch):
+    """Planners whose passes take 1000 s by their own account, so that no real time sways what they draft."""
+    from localspec.planner.search import Planner
+
+    def planner(teams, _, limits, **options):
+        return Planner(teams, 1000.0, limits, clock=lambda: 0.0, **options)
+
+    monkeypatch.setattr("localspec.session.speculator.Planner", planner)
+    monkeypatch.setattr("localspec.planner.costs.Costs.observe", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

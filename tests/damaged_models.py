@@ -11,7 +11,7 @@ from fuzzing import mutate_bytes
 from tiny import write_model
 
 from localspec import Runner
-from localspec.engine.tokenizer import Tokenizer
+from localspec.engine.tokenizer.standalone import Tokenizer
 
 SMALL = {"n_embd": 64, "n_ff": 64, "n_head": 2, "n_head_kv": 1, "context": 256}
 ARCHITECTURES = ("llama", "qwen3moe", "gemma3", "phi3", "mamba", "lfm2")

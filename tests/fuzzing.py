@@ -20,17 +20,21 @@ ODD_VALUES = [None, True, False, 0.5, -0.0, 1e308, 1e-308, [], {}, [[]], [None],
 
 
 def fuzz(case: Callable[[Random], object], rounds: int, *, allowed: tuple[type[Exception], ...] = ()) -> None:
-    """Call `case` with one seeded generator per round. Any exception but the `allowed` fails the test."""
+    """Call `case` with one seeded generator per round. Any exception but the `allowed` fails the test.
+
+    So do refusals in every round: such a case never reaches the code behind its first check.
+    """
     seconds = float(os.environ.get("LOCALSPEC_FUZZ_SECONDS", 0))
     first = int(os.environ.get("LOCALSPEC_FUZZ_SEED", 0))
     progress = os.environ.get("LOCALSPEC_FUZZ_PROGRESS")
-    end = time.monotonic() + seconds
+    end, accepted = time.monotonic() + seconds, 0
     for seed in itertools.count(first) if seconds else range(first, first + rounds):
         if progress:  # A crash or a hang leaves no exception to carry the seed.
             Path(progress).write_text(str(seed))
             faulthandler.dump_traceback_later(HANG_SECONDS, exit=True, file=sys.__stderr__)
         try:
             case(Random(seed))
+            accepted += 1
         except allowed:
             pass
         except Exception as error:
@@ -40,7 +44,8 @@ def fuzz(case: Callable[[Random], object], rounds: int, *, allowed: tuple[type[E
                 faulthandler.cancel_dump_traceback_later()
         if seconds and time.monotonic() > end:
             print(f"{seed - first + 1} rounds", end=" ")
-            return
+            break
+    assert accepted, "Every input was refused."
 
 
 def mutate_bytes(rng: Random, data: bytes, *, within: int | None = None) -> bytes:

@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.decode.loop import Decoder
 from localspec.decode.request import Request
 from localspec.decode.result import Promise

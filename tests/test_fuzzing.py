@@ -22,3 +22,8 @@ def test_a_finding_names_its_seed():
     fuzz(case, 50, allowed=(ValueError,))
     with pytest.raises(AssertionError, match=r"at seed \d+: JSONDecodeError"):
         fuzz(case, 50)
+
+
+def test_a_case_that_refuses_everything_fails():
+    with pytest.raises(AssertionError, match="Every input was refused"):
+        fuzz(lambda _: json.loads("{"), 5, allowed=(ValueError,))

@@ -14,7 +14,7 @@ import pytest
 import yaml
 from hf_checkpoints import write_checkpoint
 
-from localspec.engine import stock
+from localspec.engine.llama import stock
 
 ROOT = Path(__file__).parent.parent
 HOOK = ROOT / "localspec" / "_pyinstaller" / "hook-localspec.py"
@@ -51,7 +51,9 @@ def test_an_installed_wheel_has_its_kernels_registry_and_prompts(installed, tiny
 
 
 def test_a_wheel_carries_the_source_of_its_kernels_and_names_its_hook(installed):
-    committed = run("git", "ls-tree", "--name-only", "HEAD", "localspec/engine/kernels/", cwd=ROOT).split()
+    committed = run(
+        "git", "ls-tree", "-r", "--name-only", "HEAD", "localspec/engine/kernels/", cwd=ROOT
+    ).split()
     sources = [name for name in committed if name.endswith((".c", ".h"))]
     assert sources and [name for name in sources if not (installed / name).exists()] == []
     (package,) = metadata.distributions(name="localspec", path=[str(installed)])

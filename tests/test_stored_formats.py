@@ -7,13 +7,13 @@ from pathlib import Path
 from fuzzing import fuzz, mutate_bytes, mutate_json
 
 from localspec import ConfigError, Runner
-from localspec.bench import sweep
-from localspec.bench.prompts import Prompt
+from localspec.bench import sweeper
+from localspec.bench.workloads import Prompt
 from localspec.config.build import from_keywords
 from localspec.drafters.reply_cache import ReplyCache
 from localspec.drafters.vocabulary_file import TokenTable
-from localspec.engine.header import read_header
 from localspec.engine.knobs import Knobs
+from localspec.gguf_header import read_header
 from localspec.planner.tuning import tuned_file
 
 STORED = Path(__file__).parent / "released" / "record" / "stored"
@@ -46,16 +46,16 @@ def test_fuzz_tuning():
 def test_fuzz_sweeps():
     settings = from_keywords(TARGET, {"model": DRAFT}, {"n_threads": 1})
     options = settings.request.merged(max_tokens=4, temperature=0)
-    grid = sweep.Grid(
+    grid = sweeper.Grid(
         settings, [settings.speculative.draft.ref], [1], [1], [Prompt("chat", ("Hello",))], options, 1
     )
     plans = grid.fetch(None)
-    count = len(sweep.sweep(grid, plans, lambda *_: None))
+    count = len(sweeper.sweep(grid, plans, lambda *_: None))
     data = grid.file().read_bytes()
 
     def case(rng):
         grid.file().write_bytes(mutated(rng, data))
-        assert len(sweep.sweep(grid, plans, lambda *_: None)) == count
+        assert len(sweeper.sweep(grid, plans, lambda *_: None)) == count
 
     fuzz(case, 30)
 

@@ -11,7 +11,7 @@ from record import add_guesses, record
 from recording import Recording
 from simulate import CPUS, Machine, replay, summary
 
-from localspec.bench.prompts import read_prompts
+from localspec.bench.workloads import read_prompts
 from localspec.config.methods import DRAFT_MODELS, MODEL_FREE
 from localspec.drafters import phrases
 

@@ -2,7 +2,7 @@
 
 import random
 
-from localspec.bench.prompts import Prompt
+from localspec.bench.workloads import Prompt
 
 SUBJECTS = """
     baking pies, growing beans, marathons, learning Italian, saving money, public speaking, solar power,

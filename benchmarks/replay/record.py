@@ -5,7 +5,7 @@ from contextlib import closing
 
 from recording import Recording, Reply, row_key, sparse
 
-from localspec.bench.prompts import Prompt
+from localspec.bench.workloads import Prompt
 from localspec.config import build
 from localspec.decode.loop import Decoder
 from localspec.sampling.sampler import Sampler

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from localspec import storage
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.sampling.ranking import top_ids
 
 VERSION = 1

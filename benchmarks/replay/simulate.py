@@ -18,7 +18,7 @@ from localspec.decode.request import Request
 from localspec.decode.result import Promise
 from localspec.drafters.base import CostlyDrafter, Guess
 from localspec.engine.protocol import Scored, common_prefix
-from localspec.planner import memory
+from localspec.planner import learned
 from localspec.planner.search import Limits, Planner
 
 # Milliseconds of a pass by its rows, and of a 135M draft's step, for SmolLM2 1.7B at Q4_K_M on two cores.
@@ -147,7 +147,7 @@ class Pinned(Request):
             Replayed.context_length,
             promise=lambda: Promise(True, 0, False),
         )
-        self.sampler.pick = lambda logits: reply.tokens[len(self.tokens)]
+        self.sampler.pick = lambda *_: reply.tokens[len(self.tokens)]
 
 
 class TimedPlanner(Planner):
@@ -189,13 +189,13 @@ def replay(
                 [team], machine.pass_seconds(1), limits, vetted=draft == "vetted", clock=machine
             )
             if stored:
-                memory.recall(planner, stored)
+                learned.recall(planner, stored)
             decoder = Decoder(target, planner, clock=machine)
         target.reply, request = reply, Pinned(reply, recording)
         while not request.finish_reason:
             decoder.advance(request)
         if stored:
-            memory.remember(planner, stored)
+            learned.remember(planner, stored)
         stats = request.stats
         chunks, rest = divmod(stats.prompt_tokens - stats.cached_tokens, 128)
         reading = chunks * machine.pass_seconds(128) + (machine.pass_seconds(rest) if rest else 0)

@@ -10,11 +10,14 @@ from PyInstaller.utils.hooks import (
     get_package_paths,
 )
 
-# Drafters and heads are imported by their method's name.
-hiddenimports = collect_submodules("localspec.drafters") + collect_submodules("localspec.heads")
+# Drafters and heads are imported by their method's name, and the engine's parts by its facade.
+hiddenimports = [
+    name for part in ("drafters", "heads", "engine") for name in collect_submodules(f"localspec.{part}")
+]
 binaries = collect_dynamic_libs("localspec") + collect_dynamic_libs("llama_cpp")
 
 datas = collect_data_files("localspec", includes=["**/*.json", "**/*.jsonl", "**/*.yaml"])
+datas += collect_data_files("localspec", include_py_files=True, includes=["**/*.pyi"])
 datas += collect_data_files("chardet")
 datas += copy_metadata("localspec", recursive=True)  # which holds each package's licence
 

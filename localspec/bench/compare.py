@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from localspec.bench.modes import Mode, Ours, Sample, Stock
-from localspec.bench.prompts import Prompt
 from localspec.bench.server import server_modes
 from localspec.bench.server_dialects import MODES
+from localspec.bench.workloads import Prompt
 from localspec.config.methods import MODEL_FREE
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.validation import did_you_mean
 from localspec.errors import ConfigError
 from localspec.session.session import Session

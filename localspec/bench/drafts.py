@@ -9,9 +9,9 @@ from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.errors import IncompatibleError, LocalSpecError
 from localspec.heads import identify
 from localspec.models.fetch import fetch, local_path
-from localspec.models.progress import Progress
+from localspec.models.long_jobs import Progress
 from localspec.models.ref import ModelRef, recommended_draft, resolve
-from localspec.models.universal import is_universal
+from localspec.models.universal_draft import is_universal
 from localspec.session.fetching import fetched
 from localspec.session.plan import Plan
 

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from localspec.decode.request import Request
-from localspec.engine.model import LlamaModel
-from localspec.engine.stock import StockLlama
-from localspec.engine.worker import on_engine_thread
+from localspec.engine import LlamaModel, StockLlama, on_engine_thread
 from localspec.session.session import Session
 
 

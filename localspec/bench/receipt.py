@@ -7,18 +7,15 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.validation import Checked, Given, validate
 from localspec.decode.request import Request
 from localspec.decode.result import Result
-from localspec.encoding import decode_text
-from localspec.engine.knobs import Knobs
-from localspec.engine.params import least_context
-from localspec.engine.watch import Watch
+from localspec.engine import Knobs, Watch, least_context
 from localspec.errors import ConfigError, SettingError, brief
 from localspec.session.defaults import USER
 from localspec.session.session import Session
-from localspec.storage import atomic_path
+from localspec.storage import atomic_path, read_up_to
 from localspec.text.reasoning import Stage
 
 FORMAT, VERSION = "localspec receipt", 1
@@ -116,16 +113,10 @@ def write_receipt(path: Path, receipt: Receipt) -> None:
 
 
 def read_receipt(path: Path) -> Receipt:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the receipt {path}: {error.strerror}.") from error
-    if len(data) > MAX_BYTES:
-        raise ConfigError(f"{path} is over the limit of {MAX_BYTES >> 20} MiB for a receipt.")
+    data = read_up_to(path, MAX_BYTES, "the receipt")
     again = "`localspec run --receipt FILE` writes one."
     try:
-        fields = json.loads(decode_text(data))
+        fields = json.loads(data)
     except (ValueError, RecursionError):
         raise ConfigError(f"{path} is not a receipt, or is damaged: it is not JSON. {again}") from None
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:

@@ -7,13 +7,11 @@ from typing import Literal
 from localspec.bench.receipt import Receipt, hashes_of, settings_of
 from localspec.config.settings import RunnerSettings
 from localspec.decode.request import Request
-from localspec.engine.header import read_header
-from localspec.engine.kernels.binding import NUMERICS
-from localspec.engine.watch import Watch
-from localspec.engine.worker import on_engine_thread
+from localspec.engine import NUMERICS, Watch, on_engine_thread
 from localspec.errors import ConfigError, InputError, brief
+from localspec.gguf_header import read_header
 from localspec.models.fetch import local_path
-from localspec.models.progress import Progress
+from localspec.models.long_jobs import Progress
 from localspec.models.ref import resolve
 from localspec.session.fetching import fetched
 from localspec.session.loading import load

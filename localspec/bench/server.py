@@ -10,10 +10,9 @@ from typing import Any
 from localspec.bench.modes import Sample
 from localspec.bench.server_dialects import MODES, dialect_of
 from localspec.bench.server_process import ServerProcess
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.decode.request import Request
-from localspec.engine.model import LlamaModel
-from localspec.engine.vocabulary import Vocabulary
+from localspec.engine import LlamaModel, Vocabulary
 from localspec.errors import EngineError
 from localspec.session.session import Session
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from localspec.bench.compare import Record
-from localspec.bench.prompts import OVERALL
+from localspec.bench.workloads import OVERALL
 
 
 @dataclass(frozen=True)

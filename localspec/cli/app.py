@@ -10,10 +10,10 @@ import typer
 
 from localspec.cli import terminal
 from localspec.cli.bench import bench
+from localspec.cli.pull_list_rm import list_, pull, rm
 from localspec.cli.run import run
 from localspec.cli.serve import serve
 from localspec.cli.show import check, show
-from localspec.cli.store import list_, pull, rm
 from localspec.cli.sweep import sweep
 from localspec.cli.trim import trim
 from localspec.cli.tune import tune

@@ -74,7 +74,7 @@ def bench(
 
 
 def _warn_of_a_slow_baseline() -> None:
-    from localspec.engine.stock import unused_instructions
+    from localspec.engine import unused_instructions
 
     if unused := unused_instructions():
         terminal.note(
@@ -90,10 +90,10 @@ def _compare(
     flags: Flags, path: Path | None, names: str | None, repeats: int, binary: Path | None, cold: int | None
 ) -> Outcome:
     from localspec.bench.compare import compare, default_modes, open_mode
-    from localspec.bench.prompts import read_prompts
     from localspec.bench.server import Server, server_modes
     from localspec.bench.server_process import find_binary
     from localspec.bench.summary import summarise
+    from localspec.bench.workloads import read_prompts
     from localspec.session.loading import load
     from localspec.session.plan import Plan
 
@@ -154,7 +154,7 @@ def _cells(row: "Row") -> list[str]:
 
 
 def _passes(flags: Flags, cached: str | None, rows: str | None, repeats: int) -> Outcome:
-    from localspec.bench.passes import PROMPT_TOKENS, ROWS, measure_passes
+    from localspec.bench.pass_costs import PROMPT_TOKENS, ROWS, measure_passes
     from localspec.session.fetching import fetch_runnable
 
     target = flags.settings().target

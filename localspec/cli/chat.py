@@ -23,7 +23,7 @@ from localspec.errors import (
 from localspec.storage import expanded
 
 if TYPE_CHECKING:
-    from localspec.config.request import RequestOptions
+    from localspec.config.options import RequestOptions
     from localspec.decode.result import Result
     from localspec.runner import Runner
 

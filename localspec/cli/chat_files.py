@@ -50,6 +50,7 @@ def load_chat(path: Path) -> Saved:
 
 
 def history_file() -> Path:
+    """Not prompt_toolkit's `FileHistory`, which has no bound and no version, and which others can read."""
     return storage.home() / "history.json"
 
 
@@ -73,12 +74,11 @@ def _lowered(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    if path.exists() and not path.is_file():
+        raise ConfigError(f"{path} is not a file.")
+    text = decode_text(storage.read_up_to(path, MAX_BYTES, "the chat's file"))
     try:
-        if path.stat().st_size > MAX_BYTES or not path.is_file():
-            raise ConfigError(f"{path} is not a file of at most {MAX_BYTES >> 20} MiB.")
-        document = json.loads(decode_text(path.read_bytes()), strict=False)
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror or error}.") from None
+        document = json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}.") from None
     fields = _lowered(document) if isinstance(document, dict) else {}

@@ -49,7 +49,7 @@ def _flag(names: str, key: str, kind: Any, help: str, metavar: str | None = None
     return Flag(tuple(names.split()), key, kind, help, metavar or {int: "N", float: "X"}.get(kind))
 
 
-def _draft_twin(knob: Flag) -> Flag:
+def _for_the_draft(knob: Flag) -> Flag:
     """`--x/--no-x` becomes `--draft-x/--no-draft-x`."""
     names = tuple(
         "/".join(
@@ -179,7 +179,13 @@ KNOB_FLAGS = (
     _flag("--rope-freq-scale", "rope_freq_scale", float, "RoPE frequency scale. Default: the model's."),
 )
 
-MODEL_FLAGS = (*SOURCE_FLAGS, *SPECULATION_FLAGS, *LOOKUP_FLAGS, *KNOB_FLAGS, *map(_draft_twin, KNOB_FLAGS))
+MODEL_FLAGS = (
+    *SOURCE_FLAGS,
+    *SPECULATION_FLAGS,
+    *LOOKUP_FLAGS,
+    *KNOB_FLAGS,
+    *map(_for_the_draft, KNOB_FLAGS),
+)
 
 REQUEST_FLAGS = (
     _flag("--max-tokens", "max_tokens", int, "The most tokens to generate. Default: no limit."),

@@ -13,8 +13,8 @@ from localspec.errors import ConfigError
 
 if TYPE_CHECKING:
     from localspec.bench.summary import Row
-    from localspec.bench.sweep import SweepRow
-    from localspec.config.request import RequestOptions
+    from localspec.bench.sweeper import SweepRow
+    from localspec.config.options import RequestOptions
     from localspec.config.settings import RunnerSettings
 
 PromptsOption = Annotated[
@@ -62,7 +62,7 @@ def numbers(
 
 
 def machine_facts() -> dict[str, str]:
-    from localspec.engine.machine import cpu_name
+    from localspec.machine import cpu_name
 
     return {"cpu": cpu_name()}
 

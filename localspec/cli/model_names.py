@@ -39,7 +39,7 @@ def split_model(words: list[str]) -> tuple[str | None, list[str]]:
 
 
 def _names_model(word: str) -> bool:
-    from localspec.models import cache, registry, spelling
+    from localspec.models import foreign_names, hub_cache, registry
     from localspec.models.quants import is_quant
 
     stem, _, tag = word.rpartition(":") if ":" in word else (word, "", "")
@@ -51,20 +51,20 @@ def _names_model(word: str) -> bool:
         return True
     if is_here:  # a project's folder may have a config.json too
         return os.path.isdir(path) and any(name.endswith(".safetensors") for name in os.listdir(path))  # noqa: PTH112, PTH208
-    if re.match("(ollama|lmstudio):.", word) or spelling.hub_address(word):
+    if re.match("(ollama|lmstudio):.", word) or foreign_names.hub_address(word):
         return True
     is_repo = registry.REPO.fullmatch(stem)
-    return bool(is_repo and (is_quant(tag) or _SIZE_OR_FORMAT.search(stem) or stem in cache.repos()))
+    return bool(is_repo and (is_quant(tag) or _SIZE_OR_FORMAT.search(stem) or stem in hub_cache.repos()))
 
 
 def _resembles_model(word: str) -> bool:
     """Whether it is a misspelt key, or has the form of Ollama's names."""
-    from localspec.models import registry, spelling
+    from localspec.models import foreign_names, registry
 
     if not re.fullmatch(r"[\w.-]{1,100}(:[\w.-]{1,100})?", word):
         return False
     if re.search(r"\d", word) and (
-        spelling.family_of(word) or did_you_mean(word.partition(":")[0], registry.names(), 0.8)
+        foreign_names.family_of(word) or did_you_mean(word.partition(":")[0], registry.names(), 0.8)
     ):
         return True
     return bool(re.fullmatch(r"[a-z].*:\d+(\.\d+)?[bm](-.*)?", word))

@@ -98,8 +98,9 @@ def run(
     markdown = is_prose and terminal.can_draw()
 
     from localspec.runner import Runner
+    from localspec.session.plan import Plan
 
-    with Runner.from_settings(settings, progress=Progress()) as runner:
+    with Runner.from_plan(Plan.of(settings), progress=Progress()) as runner:
         resume_collecting()
         answer = functools.partial(
             print_answer,

@@ -71,8 +71,8 @@ def serve(
         )
 
     from localspec.config.validation import Given, validate
+    from localspec.server.catalog import ServerSettings, build_catalog, with_stored
     from localspec.server.listen import Server
-    from localspec.server.settings import ServerSettings, build_catalog, with_stored
 
     own = {
         "host": host,

@@ -35,7 +35,7 @@ def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False
 
     Loads no weights. Exits with 2 if they are refused.
     """
-    from localspec.engine.machine import free_bytes
+    from localspec.machine import free_bytes
     from localspec.session.fitting import estimate
     from localspec.session.memory import gigabytes
     from localspec.session.plan import Plan
@@ -96,7 +96,7 @@ def show(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False)
 
 
 def _describe(settings: "RunnerSettings") -> dict[str, Any]:
-    from localspec.engine.kernels.binding import NUMERICS
+    from localspec.engine import NUMERICS
     from localspec.models.fetch import local_path
     from localspec.session.loading import load
     from localspec.session.plan import Plan

@@ -9,7 +9,7 @@ from localspec.cli.progress import Progress, steps
 from localspec.errors import ConfigError
 
 if TYPE_CHECKING:
-    from localspec.bench.sweep import SweepRow
+    from localspec.bench.sweeper import SweepRow
     from localspec.config.settings import RunnerSettings
     from localspec.models.ref import ModelRef
     from localspec.session.plan import Plan
@@ -37,10 +37,10 @@ def sweep(
 
     Every draft has a fixed length. Run an interrupted sweep again and it resumes.
     """
-    from localspec.bench import sweep as sweeping
+    from localspec.bench import sweeper as sweeping
     from localspec.bench.plots import plot_sweep
-    from localspec.bench.prompts import read_prompts
-    from localspec.engine.machine import physical_cores
+    from localspec.bench.workloads import read_prompts
+    from localspec.machine import physical_cores
     from localspec.session.plan import Plan
 
     if thread_counts is not None and "n_threads" in flags.values:

@@ -1,4 +1,8 @@
-"""All output of the commands: results to stdout; notices, progress and statistics to stderr."""
+"""All output of the commands: results to stdout; notices, progress and statistics to stderr.
+
+rich's console cannot do this job: it wraps and restyles text that must reach a pipe unchanged, and it knows
+one stream, where an answer on stdout and a notice on stderr share a terminal's unfinished line.
+"""
 
 import io
 import json

@@ -73,9 +73,9 @@ def trim(
     """
     from localspec.bench.plots import check_plot
     from localspec.drafters.vocabulary_file import TokenTable
-    from localspec.engine.header import read_header
-    from localspec.engine.machine import physical_cores
-    from localspec.engine.worker import on_engine_thread
+    from localspec.engine import on_engine_thread
+    from localspec.gguf_header import read_header
+    from localspec.machine import physical_cores
     from localspec.trim.chart import plot_tradeoff
     from localspec.trim.cost import count_flops, measure_seconds
     from localspec.trim.counts import Counts
@@ -171,7 +171,7 @@ def _count_file(counts: "Counts", file: Path, model: Path, threads: int) -> None
 def _count_generated(
     counts: "Counts", prompts: Path, settings: "RunnerSettings", seed: int, draft: Path, threads: int
 ) -> None:
-    from localspec.bench.prompts import read_prompts
+    from localspec.bench.workloads import read_prompts
     from localspec.session.fetching import fetched
     from localspec.session.plan import Plan
     from localspec.trim.replies import generate_replies

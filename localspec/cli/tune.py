@@ -26,7 +26,7 @@ def tune(
     """
     import yaml
 
-    from localspec.bench import tune as tuning
+    from localspec.bench import tuner as tuning
 
     if not 0 < budget <= _DAY:
         raise ConfigError(f"--budget takes seconds, above 0 and up to {_DAY}, not {budget:g}.")

@@ -49,8 +49,8 @@ def verify(
             )
         return _replay(receipt, flags, as_json)
 
-    from localspec.bench.prompts import read_prompts
-    from localspec.bench.verify import verify as compare
+    from localspec.bench.divergence import verify as compare
+    from localspec.bench.workloads import read_prompts
     from localspec.session.loading import load
     from localspec.session.plan import Plan
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from localspec.config.document import read_document, read_speculative, tier_names
 from localspec.config.layer import Layer, entries, put
-from localspec.config.request import KnobKwargs, RequestOptions
+from localspec.config.options import KnobKwargs, RequestOptions
 from localspec.config.request_files import with_constraints
 from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.config.speculation import settle
 from localspec.config.validation import Given, SettingError, validate
-from localspec.engine.knobs import Knobs
+from localspec.engine import Knobs
 from localspec.errors import ConfigError
 from localspec.models.ref import DEFAULT_MODEL, resolve
 from localspec.storage import expanded

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from localspec.config.layer import SELECTOR, Layer, ModelLayer, entries, normal_key, put
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.request_files import load_constraint_files, with_constraints
 from localspec.config.speculative_fields import SpeculativeFields
 from localspec.config.validation import Given, SettingError, brief, did_you_mean, unknown_key, validate
-from localspec.engine.knobs import Knobs
+from localspec.engine import Knobs
 from localspec.storage import expanded
 
 # Keys of a model in an agent's YAML that concern only the agent, but for a tier's last two.

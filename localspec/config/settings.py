@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, InstanceOf, field_validator
 
 from localspec.config.methods import MODEL_FREE, UNIVERSAL
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.tree import Tree
 from localspec.config.validation import Checked, brief
-from localspec.engine.knobs import Knobs
+from localspec.engine import Knobs
 from localspec.models.ref import ModelRef
-from localspec.models.universal import automatic_draft, universal_draft
+from localspec.models.universal_draft import automatic_draft, universal_draft
 from localspec.storage import expanded
 
 OnIncompatible = Literal["error", "plain"]

@@ -17,9 +17,9 @@ from localspec.config.speculative_fields import (
 )
 from localspec.config.tree import tree_settings
 from localspec.config.validation import SettingError, brief, validate
-from localspec.engine.knobs import Knobs
+from localspec.engine import Knobs
 from localspec.models.ref import recommended_draft
-from localspec.models.universal import automatic_draft
+from localspec.models.universal_draft import automatic_draft
 from localspec.storage import expanded
 
 log = logging.getLogger("localspec")

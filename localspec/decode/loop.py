@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from localspec.decode.prompt_cache import PromptCache
+from localspec.cache.policy import PromptCache
 from localspec.decode.request import Request
 from localspec.decode.scheduler import SlotScheduler
 from localspec.engine.protocol import Part, Scored, Target

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.tools import Function, callable_functions
 from localspec.decode.request import Request, check_room
 from localspec.decode.result import Promise
@@ -15,12 +15,12 @@ from localspec.drafters.base import Conversation
 from localspec.engine.protocol import common_prefix
 from localspec.errors import LocalSpecError
 from localspec.grammar.compiler import Grammar, Grammars
-from localspec.text.calls.schema import arguments_schema
+from localspec.text.calls.parameters import arguments_schema
 from localspec.text.prompt import Messages, Prompt, PromptEncoder
 from localspec.text.reply import Calling, ReplyParser
 
 if TYPE_CHECKING:
-    from localspec.engine.vocabulary import Vocabulary
+    from localspec.engine import Vocabulary
 
 _PREDICTED = 16  # characters of a prediction that are used, for each token of the context
 

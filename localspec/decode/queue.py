@@ -9,8 +9,7 @@ from itertools import islice
 from localspec.decode.loop import Decoder
 from localspec.decode.request import Request
 from localspec.decode.result import Chunk
-from localspec.engine.watch import Watch
-from localspec.engine.worker import end_if_exiting, is_current, on_engine_thread
+from localspec.engine import Watch, end_if_exiting, is_engine_thread, on_engine_thread
 from localspec.errors import CancelledError, LocalSpecError
 
 
@@ -124,7 +123,7 @@ class RequestQueue:
     @property
     def held_here(self) -> bool:
         """Whether the caller has interrupted the queue's own work, as a signal handler or a finaliser can."""
-        return is_current() or self._lock._is_owned()  # type: ignore[attr-defined]
+        return is_engine_thread() or self._lock._is_owned()  # type: ignore[attr-defined]
 
     def after_fork(self, *, in_use: bool) -> None:
         """In the child, whose other threads are gone: what they had begun will never be finished."""

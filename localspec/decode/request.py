@@ -7,7 +7,7 @@ from typing import Protocol
 
 import xxhash
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.decode.result import (
     Chunk,
     FinishReason,

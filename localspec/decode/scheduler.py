@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Iterable, MutableMapping, Sequence
 
-from localspec.decode.prompt_cache import PromptCache
+from localspec.cache.policy import PromptCache
 from localspec.decode.request import Request
 from localspec.engine.protocol import Part, Target, common_prefix
 
@@ -46,10 +46,10 @@ class SlotScheduler:
                     self._fresh.remove(request)
                     self._reuse_prefix(request)
                     if self._cache:
-                        self._cache.begin(slot, request)
+                        self._cache.begin(slot, request.tokens)
                     request.stats.cached_tokens = min(len(cached[slot]), request.stats.prompt_tokens)
                 done = len(cached[slot])
-                stop = min(done + room, self._cache.pass_end(request, done)) if self._cache else done + room
+                stop = self._cache.pass_end(slot, done + room) if self._cache else done + room
                 tokens = request.tokens[done:stop]
                 reading.append(Part(slot, tokens, int(done + len(tokens) == len(request.tokens))))
                 room -= len(tokens)
@@ -59,7 +59,9 @@ class SlotScheduler:
         """These requests had a part in the pass, and its logits are no longer needed."""
         if self._cache:
             for request in requests:
-                self._cache.after_pass(self.slot[request], request)
+                self._cache.after_pass(
+                    self.slot[request], request.stats.prompt_tokens, bool(request.finish_reason)
+                )
 
     def _choose(self, tokens: list[int]) -> int:
         """A free slot whose text this prompt mostly continues, or else the one that has rested longest."""

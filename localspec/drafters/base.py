@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.engine.protocol import Logits, States
 from localspec.sampling.sampler import Sampler
 

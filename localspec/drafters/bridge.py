@@ -2,15 +2,12 @@
 
 from functools import lru_cache
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 from localspec.drafters.base import Conversation
 from localspec.drafters.spelling import CONTROL, Spelling
+from localspec.engine.protocol import Loaded
 from localspec.errors import LocalSpecError
 from localspec.text.prompt import PromptEncoder
-
-if TYPE_CHECKING:
-    from localspec.engine.model import LlamaModel
 
 _REMEMBERED = 1 << 15  # answers of each kind
 _SAMPLED = 8  # of the target's tokens that extend a piece, the most frequent ones stand for all
@@ -22,7 +19,7 @@ _RANK_OFFSET = 100  # a token's frequency is taken as 1 / (id + this): tokenizer
 class Bridge:
     """Facts about a pair of tokenizers, worked out when first needed. The drafters of all slots share it."""
 
-    def __init__(self, draft: "LlamaModel", target: "LlamaModel") -> None:
+    def __init__(self, draft: Loaded, target: Loaded) -> None:
         self.draft, self.target = Spelling(draft), Spelling(target)
         has_template = (draft.vocabulary.chat_template or "").strip()
         self._prompts = PromptEncoder(draft.vocabulary, target.context_length) if has_template else None

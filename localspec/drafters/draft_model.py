@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from localspec.drafters.base import CostlyDrafter, Guess
 from localspec.drafters.draft_reader import DraftReader
-from localspec.drafters.vocabulary import DraftVocabulary
+from localspec.drafters.trimmed import DraftVocabulary
 from localspec.engine.protocol import Logits, Model
 from localspec.errors import EngineError
 from localspec.sampling.sampler import Sampler
@@ -79,7 +79,7 @@ class DraftModel(CostlyDrafter):
     def _trimmed_guess(
         self, vocabulary: DraftVocabulary, tokens: list[int], pending: list[int], sampler: Sampler
     ) -> Guess | None:
-        """None leaves the vocabulary set for a pass with the whole head."""
+        """None leaves the vocabulary set for a pass with the whole matrix."""
         vocabulary.add(tokens[self._offered :])
         self._offered = len(tokens)
         if not vocabulary.start_step():

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from localspec.engine.kernels.likeliest import Ranked
+from localspec.engine import Ranked
 
 # Chosen on replies of SmolLM3 3B, with SmolLM2 135M as the draft.
 _TOKEN_RATE, _PAIR_RATE = 0.3, 1.0

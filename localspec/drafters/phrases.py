@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from localspec.engine.kernels.likeliest import Ranked
+from localspec.engine import Ranked
 
 FILE = Path(__file__).with_name("phrases.json")
 

@@ -8,7 +8,7 @@ from localspec.config.settings import SpeculativeSettings
 from localspec.drafters.base import Drafter, Guess
 from localspec.drafters.phrases import Phrases, Seen, TokenText
 from localspec.drafters.seen_table import SeenTable
-from localspec.engine.kernels.likeliest import Ranked, likeliest
+from localspec.engine import Ranked, likeliest
 from localspec.engine.protocol import Logits
 from localspec.sampling.sampler import Sampler
 

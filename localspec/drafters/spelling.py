@@ -2,14 +2,11 @@
 
 import re
 from bisect import bisect_left
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from localspec.engine.header import Array
-
-if TYPE_CHECKING:
-    from localspec.engine.model import LlamaModel
+from localspec.engine.protocol import Loaded
+from localspec.gguf_header import Array
 
 # A control token is spelt as its name between two bytes that UTF-8 never uses. All end tokens share a name.
 CONTROL = b"\xff"
@@ -22,7 +19,7 @@ _UNPRINTABLE = [*range(33), *range(127, 161), 173]  # byte-level BPE writes thes
 class Spelling:
     """One model's tokens as bytes, and any bytes as its tokens."""
 
-    def __init__(self, model: "LlamaModel") -> None:
+    def __init__(self, model: Loaded) -> None:
         self.vocabulary = vocabulary = model.vocabulary
         self.pieces = pieces = _pieces(model)
         for name, token in vocabulary.control_ids.items():
@@ -63,7 +60,7 @@ class Spelling:
         return tokens
 
 
-def _pieces(model: "LlamaModel") -> list[bytes]:
+def _pieces(model: Loaded) -> list[bytes]:
     """`Vocabulary.piece` of every token. The usual kind is decoded in bulk, which is several times faster."""
     metadata, vocabulary = model.header.metadata, model.vocabulary
     names, kinds = metadata.get("tokenizer.ggml.tokens"), metadata.get("tokenizer.ggml.token_type")

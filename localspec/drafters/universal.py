@@ -16,8 +16,8 @@ from localspec.drafters.base import Conversation, CostlyDrafter, Guess
 from localspec.drafters.bridge import Bridge
 from localspec.drafters.draft_reader import DraftReader
 from localspec.drafters.habits import Habits
-from localspec.drafters.vocabulary import DraftVocabulary
-from localspec.engine.kernels.likeliest import Ranked, likeliest
+from localspec.drafters.trimmed import DraftVocabulary
+from localspec.engine import Ranked, likeliest
 from localspec.engine.protocol import Logits, Model
 from localspec.errors import EngineError
 from localspec.sampling.filters import has_penalties

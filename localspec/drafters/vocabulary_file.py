@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from localspec.encoding import decode_text
-from localspec.engine.header import Array, Header
 from localspec.errors import ConfigError, ModelFileError
-from localspec.storage import atomic_path
+from localspec.gguf_header import Array, Header
+from localspec.storage import atomic_path, read_up_to
 
 _FORMAT, _VERSION = "localspec draft vocabulary", 1
 _MAX_BYTES = 16 << 20
@@ -63,11 +62,7 @@ class TokenTable:
 
 def _fields(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        fields = json.loads(decode_text(data)) if len(data) <= _MAX_BYTES else None
-    except OSError as error:
-        raise ConfigError(f"Cannot read the draft vocabulary {path}: {error.strerror}.") from None
+        fields = json.loads(read_up_to(path, _MAX_BYTES, "the draft vocabulary"))
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict) or fields.get("format") != _FORMAT:

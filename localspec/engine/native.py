@@ -6,28 +6,30 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from localspec.engine import pinned
+from localspec.errors import ModelFileError
 
 os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or else an abort attaches a debugger to the host
 
 import llama_cpp
 
-__all__ = ["VERSION", "captured_errors", "encode_path", "lib", "reason"]
-
 lib = llama_cpp.llama_cpp
 VERSION: str = llama_cpp.__version__
 
-_ERROR, _CONTINUATION = 4, 5  # ggml_log_level
 _log = logging.getLogger("localspec.engine.llama")
 _thread = threading.local()
 
 
 @lib.llama_log_callback  # type: ignore[untyped-decorator]
 def _on_log(level: int, text: bytes | None, _: ctypes.c_void_p) -> None:
-    if level != _CONTINUATION:
+    if level != pinned.GGML_LOG_LEVEL_CONT:
         _thread.level = level
     line = (text or b"").decode(errors="replace").strip()
     errors = getattr(_thread, "errors", None)
-    if line and errors is not None and getattr(_thread, "level", 0) == _ERROR:
+    if line and errors is not None and getattr(_thread, "level", 0) == pinned.GGML_LOG_LEVEL_ERROR:
         errors.append(line)
     _log.debug("%s", line)
 
@@ -51,8 +53,20 @@ def reason(errors: list[str]) -> str:
     return (rest if rest and " " not in function else errors[0]).splitlines()[0].rstrip(".")[:300]
 
 
-def encode_path(path: os.PathLike[str]) -> bytes:
-    return os.fsencode(path)
+def load_model(path: Path, settings: Any) -> Any:
+    """A llama_model, which the caller frees."""
+    with captured_errors() as errors:
+        model = lib.llama_model_load_from_file(os.fsencode(path), settings)
+    if not model:
+        raise ModelFileError(f"Cannot load {path}: {reason(errors)}.")
+    return model
+
+
+def load_vocabulary(path: Path) -> Any:
+    """As `load_model`, without the weights."""
+    settings = lib.llama_model_default_params()
+    settings.vocab_only = True
+    return load_model(path, settings)
 
 
 lib.llama_log_set(_on_log, ctypes.c_void_p(0))

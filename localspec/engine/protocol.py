@@ -1,13 +1,23 @@
-"""What the decode loop and the drafters need of a model. Importing this module loads nothing native."""
+"""What the layers above need of a model. Importing this module loads nothing native."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from localspec.engine.knobs import Knobs
+from localspec.gguf_header import Header
+
+if TYPE_CHECKING:
+    from localspec.engine.isolation.watch import Watch
+    from localspec.engine.kernels.kept_rows import KeptRows
+    from localspec.engine.tokenizer.vocabulary import Vocabulary
+
 Logits = NDArray[np.float32]
 States = NDArray[np.float32]  # hidden states, [positions, width]
+Bytes = NDArray[np.uint8]
 
 
 class Model(Protocol):
@@ -39,9 +49,7 @@ class Part(NamedTuple):
 
 class Scored(NamedTuple):
     logits: Logits  # [rows, n_vocab], valid until the next pass
-    states: States | None = (
-        None  # with a tap: of every token if it wants `every_row`, else of the last `rows`
-    )
+    states: States | None = None  # with a tap: of every token, or of the last `rows`
 
 
 class Target(Protocol):
@@ -64,6 +72,44 @@ class Target(Protocol):
 
     def share(self, source: int, slot: int, length: int) -> None:
         """Make `slot` hold just the first `length` tokens of `source`."""
+
+
+class SavedStates(Protocol):
+    """A hybrid or recurrent model's. A rollback goes to the latest saved one, and drops later ones."""
+
+    size: int  # in bytes; 0 if it cannot be saved
+    saved: dict[int, Bytes]  # by the count of tokens before it. Their attention cells stay in the cache.
+
+    def read(self) -> Bytes | None: ...
+
+
+class Loaded(Target, Model, Protocol):
+    """A model file that runs in llama.cpp: a `Target`, and a `Model` for its first slot."""
+
+    path: Path
+    header: Header
+    knobs: Knobs
+    vocabulary: "Vocabulary"
+    files: "Watch"
+    snapshots: int  # how many of its last pass's tokens a hybrid can undo
+    token_bytes: int  # of a cached token's keys and values; 0 if they cannot be moved
+    is_movable: bool  # whether those and a state are all that it keeps of its tokens
+
+    @property
+    def declined(self) -> bool: ...
+    @property
+    def portable(self) -> bool: ...
+
+    @property
+    def state(self) -> SavedStates | None: ...
+    def rollback(self, length: int, slot: int = 0) -> None: ...
+    def kernel_paths(self) -> dict[str, Any]: ...
+    def bytes_read(self, cached: int) -> int: ...
+    def keep_rows(self, tokens: Sequence[int], room: int) -> "KeptRows": ...
+    def export_rows(self, slot: int, start: int, stop: int) -> Bytes: ...
+    def import_rows(self, slot: int, tokens: Sequence[int], rows: Bytes) -> None: ...
+    def adopt_state(self, tokens: Sequence[int], state: Bytes) -> None: ...
+    def close(self) -> None: ...
 
 
 class Tap(Protocol):

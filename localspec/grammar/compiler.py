@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
-from localspec.engine.grammar_tokens import GrammarTokens, Spelling
+from localspec.engine import GrammarTokens, Spelling
 from localspec.errors import SettingError
 from localspec.grammar.cursor import Grammar
 from localspec.grammar.gbnf import gbnf_to_lark, regex_literal

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.engine.grammar_tokens import GrammarTokens
+from localspec.engine import GrammarTokens
 from localspec.errors import InputError
 
 if TYPE_CHECKING:

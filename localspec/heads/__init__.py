@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING
 
 from localspec.config.head_methods import HEAD_METHODS, may_be_in_target
 from localspec.config.methods import UNIVERSAL
-from localspec.engine.header import Header, read_header
 from localspec.errors import IncompatibleError, ModelFileError
+from localspec.gguf_header import Header, read_header
 from localspec.heads import detect
-from localspec.heads.base import Head, method_named
 from localspec.heads.detect import ORDINARY, identify
+from localspec.heads.method import Head, method_named
 from localspec.heads.resolve import obtain, resolve_head
 from localspec.models import gate
 from localspec.models.fetch import local_path, require_portable
 from localspec.models.ref import ModelRef
 
 if TYPE_CHECKING:
-    from localspec.engine.knobs import Knobs
-    from localspec.engine.model import LlamaModel
+    from localspec.engine import Knobs, LlamaModel
 
 __all__ = [
     "ORDINARY", "Head", "identify", "judge", "may_be_in_target", "obtain", "open_head", "require_runnable",

@@ -11,11 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec import storage
-from localspec.engine import ggml
-from localspec.engine.heads.network import FORMAT, MOST_LAYERS, require_size
-from localspec.engine.heads.stored import Floats, encode, stored_tensors
+from localspec.engine import (
+    HEAD_FORMAT,
+    MOST_LAYERS,
+    Floats,
+    encode_rows,
+    require_size,
+    row_bytes,
+    stored_tensors,
+)
 from localspec.errors import IncompatibleError, ModelFileError
-from localspec.heads.checkpoint import HeadCheckpoint
+from localspec.heads.published import HeadCheckpoint
 from localspec.models.convert.rope import rope_settings
 
 _CHUNK_VALUES = 4 << 20
@@ -34,7 +40,7 @@ class Planned:
 
     @property
     def n_bytes(self) -> int:
-        return math.prod(self.shape[:-1]) * (ggml.row_bytes(self.type, self.shape[-1]) or 0)
+        return math.prod(self.shape[:-1]) * (row_bytes(self.type, self.shape[-1]) or 0)
 
 
 class Conversion:
@@ -43,7 +49,7 @@ class Conversion:
     Every shape is checked before a value is read.
 
     keys: the checkpoint's tensors, by the names that the converter uses for them.
-    coarse_outputs: whether each output head also gets a four-bit copy, as the engine's `Output` reads it.
+    coarse_outputs: whether each output matrix also gets a four-bit copy, as the engine's `Output` reads it.
     """
 
     def __init__(
@@ -122,7 +128,7 @@ class Conversion:
     def output(
         self, source: str | None, name: str, size: int, tokens: NDArray[Any] | None = None, scale: float = 1.0
     ) -> None:
-        """An output head, perhaps for only these tokens. Without a source, the target's."""
+        """An output matrix, perhaps for only these tokens. Without a source, the target's."""
         own = "output.weight" if "output.weight" in self._target else "token_embd.weight"
         rows = self.matrix_shape(source)[0] if source else self.n_vocab
         if source and tokens is not None and rows == len(tokens):
@@ -203,14 +209,14 @@ class Conversion:
     ) -> None:
         if len(shape) == 1:
             kind = "F32"
-        elif not ggml.row_bytes(kind, shape[-1]):
+        elif not row_bytes(kind, shape[-1]):
             kind = "F16"
 
         def chunks() -> Iterator[NDArray[Any]]:
             for values in read():
                 if not float(np.abs(values).max()) * scale < _LARGEST:
                     raise self.refusal(f"the values for {name} are not finite, or too large")
-                yield encode(values * np.float32(scale), kind)
+                yield encode_rows(values * np.float32(scale), kind)
 
         self._planned.append(Planned(name, kind, shape, chunks))
 
@@ -222,7 +228,12 @@ class Conversion:
             raise self.refusal(
                 f"a head of type {method} has no place for its tensor {self._keys[min(self._unused)]}"
             )
-        metadata = {"format": FORMAT, "embedding_length": self.width, "vocab_size": self.n_vocab, **metadata}
+        metadata = {
+            "format": HEAD_FORMAT,
+            "embedding_length": self.width,
+            "vocab_size": self.n_vocab,
+            **metadata,
+        }
         named = {
             key if key.startswith("tokenizer.") else f"{method}.{key}": metadata[key] for key in metadata
         }

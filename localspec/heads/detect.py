@@ -11,12 +11,11 @@ from typing import Any
 
 from localspec.config.head_methods import HEAD_METHODS, may_be_in_target
 from localspec.config.methods import UNIVERSAL
-from localspec.engine.header import Header, read_header
 from localspec.errors import IncompatibleError, ModelFileError
-from localspec.heads.base import Signs, method_named
-from localspec.heads.checkpoint import HeadCheckpoint, weight_files
-from localspec.heads.gguf_checks import whole_number
-from localspec.models import cache, vocabulary
+from localspec.gguf_header import Header, read_header
+from localspec.heads.method import Signs, method_named
+from localspec.heads.published import HeadCheckpoint, weight_files
+from localspec.models import hub_cache, tokenizer_match
 from localspec.models.convert.checkpoint import read_json
 from localspec.models.fetch import local_path
 from localspec.models.ref import ModelRef
@@ -120,13 +119,13 @@ def _checkpoint_folder(ref: ModelRef) -> Path | None:
     """The local folder, or the cached snapshot that has the config and, if any has, the weights."""
     if ref.folder or not ref.safetensors:
         return ref.folder
-    found = [folder for folder in cache.snapshots(ref.safetensors) if (folder / "config.json").is_file()]
+    found = [folder for folder in hub_cache.snapshots(ref.safetensors) if (folder / "config.json").is_file()]
     return next(filter(_has_weights, found), found[0] if found else None)
 
 
 def _has_weights(snapshot: Path) -> bool:
     with suppress(ModelFileError):  # a download that stopped between two shards
-        return bool(weight_files(cache.files_in(snapshot), snapshot.name))
+        return bool(weight_files(hub_cache.files_in(snapshot), snapshot.name))
     return False
 
 
@@ -165,7 +164,7 @@ def head_problem(head: Draft, name: str, target: Header) -> str | None:
     if head.config is not None and (problem := checkpoint_problem(head.method, name)):
         return problem
     width, tokens = (head.checkpoint and method.stated_sizes(head.checkpoint)) or _stated_sizes(head)
-    our_width, our_tokens = whole_number(target, "embedding_length"), vocabulary.size(target)
+    our_width, our_tokens = target.count("embedding_length"), tokenizer_match.size(target)
     if width and width != our_width:
         problem = f"is for a hidden size of {width}, and the target's is {our_width}"
     elif tokens and tokens != our_tokens:
@@ -180,7 +179,7 @@ def head_problem(head: Draft, name: str, target: Header) -> str | None:
 def _stated_sizes(head: Draft) -> tuple[int, int]:
     """The target's hidden size and vocabulary according to the head, each 0 if it does not say."""
     if head.header:
-        return whole_number(head.header, "embedding_length"), whole_number(head.header, "vocab_size")
+        return head.header.count("embedding_length"), head.header.count("vocab_size")
     config = dict(head.config or {})
     for key in ("model", "transformer_layer_config"):  # vLLM's and the speculators library's nestings
         if isinstance(config.get(key), dict):

@@ -7,19 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from localspec.engine.header import Array, Header, read_header
-from localspec.engine.heads.context import GraphKind
-from localspec.engine.heads.stored import stored_tensors
-from localspec.engine.heads.taps import LayerTap
-from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine import LAST_OUTPUT, LAYER_INPUTS, GraphKind, Knobs, LayerTap, LlamaModel, stored_tensors
 from localspec.errors import IncompatibleError
+from localspec.gguf_header import Array, Header, read_header
 from localspec.heads import gguf_checks as checks
-from localspec.heads.base import Evidence, Head, Method, Signs
-from localspec.heads.checkpoint import HeadCheckpoint
 from localspec.heads.conversion import Conversion
-from localspec.heads.gguf_checks import setting, trunk_layers, whole_number
+from localspec.heads.gguf_checks import trunk_layers
+from localspec.heads.method import Evidence, Head, Method, Signs
 from localspec.heads.on_llama import LlamaHead
+from localspec.heads.published import HeadCheckpoint
 
 FORMAT = 1
 
@@ -27,13 +23,6 @@ FORMAT = 1
 _USUAL = {"hidden_act": "silu", "use_aux_hidden_state": True, "norm_output": False, "num_hidden_layers": 1}
 _UNUSED = r"t2d|.*\.inv_freq|verifier_(lm_head|norm)\.weight"
 LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
-# From llama.cpp's graph builders, less the hybrid models. It has no call that reports this.
-LAYER_INPUTS = frozenset({
-    "llama", "qwen3", "qwen3moe", "qwen3vl", "gemma4", "gpt-oss", "granite", "granitemoe", "granite_swa",
-    "minicpm", "hunyuan-dense", "hunyuan_vl", "minimax-m2", "minimax-m3", "mimo2", "mistral-large4", "flint",
-    "k2-horizon", "maion-coder", "muse-glimmer", "muse-spark", "sensenova_u1",
-})  # fmt: skip
-LAST_OUTPUT = frozenset({"gpt-oss"})  # these also give the output of their last layer, before the final norm
 
 
 def _evidence(signs: Signs) -> Evidence:
@@ -198,19 +187,19 @@ def check_file(head: Header, target: Header) -> list[int]:
         raise IncompatibleError(f"{head.shards[0]} is a {head.architecture[:64]} file, not an eagle3 head.")
     if problem := layer_inputs_problem(target.architecture):
         raise IncompatibleError(f"The target {target.shards[0].name} {problem}.")
-    hidden, width = whole_number(target, "embedding_length"), checks.count(head, "embedding_length")
-    checks.require_equal(head, target, "the hidden size", setting(head, "target_hidden_size"), hidden)
+    hidden, width = target.count("embedding_length"), checks.count(head, "embedding_length")
+    checks.require_equal(head, target, "the hidden size", head.setting("target_hidden_size"), hidden)
     checks.check_common(head, target)
-    if setting(head, "block_count") != 1 or setting(head, "nextn_predict_layers"):
+    if head.setting("block_count") != 1 or head.setting("nextn_predict_layers"):
         checks.damaged(head, "an eagle3 head has exactly one layer")
-    if setting(head, "embedding_length_out") not in (None, 0, width):
+    if head.setting("embedding_length_out") not in (None, 0, width):
         checks.damaged(head, "its input and output widths differ")
     checks.head_size(head)
     checks.key_heads(head)
     checks.per_layer(head, "feed_forward_length")
     _check_ends(head, target, borrowable=width == hidden)
 
-    stored = setting(head, "target_layers")
+    stored = head.setting("target_layers")
     if not isinstance(stored, Array) or len(stored) != 3:
         checks.damaged(head, "it does not name three layers of the target")
     layers = stored.read()

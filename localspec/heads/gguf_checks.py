@@ -1,11 +1,11 @@
 """Checks of a head's GGUF header. llama.cpp checks tensor shapes itself, but aborts on these faults."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from localspec.engine.header import Array, Header
+from localspec.engine import LLAMA_MAX_LAYERS
 from localspec.errors import IncompatibleError, ModelFileError
+from localspec.gguf_header import Array, Header
 
-_MAX_LAYERS = 512
 _NOT_WEIGHTS = ("I8", "I16", "I32", "I64", "F64", "Q8_1", "Q8_K")  # ggml multiplies by none of these
 _INDEXES = ("d2t", "masked_embd_ordering")
 _ALLOWED = {
@@ -17,20 +17,9 @@ _ALLOWED = {
 _EXPERT_KEYS = ("expert_count", "expert_used_count", "expert_group_count")
 
 
-def setting(header: Header, key: str, default: Any = None) -> Any:
-    """A metadata value of the file's own architecture."""
-    return header.metadata.get(f"{header.architecture}.{key}", default)
-
-
-def whole_number(header: Header, key: str) -> int:
-    """Like `setting`, but 0 for a value that is absent or no count."""
-    value = setting(header, key)
-    return value if type(value) is int and value > 0 else 0
-
-
 def trunk_layers(header: Header) -> int:
     """The layers of an ordinary pass, which leaves out the MTP layers."""
-    return whole_number(header, "block_count") - whole_number(header, "nextn_predict_layers")
+    return header.count("block_count") - header.count("nextn_predict_layers")
 
 
 def damaged(head: Header, problem: str) -> NoReturn:
@@ -50,23 +39,23 @@ def require_equal(head: Header, target: Header, what: str, ours: object, theirs:
 
 
 def count(head: Header, key: str) -> int:
-    return whole_number(head, key) or damaged(head, f"{key} is not a positive number")
+    return head.count(key) or damaged(head, f"{key} is not a positive number")
 
 
 def vocabulary_size(header: Header) -> int:
     """As llama.cpp counts it: a file without a tokenizer states a size."""
     tokens = header.metadata.get("tokenizer.ggml.tokens")
     if header.metadata.get("tokenizer.ggml.model") in ("none", "no_vocab"):
-        return whole_number(header, "vocab_size")
+        return header.count("vocab_size")
     return len(tokens) if isinstance(tokens, Array) else 0
 
 
 def check_common(head: Header, target: Header, *, experts: bool = False) -> None:
-    if not whole_number(head, "nextn_predict_layers") <= count(head, "block_count") <= _MAX_LAYERS:
+    if not head.count("nextn_predict_layers") <= count(head, "block_count") <= LLAMA_MAX_LAYERS:
         damaged(head, "its layer counts are out of range")
     for key, allowed in (_ALLOWED | dict.fromkeys(() if experts else _EXPERT_KEYS, (None, 0))).items():
-        if setting(head, key) not in allowed:
-            damaged(head, f"a head cannot have {key} {setting(head, key)!r:.40}")
+        if head.setting(key) not in allowed:
+            damaged(head, f"a head cannot have {key} {head.setting(key)!r:.40}")
     for tensor in head.tensors:
         is_vector = all(size == 1 for size in tensor.shape[1:])
         wrong = tensor.type != "F32" if is_vector else tensor.type in _NOT_WEIGHTS
@@ -78,8 +67,8 @@ def check_common(head: Header, target: Header, *, experts: bool = False) -> None
 def head_size(head: Header, suffix: str = "") -> int:
     """Of keys and values alike. The suffix "_swa" asks about the layers with a sliding window."""
     usual = count(head, "embedding_length") // per_layer(head, "attention.head_count")[0]
-    size, values = (setting(head, f"attention.{part}_length{suffix}", usual) for part in ("key", "value"))
-    turned = setting(head, f"rope.dimension_count{suffix}", setting(head, "rope.dimension_count", size))
+    size, values = (head.setting(f"attention.{part}_length{suffix}", usual) for part in ("key", "value"))
+    turned = head.setting(f"rope.dimension_count{suffix}", head.setting("rope.dimension_count", size))
     if type(size) is not int or type(turned) is not int or size != values or turned % 2 or size % 2:
         damaged(head, "the sizes of its keys, values and rotations disagree")
     return size if 0 < turned <= size else damaged(head, f"it rotates {turned} of a head's {size} values")
@@ -87,7 +76,7 @@ def head_size(head: Header, suffix: str = "") -> int:
 
 def per_layer(header: Header, key: str, default: str | None = None) -> list[int]:
     """A count that is stored once or for each layer. `default` names the key that stands in for it."""
-    layers, value = count(header, "block_count"), setting(header, key, setting(header, default or key))
+    layers, value = count(header, "block_count"), header.setting(key, header.setting(default or key))
     values = value.read() if isinstance(value, Array) else [value] * layers
     if len(values) != layers or any(type(each) is not int or each <= 0 for each in values):
         damaged(header, f"{key} is not a positive number for each layer")

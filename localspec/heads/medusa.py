@@ -8,13 +8,11 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.engine.heads.graph import Graph
-from localspec.engine.heads.network import FORMAT, MOST_LAYERS, Network
-from localspec.engine.heads.stored import Floats
-from localspec.heads.base import Evidence, Method, Signs
-from localspec.heads.checkpoint import HeadCheckpoint
+from localspec.engine import HEAD_FORMAT, MOST_LAYERS, Floats, Graph, Network
 from localspec.heads.conversion import Conversion
+from localspec.heads.method import Evidence, Method, Signs
 from localspec.heads.on_ggml import GgmlHead, HeadDrafter
+from localspec.heads.published import HeadCheckpoint
 
 _OUTPUT = re.compile(r"(medusa_head\.)?\d+\.\d+\.weight")
 _PREFIX = re.compile(r"(?:.*\.)?medusa_heads?\.")
@@ -26,7 +24,7 @@ def _evidence(signs: Signs) -> Evidence:
 
 
 def _stated_sizes(checkpoint: HeadCheckpoint) -> tuple[int, int] | None:
-    """The width and vocabulary of an output head, since the original config gives no sizes."""
+    """The width and vocabulary of an output matrix, since the original config gives no sizes."""
     shapes = (shape for name, shape in checkpoint.shapes.items() if _OUTPUT.fullmatch(name))
     return next(((shape[1], shape[0]) for shape in shapes if len(shape) == 2), None)
 
@@ -89,7 +87,7 @@ def _token_map(work: Conversion, config: dict[str, Any]) -> NDArray[np.int32] | 
 
 
 class Medusa:
-    """The network: for each head, residual layers and an output head."""
+    """The network: for each head, residual layers and an output matrix."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -133,4 +131,4 @@ class MedusaDrafter(HeadDrafter[Medusa]):
 
 
 open_head = partial(GgmlHead, "medusa", Medusa, MedusaDrafter)
-METHOD = Method(_evidence, open_head, convert, FORMAT, stated_sizes=_stated_sizes)
+METHOD = Method(_evidence, open_head, convert, HEAD_FORMAT, stated_sizes=_stated_sizes)

@@ -7,13 +7,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from localspec.engine.heads.graph import Graph
-from localspec.engine.heads.network import FORMAT, MOST_LAYERS, Network
-from localspec.engine.heads.stored import Floats
-from localspec.heads.base import Evidence, Method, Signs
-from localspec.heads.checkpoint import HeadCheckpoint
+from localspec.engine import HEAD_FORMAT, MOST_LAYERS, Floats, Graph, Network
 from localspec.heads.conversion import Conversion
+from localspec.heads.method import Evidence, Method, Signs
 from localspec.heads.on_ggml import GgmlHead, HeadDrafter
+from localspec.heads.published import HeadCheckpoint
 
 _EPSILON = 1e-6
 
@@ -119,4 +117,4 @@ class MlpDrafter(HeadDrafter[MlpSpeculator]):
 
 
 open_head = partial(GgmlHead, "mlp_speculator", MlpSpeculator, MlpDrafter)
-METHOD = Method(_evidence, open_head, convert, FORMAT)
+METHOD = Method(_evidence, open_head, convert, HEAD_FORMAT)

@@ -2,30 +2,28 @@
 
 from pathlib import Path
 
-from localspec.engine.header import Array, Header, read_header
-from localspec.engine.heads.context import GraphKind
-from localspec.engine.heads.taps import NextnTap
-from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine import (
+    ASSISTANT,
+    MTP_LATENT,
+    MTP_LAYERS,
+    MTP_OUTPUT_STATES,
+    MTP_SEVERAL,
+    GraphKind,
+    Knobs,
+    LlamaModel,
+    NextnTap,
+)
 from localspec.engine.protocol import Logits, States
 from localspec.errors import EngineError, IncompatibleError
+from localspec.gguf_header import Array, Header, read_header
 from localspec.heads import gguf_checks as checks
-from localspec.heads.base import Evidence, Head, Method, Signs
-from localspec.heads.gguf_checks import setting, trunk_layers, whole_number
+from localspec.heads.gguf_checks import trunk_layers
+from localspec.heads.method import Evidence, Head, Method, Signs
 from localspec.heads.on_llama import Branch, CachedDrafter, FeedbackDrafter, LlamaHead
 
-ASSISTANT = "gemma4-assistant"  # a separate MTP head, which attends to the cache of a gemma4 target
-# From llama.cpp's graph builders, less the hybrid models. It has no call that reports this.
-MTP_LAYERS = frozenset({
-    "cohere2moe", "deepseek2", "deepseek32", "glm-dsa", "glm4moe", "hy_v3", "mellum", "mimo2", "step35",
-    "xing4_0",
-})  # fmt: skip
-_SEVERAL = ("step35", "mimo2", "hy_v3")  # the other graphs abort on a second MTP layer
-_LATENT = ("deepseek2", "deepseek32", "glm-dsa", "xing4_0")  # their MTP graphs have only latent attention
 _DENSE = ("ffn_gate", "ffn_up", "ffn_down")
 _EXPERTS = ("ffn_gate_inp", "ffn_down_exps")
 _MAY_DIFFER = ("block_count", "nextn_predict_layers", "context_length")
-_OUTPUT_STATES = (ASSISTANT, "step35", "mimo2")  # these graphs give the states of output rows only
 
 
 def _evidence(signs: Signs) -> Evidence:
@@ -36,7 +34,7 @@ def _evidence(signs: Signs) -> Evidence:
 def mtp_layers_problem(header: Header) -> str | None:
     """Why a file has no MTP layers that can run, as the rest of a sentence that starts with its name."""
     first = f"blk.{trunk_layers(header)}.nextn.eh_proj.weight"
-    if not whole_number(header, "nextn_predict_layers") or all(t.name != first for t in header.tensors):
+    if not header.count("nextn_predict_layers") or all(t.name != first for t in header.tensors):
         return "holds no MTP layers. Name a separate MTP head as the draft model, or use another method"
     if header.architecture not in MTP_LAYERS:
         return f"has MTP layers ({header.architecture[:64]}) that cannot run here. Use another method"
@@ -52,17 +50,17 @@ def check_file(head: Header, target: Header) -> int:
         raise IncompatibleError(f"{head.shards[0].name} {problem}.")
     if head.shards != target.shards:
         _check_split_off(head, target)
-    heads, names = whole_number(head, "nextn_predict_layers"), {tensor.name for tensor in head.tensors}
+    heads, names = head.count("nextn_predict_layers"), {tensor.name for tensor in head.tensors}
     architecture = head.architecture
-    if (heads > 1 and architecture not in _SEVERAL) or setting(head, "attention.temperature_scale"):
+    if (heads > 1 and architecture not in MTP_SEVERAL) or head.setting("attention.temperature_scale"):
         raise IncompatibleError(f"llama.cpp cannot run the MTP layers of {head.shards[0].name}.")
     for layer in range(trunk_layers(head), trunk_layers(head) + heads):
         block = f"blk.{layer}"
         dense = architecture == "mimo2" or (
-            architecture in _SEVERAL and f"{block}.ffn_gate_inp.weight" not in names
+            architecture in MTP_SEVERAL and f"{block}.ffn_gate_inp.weight" not in names
         )
         needed = ["nextn.eh_proj", "nextn.enorm", "nextn.hnorm", *(_DENSE if dense else _EXPERTS)]
-        needed += ["attn_k_b"] * (architecture in _LATENT) + ["attn_qkv"] * (architecture == "mimo2")
+        needed += ["attn_k_b"] * (architecture in MTP_LATENT) + ["attn_qkv"] * (architecture == "mimo2")
         needed += ["nextn.shared_head_head"] * (architecture == "step35" and "output.weight" not in names)
         if missing := [part for part in needed if f"{block}.{part}.weight" not in names]:
             checks.damaged(head, f"its MTP layer lacks {block}.{missing[0]}.weight")
@@ -72,14 +70,14 @@ def check_file(head: Header, target: Header) -> int:
 def _check_split_off(head: Header, target: Header) -> None:
     """A file with only a model's MTP layers repeats that model's settings, which are known to load."""
     checks.require_equal(head, target, "the architecture", head.architecture, target.architecture)
-    sizes = (setting(header, "embedding_length") for header in (head, target))
+    sizes = (header.setting("embedding_length") for header in (head, target))
     checks.require_equal(head, target, "the hidden size", *sizes)
     checks.require_equal(head, target, "a layer count of", trunk_layers(head), trunk_layers(target))
     checks.check_common(head, target, experts=True)
     prefix, layers = f"{head.architecture}.", trunk_layers(head)
     keys = {key.removeprefix(prefix) for key in head.metadata | target.metadata if key.startswith(prefix)}
     for key in sorted(keys.difference(_MAY_DIFFER)):
-        values = (setting(header, key) for header in (head, target))
+        values = (header.setting(key) for header in (head, target))
         checks.require_equal(
             head, target, key, *(v.read()[:layers] if isinstance(v, Array) else v for v in values)
         )
@@ -88,10 +86,10 @@ def _check_split_off(head: Header, target: Header) -> None:
 def _check_assistant(head: Header, target: Header) -> None:
     if target.architecture != "gemma4":
         checks.mismatched(head, target, f"needs a gemma4 target, not {target.architecture[:64]}")
-    hidden = whole_number(target, "embedding_length")
-    checks.require_equal(head, target, "the hidden size", setting(head, "embedding_length_out"), hidden)
+    hidden = target.count("embedding_length")
+    checks.require_equal(head, target, "the hidden size", head.setting("embedding_length_out"), hidden)
     checks.check_common(head, target)
-    if setting(head, "nextn_predict_layers") != setting(head, "block_count"):
+    if head.setting("nextn_predict_layers") != head.setting("block_count"):
         checks.damaged(head, "not all of its layers are MTP layers")
     checks.per_layer(head, "feed_forward_length")
     checks.count(head, "attention.sliding_window")
@@ -102,7 +100,7 @@ def _check_assistant(head: Header, target: Header) -> None:
     # Layers with a window read the cache of the target's last layer but one, and the others that of its last.
     sources, cached = (
         _windowed(target),
-        trunk_layers(target) - whole_number(target, "attention.shared_kv_layers"),
+        trunk_layers(target) - target.count("attention.shared_kv_layers"),
     )
     if sources[-2:] != [True, False] or sources[cached - 2 : cached] != [True, False]:
         checks.mismatched(head, target, "needs a windowed and then a full layer at the end of the target")
@@ -114,8 +112,8 @@ def _check_assistant(head: Header, target: Header) -> None:
 
 
 def _windowed(header: Header) -> list[bool]:
-    pattern = setting(header, "attention.sliding_window_pattern")
-    if not isinstance(pattern, Array) or len(pattern) != setting(header, "block_count"):
+    pattern = header.setting("attention.sliding_window_pattern")
+    if not isinstance(pattern, Array) or len(pattern) != header.setting("block_count"):
         checks.damaged(header, "it does not say which of its layers have a sliding window")
     return [bool(each) for each in pattern.read()]
 
@@ -147,7 +145,7 @@ def open_head(path: Path, target: LlamaModel, knobs: Knobs) -> Head:
     if header is target.header and not target.load_mtp:
         raise EngineError(f"{target.path.name} was loaded without its MTP layers.")
     assistant = header.architecture == ASSISTANT
-    kind = GraphKind(heads, shares_cache=assistant, output_states=header.architecture in _OUTPUT_STATES)
+    kind = GraphKind(heads, shares_cache=assistant, output_states=header.architecture in MTP_OUTPUT_STATES)
     drafter = AssistantDrafter if assistant else CachedDrafter
     return LlamaHead(
         "mtp", header, target, knobs, lambda: NextnTap(target, every_row=not assistant), kind, drafter

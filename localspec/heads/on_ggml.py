@@ -10,14 +10,10 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from localspec.drafters.base import Guess
-from localspec.engine.heads.network import Network
-from localspec.engine.heads.stored import Floats
-from localspec.engine.heads.taps import FinalTap
-from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine import FinalTap, Floats, Knobs, LlamaModel, Network
 from localspec.engine.protocol import States
 from localspec.errors import EngineError, ModelFileError
-from localspec.heads.base import Head, LearnedDrafter
+from localspec.heads.method import Head, LearnedDrafter
 from localspec.sampling.sampler import Sampler
 
 log = logging.getLogger("localspec")

@@ -11,15 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from localspec.drafters.base import Guess
-from localspec.engine.header import Array, Header
-from localspec.engine.heads.context import GraphKind, HeadContext
-from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine import GraphKind, HeadContext, Knobs, LlamaModel
 from localspec.engine.protocol import Logits, Part, States, Tap, common_prefix
 from localspec.errors import EngineError, ModelFileError
+from localspec.gguf_header import Array, Header
 from localspec.heads import gguf_checks as checks
-from localspec.heads.base import Head, LearnedDrafter
-from localspec.models.vocabulary import first_difference
+from localspec.heads.method import Head, LearnedDrafter
+from localspec.models.tokenizer_match import first_difference
 from localspec.sampling.sampler import Sampler
 
 _TIMINGS = 3

@@ -7,10 +7,8 @@ from pathlib import Path
 
 from localspec import storage
 from localspec.config.head_methods import may_be_in_target
-from localspec.engine.header import read_header, validate
 from localspec.errors import IncompatibleError, ModelFileError, StorageError
-from localspec.heads.base import method_named
-from localspec.heads.checkpoint import HeadCheckpoint, weight_files
+from localspec.gguf_header import read_header, validate
 from localspec.heads.detect import (
     ORDINARY,
     Draft,
@@ -20,9 +18,11 @@ from localspec.heads.detect import (
     own_layers_problem,
     target_problem,
 )
+from localspec.heads.method import method_named
+from localspec.heads.published import HeadCheckpoint, weight_files
 from localspec.models import converted
 from localspec.models.fetch import fetch
-from localspec.models.progress import Progress, silent
+from localspec.models.long_jobs import Progress, silent
 from localspec.models.quants import model_files
 from localspec.models.ref import ModelRef
 

@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 from localspec import storage
 from localspec.errors import ModelFileError
-from localspec.models.progress import Progress, exclusive
+from localspec.models.long_jobs import Progress, exclusive
 from localspec.models.quants import CONVERSION_DEFAULT
 from localspec.models.ref import WEIGHT_SUFFIXES, ModelRef
 

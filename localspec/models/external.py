@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from localspec.encoding import decode_text
-from localspec.engine.header import Array, Header
 from localspec.errors import ModelFileError
-from localspec.models import spelling
+from localspec.gguf_header import Array, Header
+from localspec.models import foreign_names
 from localspec.models.quants import gguf_files
 from localspec.storage import expanded
 
@@ -57,8 +57,8 @@ def needs_ollama(name: str, header: Header) -> str | None:
         return None
     short = name.removeprefix("ollama:")
     family, _, tag = short.partition(":")
-    found = spelling.key_of(short) or _PUBLISHED.get(f"{family}:{tag.partition('-')[0] or 'latest'}")
-    keys = [found] if found else [entry.key for entry in spelling.family_of(short)][:3]
+    found = foreign_names.key_of(short) or _PUBLISHED.get(f"{family}:{tag.partition('-')[0] or 'latest'}")
+    keys = [found] if found else [entry.key for entry in foreign_names.family_of(short)][:3]
     example = f"such as {' or '.join(keys)}" if keys else "named as owner/repo[:quant]"
     return f"{name} needs Ollama, which keeps it in its own form. Use a published GGUF file, {example}."
 

@@ -6,10 +6,10 @@ import re
 import shutil
 from pathlib import Path
 
-from localspec.engine.header import read_header, shard_names, validate
 from localspec.errors import ConfigError, DownloadError, ModelFileError, StorageError
-from localspec.models import cache, converted, external
-from localspec.models.progress import Progress, silent
+from localspec.gguf_header import read_header, shard_names, validate
+from localspec.models import converted, external, hub_cache
+from localspec.models.long_jobs import Progress, silent
 from localspec.models.quants import (
     CONVERSION_DEFAULT,
     CONVERTIBLE,
@@ -37,7 +37,7 @@ def local_path(ref: ModelRef) -> Path | None:
         return ref.path
     if (path := converted.path_of(ref)) and path.is_file():
         return path
-    return cache.find_gguf(ref.gguf, ref.quant) if ref.gguf else None
+    return hub_cache.find_gguf(ref.gguf, ref.quant) if ref.gguf else None
 
 
 def checkpoint_of(ref: ModelRef, path: Path) -> Path | None:
@@ -45,7 +45,7 @@ def checkpoint_of(ref: ModelRef, path: Path) -> Path | None:
     if path != converted.path_of(ref):
         return None
     found = (
-        (each for each in cache.snapshots(ref.safetensors) if (each / "config.json").is_file())
+        (each for each in hub_cache.snapshots(ref.safetensors) if (each / "config.json").is_file())
         if ref.safetensors
         else iter(())
     )
@@ -81,7 +81,7 @@ def obstacle(ref: ModelRef) -> str | None:
     source, folders = ref.safetensors, [ref.folder]
     # A repository of GGUF files may have a config.json too, and nothing is converted from it.
     if source and ref.gguf in (None, source) and "gguf" not in source.repo.lower():
-        folders = [folder for folder in cache.snapshots(source) if (folder / "config.json").is_file()]
+        folders = [folder for folder in hub_cache.snapshots(source) if (folder / "config.json").is_file()]
     if not folders or not folders[0]:
         return None
     from localspec.models.convert.writer import require_convertible
@@ -197,8 +197,8 @@ def _weights(files: list[str]) -> list[str]:
 
 
 def _cached_checkpoint(source: Source) -> Path | None:
-    for snapshot in cache.snapshots(source):
-        files = cache.files_in(snapshot)
+    for snapshot in hub_cache.snapshots(source):
+        files = hub_cache.files_in(snapshot)
         needed = {"model.safetensors"}
         try:
             if _INDEX in files and not needed <= files:

@@ -6,25 +6,21 @@ It knows no head. `localspec.heads.judge` finds the facts about those, and passe
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from localspec.engine.header import Header
-from localspec.models import vocabulary
+from localspec import engine
+from localspec.engine import (
+    LLAMA_MAX_LAYERS,
+    LLAMA_POOLING_TYPE_CLS,
+    LLAMA_POOLING_TYPE_LAST,
+    LLAMA_POOLING_TYPE_MEAN,
+    ROLL_BACK,
+    WITHOUT_CACHE,
+)
+from localspec.gguf_header import Header
+from localspec.models import tokenizer_match
 from localspec.models.ref import ModelRef
 
-# llama.cpp can be asked about these only with the weights loaded: it gives them no KV cache.
-_NOT_GENERATORS = {
-    "bert", "modern-bert", "nomic-bert", "nomic-bert-moe", "neo-bert", "jina-bert-v2", "jina-bert-v3",
-    "eurobert", "gemma-embedding", "gemma-embedding2", "llama-embed", "wavtokenizer-dec", "clef", "kokoro",
-    "tiny-voca",
-}  # fmt: skip
-# The hybrids for which llama.cpp keeps snapshots of the state. It too tells only with the weights loaded.
-_ROLL_BACK = {
-    "bailingmoe3", "clover_moe", "deepseek4", "deepseek41", "glm5-next", "inkling2", "inkling2_loop",
-    "kimi-k3", "kimi-k31", "lfm2", "lfm2moe", "lfm3", "nemotron_h", "nemotron_h_moe", "qwen35", "qwen35moe",
-    "qwen4exp",
-}  # fmt: skip
-_POOLINGS = _BY_MEAN, _BY_FIRST, _BY_LAST = 1, 2, 3  # llama_pooling_type
+_POOLINGS = LLAMA_POOLING_TYPE_MEAN, LLAMA_POOLING_TYPE_CLS, LLAMA_POOLING_TYPE_LAST
 _IS_HEAD = "is a draft head ({}), which cannot run as a model of its own"
-_MAX_LAYERS = 512  # llama.cpp aborts beyond this
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,7 @@ class Facts:
     @property
     def vocab_size(self) -> int | None:
         if self.header:
-            return vocabulary.size(self.header)
+            return tokenizer_match.size(self.header)
         return self.ref.entry.vocab_size if self.ref.entry else None
 
     def __str__(self) -> str:
@@ -89,7 +85,7 @@ def judge(target: Facts, draft: Facts | None = None, *, any_tokenizer: bool = Fa
 
 def with_rollback(target: Facts, wanted: bool, judged: Callable[[Facts], Verdict]) -> Verdict:
     """`judged(target)`, with rollback if that is `wanted`. A refusal names the flag if it would lift it."""
-    if target.architecture not in _ROLL_BACK:
+    if target.architecture not in ROLL_BACK:
         return judged(target)
     allowed = judged(replace(target, rolls_back=True))
     if wanted:
@@ -127,28 +123,29 @@ def judge_own_layers(target: Facts, method: str) -> Verdict:
 
 def embeds(facts: Facts) -> bool:
     """Whether a model makes vectors, by its file or else by what the registry records."""
-    return _pooling(facts.header) in _POOLINGS if facts.header else facts.architecture in _NOT_GENERATORS
+    return (
+        facts.header.setting("pooling_type") in _POOLINGS
+        if facts.header
+        else facts.architecture in WITHOUT_CACHE
+    )
 
 
 def embeds_in_pieces(header: Header) -> bool:
     """Whether an embedding model may read a text in several passes: a decoder pooled by its last token."""
-    return _pooling(header) == _BY_LAST and not _is_encoder(header.architecture, header)
-
-
-def _pooling(header: Header) -> object:
-    return header.metadata.get(f"{header.architecture}.pooling_type")
+    return header.setting("pooling_type") == LLAMA_POOLING_TYPE_LAST and not _is_encoder(
+        header.architecture, header
+    )
 
 
 def _is_encoder(architecture: str, header: Header | None) -> bool:
     causal = header.metadata.get(f"{architecture}.attention.causal") if header else None
-    return architecture in _NOT_GENERATORS or causal is False
+    return architecture in WITHOUT_CACHE or causal is False
 
 
 def cannot_run(
     architecture: str, header: Header | None, head: str | None, layers_only: bool, *, or_embed: bool = False
 ) -> str | None:
     """Why a model cannot generate text, as the rest of a sentence. The arguments are those of `Facts`."""
-    from localspec.engine import probe
 
     metadata = header.metadata if header else {}
     if architecture == "clip" or metadata.get("general.type") == "mmproj":
@@ -159,14 +156,14 @@ def cannot_run(
         return "names no architecture, so it is not a language model"
     if head:
         return _IS_HEAD.format(head)
-    traits = probe.traits(architecture)
+    traits = engine.traits(architecture)
     if traits is None:
         return f"has the architecture {architecture[:64]!r}, which this llama.cpp does not know"
     if traits.diffusion:
         return f"is a diffusion model ({architecture}), which does not generate token by token"
     if traits.has_encoder:
         return f"has an encoder ({architecture}), and only decoder-only models can run"
-    pools = header is not None and _pooling(header) in _POOLINGS
+    pools = header is not None and header.setting("pooling_type") in _POOLINGS
     if (pools or _is_encoder(architecture, header)) and not (pools and or_embed):
         other = ", and has no pooling to embed with" if or_embed else ""
         return f"is an encoder or embedding model ({architecture}), which cannot generate text{other}"
@@ -177,21 +174,20 @@ def cannot_run(
     if layers_only:
         return "holds only MTP layers, which cannot run as a model of their own"
     layers = metadata.get(f"{architecture}.block_count")
-    if not isinstance(layers, int) or not 0 < layers <= _MAX_LAYERS:
+    if not isinstance(layers, int) or not 0 < layers <= LLAMA_MAX_LAYERS:
         return f"is damaged: its layer count is {layers}"
-    if not vocabulary.size(header):
+    if not tokenizer_match.size(header):
         return "has no tokenizer"
     return None
 
 
 def _cannot_speculate(model: Facts) -> str | None:
-    from localspec.engine import probe
 
     if model.architecture is None:
         return model.head and _IS_HEAD.format(model.head)
     if problem := cannot_run(model.architecture, model.header, model.head, model.layers_only):
         return problem
-    traits = probe.traits(model.architecture)
+    traits = engine.traits(model.architecture)
     if traits and (traits.hybrid or traits.recurrent) and not model.rolls_back:
         kind = "hybrid" if traits.hybrid else "recurrent"
         return (
@@ -203,10 +199,10 @@ def _cannot_speculate(model: Facts) -> str | None:
 
 def _vocabulary_difference(target: Facts, draft: Facts) -> str | None:
     if target.header and draft.header:
-        return vocabulary.first_difference(target.header, draft.header)
+        return tokenizer_match.first_difference(target.header, draft.header)
     ours, theirs = (model.ref.entry.tokenizer if model.ref.entry else None for model in (target, draft))
     if ours and theirs and ours != theirs:
         return f"the target uses that of {ours} and the draft that of {theirs}"
     if target.vocab_size and draft.vocab_size:
-        return vocabulary.size_difference(target.vocab_size, draft.vocab_size)
+        return tokenizer_match.size_difference(target.vocab_size, draft.vocab_size)
     return None

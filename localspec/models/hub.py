@@ -25,8 +25,8 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 
 from localspec import storage
 from localspec.errors import DownloadError, StorageError
-from localspec.models import cache
-from localspec.models.progress import Progress, exclusive
+from localspec.models import hub_cache
+from localspec.models.long_jobs import Progress, exclusive
 from localspec.models.registry import Source
 
 _ATTEMPTS = 3  # in a row that bring no new bytes
@@ -71,7 +71,7 @@ def describe(source: Source, names: Sequence[str]) -> list[RemoteFile]:
 
 def download(source: Source, files: Sequence[RemoteFile], progress: Progress) -> Path:
     """Bring files into the cache, in order. Returns their snapshot folder."""
-    folder = cache.repo_folder(source.repo)
+    folder = hub_cache.repo_folder(source.repo)
     commit, revision = files[0].commit, source.revision or "main"
     snapshot = folder / "snapshots" / commit
     try:
@@ -82,7 +82,7 @@ def download(source: Source, files: Sequence[RemoteFile], progress: Progress) ->
             if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
                 _download_huge(source.repo, file, progress)
             blob, link = folder / "blobs" / file.etag, snapshot / file.name
-            with exclusive(cache.lock_file(source.repo, file.etag), file.name, progress):
+            with exclusive(hub_cache.lock_file(source.repo, file.etag), file.name, progress):
                 if link.exists():
                     continue
                 if not blob.exists():
@@ -126,7 +126,11 @@ def _download_huge(repo: str, file: RemoteFile, progress: Progress) -> None:
             self.n += int(n or 0)
             progress(f"Downloading {file.name}", self.n, file.size)
 
-    where: dict[str, Any] = {"revision": file.commit, "cache_dir": cache.roots()[0], "endpoint": _endpoint()}
+    where: dict[str, Any] = {
+        "revision": file.commit,
+        "cache_dir": hub_cache.roots()[0],
+        "endpoint": _endpoint(),
+    }
     try:
         with _explained(f"{repo}/{file.name}"):
             huggingface_hub.hf_hub_download(repo, file.name, tqdm_class=Reporter, **where)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from localspec.engine.header import Header
-from localspec.engine.params import longest_context, trained_context
+from localspec.engine import longest_context, trained_context
 from localspec.errors import ModelFileError
+from localspec.gguf_header import Header
 from localspec.models import external
 from localspec.models.fetch import checkpoint_of
 from localspec.models.ref import ModelRef

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from localspec.engine.header import shard_names
-from localspec.engine.quantize import FILE_TYPES
+from localspec.engine import FILE_TYPES
 from localspec.errors import ConfigError, brief, did_you_mean
+from localspec.gguf_header import shard_names
 
 CONVERTIBLE = tuple(FILE_TYPES)
 CONVERSION_DEFAULT = "q8_0"

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from localspec.engine.header import shard_names
 from localspec.errors import ConfigError, ModelFileError, brief, did_you_mean
-from localspec.models import external, registry, spelling
+from localspec.gguf_header import shard_names
+from localspec.models import external, foreign_names, registry
+from localspec.models.foreign_names import plain
 from localspec.models.quants import CONVERSION_DEFAULT, CONVERTIBLE, is_quant, model_files, parse_quant
 from localspec.models.registry import Entry, Source
-from localspec.models.spelling import plain
 from localspec.storage import expanded
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")  # of checkpoints; the rest are PyTorch's
@@ -72,7 +72,7 @@ def resolve(
     if _exists(path := _absolute(text, base_dir)):
         return _from_path(text, path, quant, revision)
     is_local = is_quant(suffix) and _exists(_absolute(stem, base_dir))
-    if isinstance(spec, str) and not is_local and (address := spelling.hub_address(text)):
+    if isinstance(spec, str) and not is_local and (address := foreign_names.hub_address(text)):
         return _from_address(text, *address, quant, revision)
     if text.startswith(("lmstudio:", "ollama:")):
         return _from_program(text, quant, revision)
@@ -127,14 +127,14 @@ def recommended_draft(ref: ModelRef) -> ModelRef | None:
 def _unknown(text: str, stem: str, tag: str | None) -> ConfigError:
     """The error for a bare name, which may be a misspelt key or a name of Ollama's."""
     if held := _held("ollama", f"ollama:{text}"):
-        key = spelling.key_of(text)
+        key = foreign_names.key_of(text)
         return ConfigError(
             f"Unknown model {text!r}. Did you mean {held[0]!r}{f' or {key!r}' if key else ''}?"
         )
-    if key := spelling.key_of(text):
+    if key := foreign_names.key_of(text):
         return ConfigError(f"Unknown model {text!r}. Did you mean {key!r}?")
     elsewhere = "Name any other as owner/repo[:quant], or as ollama:NAME once Ollama has it."
-    if family := spelling.family_of(text):
+    if family := foreign_names.family_of(text):
         keys = ", ".join(entry.key for entry in family)
         return ConfigError(f"Unknown model {text!r}. The keys of that family are {keys}. {elsewhere}")
     if tag and not is_quant(tag):  # a similar key would be another model

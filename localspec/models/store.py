@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from localspec.engine.header import read_header, shard_names
 from localspec.errors import InputError, ModelFileError, StorageError
-from localspec.models import cache, converted, external, registry
+from localspec.gguf_header import read_header, shard_names
+from localspec.models import converted, external, hub_cache, registry
 from localspec.models.fetch import local_path
-from localspec.models.progress import silent
+from localspec.models.long_jobs import silent
 from localspec.models.quants import choose_file, gguf_files, quant_of
 from localspec.models.ref import WEIGHT_SUFFIXES, ModelRef, resolve
 from localspec.models.registry import Entry, Source
@@ -77,11 +77,11 @@ def remove(ref: ModelRef) -> list[Path]:
         path = converted.path_of(ref)
         removed = _remove_converted(path, with_heads=True) if path and path.parent.is_dir() else []
         for source in (ref.gguf, ref.safetensors):
-            removed += cache.delete_unfinished(source.repo) if source else []
-        if ref.gguf and (found := cache.find_gguf(ref.gguf, ref.quant)):
-            if cache.is_writable(found):
+            removed += hub_cache.delete_unfinished(source.repo) if source else []
+        if ref.gguf and (found := hub_cache.find_gguf(ref.gguf, ref.quant)):
+            if hub_cache.is_writable(found):
                 shards = [found.with_name(name) for name in shard_names(found.name)]
-                cache.delete(ref.gguf.repo, shards)
+                hub_cache.delete(ref.gguf.repo, shards)
                 removed += shards
             elif not removed:
                 raise InputError(f"{found} is outside LOCALSPEC_HOME. Unset that variable to remove it.")
@@ -106,10 +106,10 @@ def _remove_converted(path: Path, with_heads: bool = False) -> list[Path]:
     snapshot = Path(manifest.downloaded)
     weights = sorted(snapshot.glob("*.safetensors"))
     weights = weights or sorted(file for file in snapshot.glob("*") if file.suffix in WEIGHT_SUFFIXES)
-    if weights and not cache.is_writable(weights[0]):
+    if weights and not hub_cache.is_writable(weights[0]):
         logging.getLogger("localspec").warning("The checkpoint stays in %s.", manifest.downloaded)
         return removed
-    cache.delete(manifest.source, weights)
+    hub_cache.delete(manifest.source, weights)
     return removed + weights
 
 
@@ -121,9 +121,9 @@ def _stored() -> Iterator[tuple[str, str, Path]]:
             continue
         name = f"{manifest.source}:{quant_of(path.name)}"
         yield "converted", name if _path_of(name) == path else str(path), path
-    for repo in cache.repos():
-        for snapshot in cache.snapshots(Source(repo)):
-            files = cache.files_in(snapshot)
+    for repo in hub_cache.repos():
+        for snapshot in hub_cache.snapshots(Source(repo)):
+            files = hub_cache.files_in(snapshot)
             for file in gguf_files(files):
                 if files.issuperset(shard_names(file)):
                     quant = quant_of(file)

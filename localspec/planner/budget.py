@@ -13,11 +13,13 @@ from localspec.planner.draft import Decoding
 # A drafter that is never asked is never found to be good, so it gets trials whatever the estimates say.
 TRIAL_ROUNDS = 3
 TRIAL_SHARE = 0.005  # of decoding time goes to later trials, which bounds what a useless drafter costs
-_LONG_SHOT = 0.25  # of the stake: the most for a first trial that even the optimistic prior expects to lose
+_LONG_SHOT = (
+    0.25  # of the allowance: the most for a first trial that even the optimistic prior expects to lose
+)
 _REST_ROUNDS = 8  # for which a drafter that does not pay is left out of the search
 # A guess adds less where the free drafters are already sure, so outcomes are bucketed by their best chance.
-_BUCKET_EDGES = (0.3, 0.55, 0.8)
-BUCKETS = len(_BUCKET_EDGES) + 1
+_BUCKET_BOUNDS = (0.3, 0.55, 0.8)
+BUCKETS = len(_BUCKET_BOUNDS) + 1
 BUCKET_SIZE = 24  # outcomes: few, to follow a change of subject
 _PRIOR_OUTCOMES = (0.2, 0.45, 0.65, 0.8, 0.9, 0.96, 0.98, 0.99)  # optimistic, so that a new drafter is asked
 # The prior's weight fades with each outcome in a bucket, and returns with each round so that none dies out.
@@ -51,7 +53,7 @@ class Budget:
         self._weighed = self._wanted = False  # in this round
         self._shares = [1 / BUCKETS] * BUCKETS
         self._free = [
-            (low + high) / 2 for low, high in zip((0, *_BUCKET_EDGES), (*_BUCKET_EDGES, 1), strict=True)
+            (low + high) / 2 for low, high in zip((0, *_BUCKET_BOUNDS), (*_BUCKET_BOUNDS, 1), strict=True)
         ]
         self._quantiles: list[list[float]] = []  # of each bucket; empty when they are out of date
 
@@ -100,11 +102,11 @@ class Budget:
         return means
 
     def window(
-        self, request: Decoding, unread: int, can_skip: bool, speed: float, value: float, stake: float
+        self, request: Decoding, unread: int, can_skip: bool, speed: float, value: float, allowance: float
     ) -> int:
         """How many of `unread` tokens to read for the rest of the reply, or 0. Starts a trial if one is due.
 
-        value: of asking now. stake: the seconds that may be lost.
+        value: of asking now. allowance: the seconds that may be lost.
         """
         done, usual, cached = request.generated, self.usual_reply, len(request.tokens)
         to_come = min(request.remaining, max(usual - done, done, usual / 2))  # a long reply tends to go on
@@ -116,14 +118,14 @@ class Budget:
         )
         profit = value / (1 + abs(value)) if self.profit is None else self.profit  # for each token
         gain = (profit - speed * each) * to_come
-        affordable = (stake - step) / each + 1
+        affordable = (allowance - step) / each + 1
         best = _HALVING_LOSS / math.log(2) * gain / (speed * each)  # where one more token just repays itself
         keep = int(min(max(min(best, affordable), least), unread))
         if (quality := 1 - _HALVING_LOSS * math.log2(unread / keep)) < _TAIL_PROFIT:
             keep, quality = least, _TAIL_PROFIT
         pays = gain * quality > speed * each * (keep - 1)
         trial_seconds = (least - 1) * each + TRIAL_ROUNDS * step
-        first = not self.tried and (pays or trial_seconds < _LONG_SHOT * stake)
+        first = not self.tried and (pays or trial_seconds < _LONG_SHOT * allowance)
         due = first or self.idle_seconds * TRIAL_SHARE > trial_seconds
         if due and not self.trial and least <= affordable:
             self.trial, self.tried, self.idle_seconds = TRIAL_ROUNDS, True, 0.0
@@ -189,4 +191,4 @@ class Budget:
 
 
 def _bucket(chance: float) -> int:
-    return sum(chance > edge for edge in _BUCKET_EDGES)
+    return sum(chance > bound for bound in _BUCKET_BOUNDS)

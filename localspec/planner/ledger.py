@@ -3,7 +3,7 @@
 RISK = 0.023  # of a request's plain time: the most that drafting may lose before it has shown a gain
 HORIZON = 32  # tokens that a reply is assumed to have left. One that ends sooner has risked their share too.
 _GAIN_MEMORY = 0.96  # kept each round: the speed is that of the last 25 or so, which follows the text
-_EDGE_MEMORY = 256  # tokens: a few replies
+_SAVING_MEMORY = 256  # tokens: a few replies
 # While rounds draft nothing, planning takes at most this share of the time: the others are not planned at
 # all. A pause is no longer than a share of the empty run so far, so that a passage to copy is soon noticed.
 _IDLE_SHARE, _PAUSE_SHARE, _LONGEST_PAUSE = 0.004, 0.25, 16
@@ -12,11 +12,11 @@ _IDLE_SHARE, _PAUSE_SHARE, _LONGEST_PAUSE = 0.004, 0.25, 16
 class Ledger:
     """It counts passes by the cost model and not by the clock, so that a stall is not blamed on drafting.
 
-    edge: the share of plain time that drafting is known to save. That much more may be risked.
+    saving: the share of plain time that drafting is known to save. That much more may be risked.
     """
 
-    def __init__(self, pass_seconds: float, edge: float) -> None:
-        self.edge = self._edge_at_start = edge
+    def __init__(self, pass_seconds: float, saving: float) -> None:
+        self.saving = self._saving_at_start = saving
         self.rounds = 0
         self.planning = 0.0  # the usual seconds of a round's search and learning
         self._plain = self._spent = pass_seconds  # for recent tokens: plainly, and as it went
@@ -24,7 +24,7 @@ class Ledger:
         self._empty = self._pause = 0  # rounds: that drafted nothing; that are not to be planned
 
     def begin(self) -> None:
-        self._balance, self._edge_at_start, self._empty, self._pause = 0.0, self.edge, 0, 0
+        self._balance, self._saving_at_start, self._empty, self._pause = 0.0, self.saving, 0, 0
 
     @property
     def gain(self) -> float:
@@ -35,9 +35,9 @@ class Ledger:
     def paused(self) -> bool:
         return self._pause > 0
 
-    def stake(self, remaining: int, token_seconds: float) -> float:
+    def allowance(self, remaining: int, token_seconds: float) -> float:
         """The seconds that may be spent now and all be lost."""
-        return self._balance + (RISK + self._edge_at_start) * min(remaining, HORIZON) * token_seconds
+        return self._balance + (RISK + self._saving_at_start) * min(remaining, HORIZON) * token_seconds
 
     def enter(self, plain: float, spent: float) -> None:
         """Work that took `spent` seconds, and would have taken `plain` without drafting."""
@@ -47,8 +47,10 @@ class Ledger:
         self.rounds += 1
         self.enter(plain, spent)
         self._plain, self._spent = _GAIN_MEMORY * self._plain + plain, _GAIN_MEMORY * self._spent + spent
-        # A round that is not planned is `plain` too, so an edge fades unless it is earned again.
-        self.edge = max(self.edge + ((1 - spent / plain) - self.edge) * min(tokens / _EDGE_MEMORY, 1.0), 0.0)
+        # A round that is not planned is `plain` too, so a saving fades unless it is earned again.
+        self.saving = max(
+            self.saving + ((1 - spent / plain) - self.saving) * min(tokens / _SAVING_MEMORY, 1.0), 0.0
+        )
         self._pause = max(self._pause - 1, 0)
 
     def note_planning(self, seconds: float, pass_seconds: float, drafted: bool) -> None:

@@ -22,7 +22,7 @@ _PROBE_EVERY = 96  # plain rounds, after which a guess is scored whatever its ch
 _PROBE_ON_TRACK = 2  # the same while the reply follows a prediction, whose row is hardly ever wasted
 _RUNNERS_UP = 3  # from each drafter: a later guess is seldom likely enough to pay for a row
 _TIMED_FIRST, _TIMED_EVERY = 8, 8  # of a run of plain rounds: learning from each would slow a small model
-_VETTED_EDGE = 0.2  # of plain time: what a draft that was chosen for its target is taken to save at first
+_VETTED_SAVING = 0.2  # of plain time: what a draft that was chosen for its target is taken to save at first
 _UNEXPANDED = -1  # in place of a candidate's rank: the node has no candidates yet
 
 
@@ -64,7 +64,7 @@ class Planner:
         self._costly = [d for team in teams for d in team if isinstance(d, CostlyDrafter)]
         self.budget = Budget(self._costly[0].step_seconds, clock) if self._costly else None
         self.calibration = Calibration()
-        self.ledger = Ledger(pass_seconds, _VETTED_EDGE if vetted and self._costly else 0.0)
+        self.ledger = Ledger(pass_seconds, _VETTED_SAVING if vetted and self._costly else 0.0)
         self._rounds_since_plain = self._plain_rounds = 0
         self._rounds_since_draft = _PROBE_EVERY  # so the very first guess is scored
         self._round = _Round()
@@ -98,8 +98,8 @@ class Planner:
         if unread := self._costly[slot].unread(tokens, []):
             speed = self._speed(max(now.requests, 1), done)
             value = budget.value(0.0, 1.0, self._prices(1, done, speed), speed, done)
-            now.stake = self.ledger.stake(request.remaining, self.costs.seconds(1, done))
-            now.stake += RISK * self.costs.seconds(now.rows, now.cached)  # this pass is not entered yet
+            now.allowance = self.ledger.allowance(request.remaining, self.costs.seconds(1, done))
+            now.allowance += RISK * self.costs.seconds(now.rows, now.cached)  # this pass is not entered yet
             if unread := self._to_read(budget, slot, request, [], unread, speed, value):
                 budget.read(self._costly[slot], tokens, unread)
 
@@ -118,14 +118,14 @@ class Planner:
             return
         now.cached = sum(len(request.tokens) - 1 for request in requests.values()) // len(requests)
         now.plain = self.costs.seconds(now.requests, now.cached)
-        now.stake = ledger.stake(max(request.remaining for request in requests.values()), now.plain)
+        now.allowance = ledger.allowance(max(request.remaining for request in requests.values()), now.plain)
         now.on_track = any(
             drafter.is_on_track(request.tokens, request.sampler)
             for slot, request in requests.items()
             if request.sampler.prediction
             for drafter in self._free[slot]
         )
-        idle = limits.adaptive and (ledger.paused or now.stake <= 0) and not now.on_track
+        idle = limits.adaptive and (ledger.paused or now.allowance <= 0) and not now.on_track
         now.planned = not now.resting and not idle
         every = _PLAIN_EVERY if ledger.rounds > _PLAIN_EVERY and not self.costs.surprised else _PLAIN_SOON
         overdue = self._rounds_since_plain >= every and ledger.gain < _CLEAR_GAIN
@@ -144,7 +144,7 @@ class Planner:
         while heap and now.drafted < spare_rows:
             priority, _, slot, node, rank = heapq.heappop(heap)
             request, draft, at_root = requests[slot], drafts[slot], rank == _UNEXPANDED and not node.index
-            pays = -priority > prices[0] and (not now.drafted or self._at_stake() >= prices[0] / speed)
+            pays = -priority > prices[0] and (not now.drafted or self._allowance() >= prices[0] / speed)
             if limits.adaptive and not (pays or at_root or (probing and not now.drafted)):
                 break
             if not self._has_room(request, draft, node):
@@ -159,7 +159,7 @@ class Planner:
                 child = draft.add(node, rank)
                 heapq.heappush(heap, (-child.reach, next(order), slot, child, _UNEXPANDED))
                 now.drafted += 1
-                now.stake -= prices[0] / speed
+                now.allowance -= prices[0] / speed
                 prices = self._prices(now.rows, now.cached, speed)
 
     def _expand(
@@ -203,16 +203,18 @@ class Planner:
         if not self.limits.adaptive:
             return unread
         costly = self._costly[slot]
-        keep = budget.window(request, unread, costly.can_skip and not pending, speed, value, self._at_stake())
+        keep = budget.window(
+            request, unread, costly.can_skip and not pending, speed, value, self._allowance()
+        )
         if not 0 < keep < unread:
             return keep
         costly.skip(request.tokens, keep)
         return costly.unread(request.tokens, pending) or 0
 
-    def _at_stake(self) -> float:
+    def _allowance(self) -> float:
         """The seconds that this round may still risk."""
         budget = self.budget
-        return self._round.stake - (budget.asked_seconds + budget.read_seconds if budget else 0.0)
+        return self._round.allowance - (budget.asked_seconds + budget.read_seconds if budget else 0.0)
 
     def _has_room(self, request: Decoding, draft: Draft, node: Node) -> bool:
         """For a child of this node. Side branches take cells of the cache too."""
@@ -319,7 +321,7 @@ class _Round:
     planned: bool = False  # if not, the drafters neither guess nor observe
     planning: float = 0.0  # seconds in the search and in learning, without the costly drafter's
     plain: float = 0.0  # seconds of the pass without drafts
-    stake: float = 0.0  # seconds that may be lost, less those of the rows so far
+    allowance: float = 0.0  # seconds that may be lost, less those of the rows so far
 
     @property
     def rows(self) -> int:

@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field
 
 from localspec import storage
 from localspec.config.settings import ModelSettings, RunnerSettings
-from localspec.engine.knobs import FirstCount, Knobs
-from localspec.engine.machine import cpu_name, physical_cores
+from localspec.engine import FirstCount, Knobs
 from localspec.errors import LocalSpecError
+from localspec.machine import cpu_name, physical_cores
 from localspec.models.fetch import local_path
 from localspec.models.ref import resolve
 

@@ -12,7 +12,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.engine.kernels.maths import logarithms, sums
+from localspec.engine import logarithms, sums
 from localspec.sampling.filters import NEGLIGIBLE, Candidates
 
 BUCKET = 256  # changing this changes every seeded reply

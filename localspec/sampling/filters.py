@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from localspec.config.request import RequestOptions
-from localspec.engine.kernels.maths import exponentials, logarithms, total
+from localspec.config.options import RequestOptions
+from localspec.engine import exponentials, logarithms, total
 from localspec.sampling.ranking import Floats, Ids, best_id, top_ids, top_mask
 
 REPEAT_WINDOW = 64

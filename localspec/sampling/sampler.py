@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.grammar.cursor import Cursor, Grammar, Place
 from localspec.sampling.draw import Ranked, draw, standings, standings_among
 from localspec.sampling.filters import (

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from localspec.encoding import well_formed
-from localspec.server.errors import ApiError
+from localspec.server.api_errors import ApiError
 from localspec.text.messages import map_strings
 
 Json = dict[str, Any]
@@ -78,6 +78,7 @@ def parse(data: bytes) -> Json:
 
 
 def _check_structure(data: bytes) -> None:
+    """No parser bounds the count of values. ijson could count them, but is quadratic in a string's length."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     if unescaped.count(b'"') > 4 * MAX_VALUES:  # a value and its key
         raise _invalid(f"has more than {MAX_VALUES} values")

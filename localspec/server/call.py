@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from localspec.aio import AsyncRunner
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.validation import SettingError, brief
-from localspec.server import reasoning
-from localspec.server.errors import bad, explain
+from localspec.server import reasoning_fields
+from localspec.server.api_errors import bad, explain
 from localspec.server.fields import CHAT, LEGACY, check_fields, read_options, section
 from localspec.server.objects import Fields
-from localspec.server.prompts import Deferred, fill_in, from_ids, stop_texts, token_ids
+from localspec.server.token_prompts import Deferred, fill_in, from_ids, stop_texts, token_ids
 from localspec.text.messages import normalise
 from localspec.text.prompt import Messages
 
@@ -32,7 +32,7 @@ class Call:
     stream: bool
     include_usage: bool
     echo: bool
-    shown: reasoning.Shown
+    shown: reasoning_fields.Shown
     stop_ids: list[int]
 
     @property
@@ -88,7 +88,7 @@ def read_call(given: Mapping[str, Any], chat: bool, defaults: RequestOptions) ->
     names["prompt"] = source
     if stop_ids := token_ids(body.get("stop_token_ids", []), "stop_token_ids"):
         options["stop"] = merged.stop
-    shown = reasoning.shown(body) if chat else "apart"
+    shown = reasoning_fields.shown(body) if chat else "apart"
     return Call(
         prompts, n, options, names, merged.seed, _switch(body, "stream"), usage, echo, shown, stop_ids
     )

@@ -1,4 +1,8 @@
-"""Connections: taking them, and dropping those of idle and slow clients."""
+"""Connections: taking them, and dropping those of idle and slow clients.
+
+uvicorn has no time limit for reading a request or writing a response, and tells an app nothing of either.
+So this extends its protocol class, which tests/server/test_server_connections.py holds to its behaviour.
+"""
 
 import asyncio
 import errno
@@ -9,7 +13,7 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from localspec.server.errors import log
+from localspec.server.api_errors import log
 
 CLIENT_SECONDS = 30.0  # to send a request, or to take more of a response
 KEEP_ALIVE_SECONDS = 75  # between requests: longer than clients keep a connection, so they close it

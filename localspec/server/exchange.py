@@ -13,12 +13,12 @@ from starlette.types import Receive, Scope, Send
 from localspec.aio import AsyncRunner, AsyncStream
 from localspec.config.validation import brief
 from localspec.decode.result import Chunk
-from localspec.server import access, body, errors
-from localspec.server.apis.base import Generation, Job, Reader, Reply
+from localspec.server import access, api_errors, body
+from localspec.server.apis.job import Generation, Job, Reader, Reply
 from localspec.server.body import Json
+from localspec.server.catalog import ServerSettings
 from localspec.server.metrics import Metrics
 from localspec.server.pool import Pool, Served
-from localspec.server.settings import ServerSettings
 
 KEEP_ALIVE_SECONDS = 5.0  # a stream that is silent for this long, or at most twice as long, sends one
 _HOSTED = re.compile(r"gpt-\d|o\d|codex-|claude-")
@@ -88,9 +88,9 @@ class _Exchange:
             if self._hung_up or isinstance(error, ClientDisconnect):
                 return _HUNG_UP
             if self._service.stopping or not isinstance(error, Exception):
-                failure = errors.shutting_down()
+                failure = api_errors.shutting_down()
             else:
-                failure = errors.explain(error, self._names)
+                failure = api_errors.explain(error, self._names)
             status, response = failure.status, body.refuse(failure, scope["path"])
             self._facts += [failure.code] if failure.code else []
             self._unsent += self._streaming.failure(failure) if self._streaming else []
@@ -110,7 +110,7 @@ class _Exchange:
         """The response, unless it is a stream."""
         service = self._service
         if service.stopping:
-            raise errors.shutting_down()
+            raise api_errors.shutting_down()
         data = await body.read_body(self._request, service.settings.max_body_bytes)
         self._watcher = asyncio.create_task(self._watch(self._work))
         model, job = await asyncio.to_thread(self._read, data)
@@ -131,9 +131,9 @@ class _Exchange:
         given, pool = body.parse(data), self._service.pool
         name = given.get("model")
         if not isinstance(name, str | None):
-            raise errors.bad("model", f"must be a name from /v1/models, not {brief(name)}.")
+            raise api_errors.bad("model", f"must be a name from /v1/models, not {brief(name)}.")
         if name and self._endpoint.hosted_names and _HOSTED.match(name) and not pool.named(name):
-            errors.notice(f"Requests for {brief(name)} are answered by {pool.models[0].name}.")
+            api_errors.notice(f"Requests for {brief(name)} are answered by {pool.models[0].name}.")
             name = None
         model = pool.find(name)
         return model, self._endpoint.read(given, model)

@@ -6,8 +6,8 @@ from typing import Any
 
 from localspec.config.validation import brief, did_you_mean
 from localspec.grammar.constraints import CONSTRAINTS
-from localspec.server import reasoning
-from localspec.server.errors import bad, notice
+from localspec.server import reasoning_fields
+from localspec.server.api_errors import bad, notice
 from localspec.server.objects import Fields
 
 _SAME = (
@@ -52,7 +52,7 @@ SHARED: tuple[str, ...] = (
     "prediction",
 )
 SHARED += ("options", "stop_token_ids")
-CHAT = (*SHARED, *OPTIONS, *CHAT_OPTIONS, "messages", "chat_template_kwargs", *reasoning.FIELDS)
+CHAT = (*SHARED, *OPTIONS, *CHAT_OPTIONS, "messages", "chat_template_kwargs", *reasoning_fields.FIELDS)
 LEGACY = (*SHARED, *OPTIONS, "prompt", "logprobs", "echo", "best_of", "suffix")
 
 # These cannot change an answer.
@@ -161,7 +161,7 @@ def _settings(body: Mapping[str, Any], chat: bool) -> Iterator[Setting]:
         if OPTIONS[key] not in (option for _, option, _ in own):
             yield f"options.{key}", OPTIONS[key], value
     if chat:
-        yield from reasoning.settings(body)
+        yield from reasoning_fields.settings(body)
     for key, value in section(
         body.get("structured_outputs", {}), "structured_outputs", STRUCTURED_OUTPUTS
     ).items():

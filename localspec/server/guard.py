@@ -9,9 +9,9 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from localspec.config.validation import brief
+from localspec.server.api_errors import ApiError
 from localspec.server.body import refuse
-from localspec.server.errors import ApiError
-from localspec.server.settings import ServerSettings, host_name
+from localspec.server.catalog import ServerSettings, host_name
 
 
 class Guard:

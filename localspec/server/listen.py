@@ -12,16 +12,16 @@ from types import FrameType
 import uvicorn
 
 from localspec.errors import ConfigError, LocalSpecError
-from localspec.models.progress import Progress, silent
+from localspec.models.long_jobs import Progress, silent
 from localspec.server import connection
 from localspec.server.access import logged
-from localspec.server.app import build_app
-from localspec.server.errors import log
+from localspec.server.api_errors import log
+from localspec.server.catalog import Catalog, ServerSettings
 from localspec.server.exchange import Service
 from localspec.server.guard import is_loopback
 from localspec.server.metrics import Metrics
 from localspec.server.pool import Pool
-from localspec.server.settings import Catalog, ServerSettings
+from localspec.server.routes import build_app
 
 GRACE_SECONDS = 2  # for open requests to finish after SIGTERM
 _LAST_SECONDS = 2  # then, for their clients to take the error

@@ -3,7 +3,7 @@
 from typing import Any
 
 from localspec.config.validation import brief
-from localspec.server.errors import bad
+from localspec.server.api_errors import bad
 
 _KINDS: dict[type, str] = {str: "a text", bool: "true or false", list: "a list", dict: "an object"}
 

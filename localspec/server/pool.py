@@ -11,16 +11,16 @@ from typing import Any
 
 from localspec.aio import AsyncRunner, in_thread
 from localspec.config.layer import normal_key
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.settings import RunnerSettings
 from localspec.config.validation import brief
-from localspec.engine.header import read_header
-from localspec.engine.machine import free_bytes, memory_bytes
 from localspec.errors import CancelledError, ModelFileError
+from localspec.gguf_header import read_header
+from localspec.machine import free_bytes, memory_bytes
 from localspec.models.fetch import local_path
-from localspec.models.progress import Progress, silent
-from localspec.server.errors import ApiError, internal, log
-from localspec.server.settings import Catalog, ServerSettings
+from localspec.models.long_jobs import Progress, silent
+from localspec.server.api_errors import ApiError, internal, log
+from localspec.server.catalog import Catalog, ServerSettings
 from localspec.session.defaults import Defaults
 from localspec.session.fetching import fetched
 from localspec.session.fitting import estimate
@@ -200,9 +200,7 @@ class Pool:
 
     async def _open(self, model: Served, plan: Plan | None) -> None:
         report = self._report_downloads
-        self._opening = (
-            AsyncRunner.from_plan(plan, report) if plan else AsyncRunner.from_settings(model.settings, report)
-        )
+        self._opening = AsyncRunner.from_plan(lambda: plan or Plan.of(model.settings), report)
         try:
             model.runner = await self._opening.open()
         finally:

@@ -3,10 +3,10 @@
 import logging
 from typing import Any
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.settings import RunnerSettings
-from localspec.engine.header import Header
 from localspec.errors import SettingError
+from localspec.gguf_header import Header
 from localspec.models import own_settings
 
 USER = "user"

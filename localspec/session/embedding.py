@@ -11,10 +11,9 @@ import numpy as np
 
 from localspec.decode.loop import Decoder
 from localspec.decode.result import Embeddings
-from localspec.engine.embedding import EmbeddingModel
-from localspec.engine.header import read_header
-from localspec.engine.worker import on_engine_thread
+from localspec.engine import EmbeddingModel, on_engine_thread
 from localspec.errors import CancelledError, PromptError, brief
+from localspec.gguf_header import read_header
 from localspec.models import gate
 from localspec.models.own_settings import metadata_of
 from localspec.session.defaults import Defaults
@@ -33,7 +32,7 @@ Texts = str | Sequence[str | Sequence[int]]
 class EmbeddingSession(Session):
     """The session of a plan that embeds. It has no drafters, and refuses every request to generate."""
 
-    target: EmbeddingModel
+    target: EmbeddingModel  # type: ignore[assignment]
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.settings, self.methods = plan, plan.settings, ()
@@ -87,7 +86,7 @@ class EmbeddingSession(Session):
 
     def lasting_decoder(self) -> Decoder:
         """One that stays idle, for the queue that tracks closing and forks."""
-        return Decoder(self.target, None)
+        return Decoder(self.target, None)  # type: ignore[arg-type]
 
     def close(self) -> None:
         self.target.close()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from localspec.encoding import well_formed
-from localspec.engine.vocabulary import Vocabulary
+from localspec.engine import Vocabulary
 from localspec.errors import ModelFileError
 from localspec.models.converted import READING_KEY, TOKENIZER_KEY
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from localspec.config.methods import UNIVERSAL
-from localspec.engine.header import read_header
 from localspec.errors import ConfigError, IncompatibleError, LocalSpecError
+from localspec.gguf_header import read_header
 from localspec.heads import ORDINARY, judge, may_be_in_target, require_runnable, resolve_head
 from localspec.models.fetch import fetch, local_path
-from localspec.models.progress import Progress
+from localspec.models.long_jobs import Progress
 from localspec.models.ref import ModelRef
-from localspec.models.universal import first_hint, is_universal, suitable_draft
+from localspec.models.universal_draft import first_hint, is_universal, suitable_draft
 from localspec.session import hybrid
 from localspec.session.plan import Plan, Source
 

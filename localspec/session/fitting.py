@@ -4,9 +4,9 @@ import logging
 from dataclasses import replace
 from itertools import takewhile
 
-from localspec.engine import params
-from localspec.engine.header import Header, read_header
+from localspec.engine import EMBEDDING_CONTEXT, has_gpu, least_context, why_rows_cannot_mix
 from localspec.errors import ConfigError
+from localspec.gguf_header import Header, read_header
 from localspec.models import own_settings
 from localspec.models.fetch import local_path
 from localspec.models.gate import embeds_in_pieces
@@ -52,7 +52,7 @@ def fitted(plan: Plan, free: int) -> Plan:
 
 
 def _is_on_gpu(plan: Plan) -> bool:
-    return bool(plan.settings.target.knobs.gpu_layers) and params.has_gpu()
+    return bool(plan.settings.target.knobs.gpu_layers) and has_gpu()
 
 
 def _headers(plan: Plan) -> list[Header]:
@@ -72,8 +72,8 @@ def _shape(plan: Plan, free: int) -> tuple[int, int, str]:
         return given, 1 if embeds else slots, USER
     own, source = own_settings.context_length(settings.target.ref, header)
     if embeds:
-        return min(own, params.EMBEDDING_CONTEXT), 1, source if own <= params.EMBEDDING_CONTEXT else "default"
-    least = min(own, params.least_context(header))
+        return min(own, EMBEDDING_CONTEXT), 1, source if own <= EMBEDDING_CONTEXT else "default"
+    least = min(own, least_context(header))
     if settings.least_context or _is_on_gpu(plan):  # a GPU's cache is not lazy, and its memory is not known
         return least, slots, source if least == own else "default"
     room = min(int(_FREE_SHARE * free), settings.agent_memory or free)
@@ -95,7 +95,7 @@ def _shape(plan: Plan, free: int) -> tuple[int, int, str]:
 
 def _estimate(plan: Plan, context: int, slots: int) -> Memory:
     headers, knobs = _headers(plan), plan.settings.target.knobs.model_copy(update={"context_length": context})
-    if params.why_rows_cannot_mix(knobs, headers[0], slots) or hybrid.has_state(headers[0]):
+    if why_rows_cannot_mix(knobs, headers[0], slots) or hybrid.has_state(headers[0]):
         slots = 1
     whole = plan.embeds and not embeds_in_pieces(headers[0])
     total = memory.of_model(headers[0], knobs, context, slots, context if whole else 0, plan.snapshots)

@@ -3,9 +3,9 @@
 import logging
 
 from localspec.config.settings import RunnerSettings
-from localspec.engine import params, probe
-from localspec.engine.header import Header
+from localspec.engine import trained_context, traits
 from localspec.errors import ConfigError
+from localspec.gguf_header import Header
 
 log = logging.getLogger("localspec")
 
@@ -14,8 +14,8 @@ _USUAL_DRAFT, _LONGEST_DRAFT = 8, 32  # a snapshot of a 4B model is about 50 MiB
 
 def has_state(header: Header) -> bool:
     """Whether a model is hybrid or recurrent."""
-    traits = probe.traits(header.architecture)
-    return bool(traits and (traits.hybrid or traits.recurrent))
+    found = traits(header.architecture)
+    return bool(found and (found.hybrid or found.recurrent))
 
 
 def fit_drafts(settings: RunnerSettings, header: Header) -> tuple[RunnerSettings, int]:
@@ -23,7 +23,7 @@ def fit_drafts(settings: RunnerSettings, header: Header) -> tuple[RunnerSettings
     if not has_state(header):
         return settings, 0
     speculative, knobs, name = settings.speculative, settings.target.knobs, settings.target.ref.name
-    context = knobs.context_length or params.trained_context(header)
+    context = knobs.context_length or trained_context(header)
     # llama.cpp aborts unless a micro-batch has room for the draft, the token before it and one more.
     most = min(_LONGEST_DRAFT, min(knobs.n_ubatch or knobs.n_batch, knobs.n_batch, context) - 2)
     if most < 1:

@@ -4,16 +4,21 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from localspec.config.methods import DRAFT_MODELS
-from localspec.config.request import RequestOptions
-from localspec.engine import trial
-from localspec.engine.header import read_header
-from localspec.engine.machine import free_bytes, room_under_ulimit
-from localspec.engine.model import graph_facts, require_trial
-from localspec.engine.selftest_state import can_roll_back
-from localspec.engine.worker import later, on_engine_thread
+from localspec.config.options import RequestOptions
+from localspec.engine import (
+    LlamaModel,
+    can_roll_back,
+    graph_facts,
+    later,
+    on_engine_thread,
+    require_model_trial,
+    require_trial,
+)
 from localspec.errors import ConfigError, IncompatibleError, LocalSpecError, ModelFileError, ReplacedError
+from localspec.gguf_header import read_header
 from localspec.heads import target_needs
-from localspec.models.progress import Progress, silent
+from localspec.machine import free_bytes, room_under_ulimit
+from localspec.models.long_jobs import Progress, silent
 from localspec.session.embedding import EmbeddingSession
 from localspec.session.fetching import fetched
 from localspec.session.fitting import estimate, fitted
@@ -63,7 +68,7 @@ def _fitted_here(plan: Plan) -> Plan:
 
 def _open(plan: Plan) -> Session:
     target = plan.settings.target
-    if plan.snapshots and not can_roll_back(plan.path, target.knobs, plan.snapshots, plan.repack):
+    if plan.snapshots and not can_roll_back(LlamaModel, plan.path, target.knobs, plan.snapshots, plan.repack):
         problem = f"{target.ref.name} fails the self-test of hybrid rollback: a rejected draft changes it."
         if plan.settings.speculative.on_incompatible == "error":
             raise IncompatibleError(f"{problem} Use --method none to run it plainly.")
@@ -75,17 +80,17 @@ def _tried(plan: Plan) -> Plan:
     """Loading would try the models itself, but on the engine's thread, where other runners would wait."""
     target, source, knobs = read_header(plan.path), plan.source, plan.settings.target.knobs
     load_mtp = bool(source and target_needs(source.method, source.path, plan.path)[1])
-    require_trial(target, knobs, False, load_mtp, plan.repack)
+    require_model_trial(target, knobs, False, load_mtp, plan.repack)
     if source and source.method in DRAFT_MODELS:
         try:
-            require_trial(read_header(source.path), source.knobs, False, False, plan.repack)
+            require_model_trial(read_header(source.path), source.knobs, False, False, plan.repack)
         except ModelFileError as error:
             if not (lighter := plan.without_recommended_draft(str(error))):
                 raise
             return lighter
     elif source:
         facts = source.method, graph_facts(knobs, False), graph_facts(source.knobs, False)
-        trial.require([target, read_header(source.path)], facts, _try_head, plan)
+        require_trial([target, read_header(source.path)], facts, _try_head, plan)
     return plan
 
 

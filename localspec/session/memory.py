@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from localspec.engine import checkpoints, params
-from localspec.engine.header import Array, Header
-from localspec.engine.knobs import Knobs
+from localspec.cache.checkpoints import room_for
+from localspec.engine import Knobs, cache_bytes_per_token
+from localspec.gguf_header import Array, Header
 
 AGENT_CONTEXT, LONG_CONTEXT = 32768, 65536  # an agent's first prompt fits the one, and a long task the other
 _CONTEXT_STEP = 4096
@@ -47,28 +47,28 @@ def of_model(
     """A target, a draft model or a head, with `slots` contexts. `rows`: of a pass, if not the usual."""
     metadata, cells = header.metadata, context * slots
 
-    def number(key: str) -> int:
-        value = metadata.get(f"{header.architecture}.{key}")
-        return value if isinstance(value, int) and value > 0 else 0
-
     def length(key: str) -> int:
         value = metadata.get(f"tokenizer.ggml.{key}")
         return len(value) if isinstance(value, Array) else 0
 
     shapes = [(tensor.name, tensor.shape) for tensor in header.tensors if len(tensor.shape) > 1]
     inner = max((shape[0] for name, shape in shapes if ".ffn_down" in name), default=0)
-    experts = min(number("expert_used_count"), number("expert_count"))
+    experts = min(header.count("expert_used_count"), header.count("expert_count"))
     rows = rows or min(knobs.n_ubatch or 512, knobs.n_batch, 512 if experts else _PROMPT_ROWS)
     # Floats that a row holds at once, and its row of the attention mask.
-    row = 4 * max(experts, 1) * (3 * inner + 4 * number("embedding_length")) + 4 * cells
+    row = 4 * max(experts, 1) * (3 * inner + 4 * header.count("embedding_length")) + 4 * cells
     tokenizer = _TOKENIZER_ENTRY * (length("tokens") + length("merges"))
     recurrent_layers = sum(name.endswith(".ssm_conv1d.weight") for name, _ in shapes)
-    state = 4 * number("ssm.inner_size") * (number("ssm.state_size") + number("ssm.conv_kernel"))
+    state = (
+        4
+        * header.count("ssm.inner_size")
+        * (header.count("ssm.state_size") + header.count("ssm.conv_kernel"))
+    )
     state *= recurrent_layers
-    states = 1 + snapshots + checkpoints.room_for(state)
+    states = 1 + snapshots + room_for(state)
     return Memory(
-        weights=sum(tensor.n_bytes for tensor in header.tensors),
-        caches=int(cells * params.cache_bytes_per_token(knobs, header)) + states * state,
+        weights=header.weight_bytes,
+        caches=int(cells * cache_bytes_per_token(knobs, header)) + states * state,
         working=_FIXED + tokenizer + cells * _CELL + rows * row + 4 * _LOGIT_ROWS * length("tokens"),
     )
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from localspec.config.methods import UNIVERSAL
 from localspec.config.settings import ModelSettings, RunnerSettings
-from localspec.engine.header import read_header
-from localspec.engine.knobs import Knobs
+from localspec.engine import Knobs
+from localspec.gguf_header import read_header
 from localspec.heads import ORDINARY, identify, judge
 from localspec.models.fetch import local_path
 from localspec.models.gate import Facts, Verdict, embeds
 from localspec.models.ref import ModelRef
-from localspec.models.universal import is_universal
+from localspec.models.universal_draft import is_universal
 from localspec.planner.tuning import Timing, in_force
 
 log = logging.getLogger("localspec")

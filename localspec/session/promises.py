@@ -3,9 +3,8 @@
 import logging
 
 from localspec.decode.result import Promise
-from localspec.engine import selftest
-from localspec.engine.kernels.binding import NUMERICS
-from localspec.engine.model import LlamaModel
+from localspec.engine import DECLINED, NUMERICS, why_not_exact
+from localspec.engine.protocol import Loaded
 from localspec.errors import IncompatibleError
 
 log = logging.getLogger("localspec")
@@ -14,22 +13,21 @@ log = logging.getLogger("localspec")
 class Promises:
     """Those of one model, which it self-tests. `required`: losing exactness is an error, not a notice."""
 
-    def __init__(self, model: LlamaModel, name: str, required: bool) -> None:
+    def __init__(self, model: Loaded, name: str, required: bool) -> None:
         self._model, self._name, self._required = model, name, required
-        self._reason = selftest.why_not_exact(model)
+        self._reason = why_not_exact(model)
         self._told = False
         self.checked()
 
     def now(self) -> Promise:
-        hook = self._model.hook
-        exact = bool(hook and not hook.declined and not self._reason)
-        return Promise(exact, NUMERICS, bool(exact and hook and hook.portable))
+        exact = not (self._model.declined or self._reason)
+        return Promise(exact, NUMERICS, exact and self._model.portable)
 
     def checked(self) -> Promise:
         """`now`, with the error or the one notice for a model that is not exact."""
         promise = self.now()
         if not promise.exact:
-            reason = self._reason or selftest.DECLINED
+            reason = self._reason or DECLINED
             message = f"Exact output cannot be promised for {self._name}, because {reason}."
             if self._required:
                 raise IncompatibleError(f"{message} Turn exact off to run it anyway.")

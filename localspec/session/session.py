@@ -6,20 +6,25 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+from localspec.cache.disk import DiskCache, open_disk_cache, open_opening_cache
+from localspec.cache.policy import PromptCache
 from localspec.config.methods import DRAFT_MODELS
-from localspec.config.request import RequestOptions
-from localspec.decode.disk_cache import DiskCache, open_disk_cache, open_opening_cache
+from localspec.config.options import RequestOptions
 from localspec.decode.loop import PROMPT_CHUNK, Decoder
 from localspec.decode.prepare import RequestMaker
-from localspec.decode.prompt_cache import PromptCache
 from localspec.decode.request import Request
 from localspec.drafters.reply_cache import ReplyCache
 from localspec.drafters.suffix import Replies, Suffix
-from localspec.engine import params, selftest
-from localspec.engine.header import read_header
-from localspec.engine.model import LlamaModel
-from localspec.engine.watch import Watch
-from localspec.engine.worker import meanwhile
+from localspec.engine import (
+    SELFTEST_ROWS,
+    LlamaModel,
+    ModelFile,
+    Watch,
+    can_mix_rows,
+    meanwhile,
+    why_rows_cannot_mix,
+)
+from localspec.gguf_header import read_header
 from localspec.heads import target_needs
 from localspec.models.external import modelfile
 from localspec.session.defaults import Defaults
@@ -55,7 +60,7 @@ def _read_models(
                     load_mtp=load_mtp,
                     snapshots=plan.snapshots,
                     repack=plan.repack,
-                    start=False,
+                    slots=0,
                 )
             )
         if not at_once:
@@ -79,12 +84,12 @@ class Session:
         self._disk: DiskCache | None = None
         self.slots = settings.n_parallel
         branches = wanted_branches(settings, self.slots) if speculate else 0
-        if reason := params.why_rows_cannot_mix(settings.target.knobs, read_header(path), self.slots):
+        if reason := why_rows_cannot_mix(settings.target.knobs, read_header(path), self.slots):
             self._keep_rows_apart(reason)
             branches = 0
         head_rows, load_mtp = target_needs(source.method, source.path, path) if source else (0, False)
         rows = wanted_rows(settings, self.slots, head_rows) if speculate else self.slots
-        target, self.draft = _read_models(plan, max(rows, selftest.ROWS), branches, load_mtp)
+        target, self.draft = _read_models(plan, max(rows, SELFTEST_ROWS), branches, load_mtp)
         self.target, self.files = target, Watch([])
         try:
             target.start(self.slots)
@@ -93,9 +98,9 @@ class Session:
             examples = modelfile(settings.target.ref.manifest).messages
             self.promises = Promises(target, settings.target.ref.name, settings.exact)
             exact = self.promises.now().exact
-            if target.checkpoints:
+            if target.state:
                 self._keep_rows_apart("it is a hybrid or recurrent model")
-            elif exact and (self.slots > 1 or branches) and not selftest.can_mix_rows(target):
+            elif exact and (self.slots > 1 or branches) and not can_mix_rows(target):
                 self._keep_rows_apart("its logits would depend on the rest of the pass")
                 target.max_branches = 0
             self._requests = RequestMaker(
@@ -154,7 +159,7 @@ class Session:
     def _decoder(self, drafters: Drafters, trees: bool, cache: PromptCache | None = None) -> Decoder:
         target = self.target
         # Our kernels take a few rows at a time anyway. A GPU and a mixture of experts want large batches.
-        tiled = target.hook and not target.header.metadata.get(f"{target.header.architecture}.expert_count")
+        tiled = not (target.declined or target.header.count("expert_count"))
         return Decoder(
             target,
             self.speculator.planner(drafters, trees) if self.speculator and drafters else None,
@@ -215,7 +220,7 @@ class Session:
         return facts
 
 
-def describe_model(model: LlamaModel, name: str) -> dict[str, Any]:
+def describe_model(model: ModelFile, name: str) -> dict[str, Any]:
     return {
         "name": name,
         "path": str(model.path),

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from localspec.decode.queue import RequestQueue
-from localspec.engine import worker
+from localspec.engine import begin_exit, end_if_exiting, later, on_engine_thread
 from localspec.errors import LocalSpecError
 from localspec.session.session import Session
 
@@ -36,7 +36,7 @@ class SharedSession:
             with lock:
                 self._uses[lock] = threading.get_ident()
                 if self._closed:
-                    worker.end_if_exiting()
+                    end_if_exiting()
                     raise LocalSpecError("This runner is closed. Make a new one.")
                 return work(self._session)
         finally:
@@ -55,9 +55,9 @@ class SharedSession:
             for lock in uses:
                 with lock:
                     pass
-            worker.on_engine_thread(self._free)
+            on_engine_thread(self._free)
         elif not uses:  # or else the last of them comes here
-            worker.later(self._free)
+            later(self._free)
 
     def _open_uses(self) -> "dict[threading.Lock, int]":
         return {lock: thread for lock, thread in self._uses.copy().items() if lock.locked()}
@@ -76,12 +76,12 @@ def _after_fork() -> None:
 @atexit.register
 def _at_exit() -> None:
     """No thread may be inside llama.cpp while the process takes its static data apart."""
-    worker.begin_exit()
+    begin_exit()
     for shared in list(_all):
         shared.close(wait=False)  # first interrupt them all
     for shared in list(_all):
         shared.close()
-    worker.on_engine_thread(lambda: None)
+    on_engine_thread(lambda: None)
 
 
 if hasattr(os, "register_at_fork"):

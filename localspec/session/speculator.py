@@ -15,20 +15,18 @@ from localspec.drafters.draft_model import DraftModel
 from localspec.drafters.forced import Forced
 from localspec.drafters.habits import Habits
 from localspec.drafters.prediction import Prediction
+from localspec.drafters.trimmed import DraftVocabulary, open_draft_vocabulary
 from localspec.drafters.universal import ROWS, Universal
-from localspec.drafters.vocabulary import DraftVocabulary, open_draft_vocabulary
-from localspec.engine import params
-from localspec.engine.header import read_header
-from localspec.engine.model import LlamaModel
+from localspec.engine import LLAMA_MAX_SEQ, LlamaModel, longest_context, settled_context
+from localspec.gguf_header import read_header
 from localspec.heads import Head, open_head
-from localspec.planner import memory
+from localspec.planner import learned
 from localspec.planner.search import Limits, Planner
 from localspec.session.plan import Plan, Source
 
 log = logging.getLogger("localspec")
 
 _BRANCHES = 4  # side branches in a pass, when the planner shapes the trees
-_SEQUENCES = 256  # the most that llama.cpp has
 _SHARED_ROWS = 64  # drafted rows in a pass of several requests
 
 
@@ -47,7 +45,7 @@ def wanted_branches(settings: RunnerSettings, slots: int) -> int:
     speculative = settings.speculative
     if speculative.token_tree:
         inner = {ranks[:-1] for ranks in speculative.token_tree}
-        return min(slots * (len(speculative.token_tree) - len(inner)), _SEQUENCES - slots)
+        return min(slots * (len(speculative.token_tree) - len(inner)), LLAMA_MAX_SEQ - slots)
     return _BRANCHES if speculative.trees and speculative.adaptive else 0
 
 
@@ -58,17 +56,17 @@ def _max_draft(settings: RunnerSettings) -> int:
 def read_draft_model(plan: Plan, source: Source) -> LlamaModel:
     """Not yet started. Unless it has its own, it takes the target's threads and context."""
     target, knobs = plan.settings.target.knobs, source.knobs
-    context = params.context_length(target, read_header(plan.path))
+    context = settled_context(target, read_header(plan.path))
     usable = (
         plan.settings.speculative.max_model_len or context,
-        params.longest_context(read_header(source.path)),
+        longest_context(read_header(source.path)),
     )
     inherited = {
         "context_length": knobs.context_length or min(context, *usable),
         "n_threads": knobs.n_threads or target.n_threads,
     }
     rows = ROWS if source.method == UNIVERSAL else 1
-    return LlamaModel(source.path, knobs.model_copy(update=inherited), rows, repack=plan.repack, start=False)
+    return LlamaModel(source.path, knobs.model_copy(update=inherited), rows, repack=plan.repack, slots=0)
 
 
 class Speculator:
@@ -151,12 +149,12 @@ class Speculator:
         target, source = self._target, self._source
         facts = [
             [storage.file_identity(each.path) for each in (target, source) if each],
-            [each.knobs.model_dump(mode="json", include=memory.KNOBS) for each in (target, source) if each],
+            [each.knobs.model_dump(mode="json", include=learned.KNOBS) for each in (target, source) if each],
             target.kernel_paths(),
             [drafter.name for drafter in planner.teams[0]],
             self._timings,
         ]
-        memory.recall(planner, file := memory.memory_file(facts))
+        learned.recall(planner, file := learned.memory_file(facts))
         self._remembered.append((planner, file))
 
     def interrupt(self, on: bool) -> None:
@@ -165,7 +163,7 @@ class Speculator:
 
     def close(self) -> None:
         while self._remembered:
-            memory.remember(*self._remembered.pop())
+            learned.remember(*self._remembered.pop())
         if loaded := self.model or self.head:
             loaded.close()
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from localspec.errors import PromptError
-from localspec.text.calls.base import CallFormat
 from localspec.text.calls.formats import FORMATS, TAUGHT
+from localspec.text.calls.syntax import CallFormat
 from localspec.text.markup import Markers
 from localspec.text.reasoning import BLOCKS, Thinking
 from localspec.text.template import ChatTemplate

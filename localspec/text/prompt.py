@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.tools import shown
 from localspec.encoding import well_formed
 from localspec.errors import ContextFullError, PromptError
@@ -19,7 +19,7 @@ from localspec.text.tool_schemas import tool_arranger
 from localspec.text.variables import TRIAL_TOOL, OptionVariables, tool_variables
 
 if TYPE_CHECKING:
-    from localspec.engine.vocabulary import Vocabulary
+    from localspec.engine import Vocabulary
 
 Messages = Sequence[Mapping[str, Any]]
 

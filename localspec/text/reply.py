@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from localspec.config.tools import Function
 from localspec.grammar.lark import SOME, Lark, literal
-from localspec.text.calls.base import CallFormat, Calls, Entry
+from localspec.text.calls.syntax import CallFormat, Calls, Entry
 from localspec.text.markup import SPACE
 from localspec.text.reasoning import Stage, Thinking
 from localspec.text.scanner import Reading, Scanner, Sink

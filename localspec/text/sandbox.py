@@ -17,7 +17,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from localspec.errors import LocalSpecError, ModelFileError, PromptError
-from localspec.text.budget import Budget
+from localspec.text.render_limits import Budget
 
 MAX_CHARACTERS = 300_000
 

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.errors import PromptError
 from localspec.text.template import ChatTemplate
 

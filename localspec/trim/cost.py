@@ -9,12 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from localspec.drafters.vocabulary import head_of, kept_rows
-from localspec.engine.header import Header
-from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
-from localspec.engine.params import longest_context
+from localspec.drafters.trimmed import output_matrix
+from localspec.engine import Knobs, LlamaModel, longest_context
 from localspec.errors import EngineError
+from localspec.gguf_header import Header
 from localspec.trim.counts import Shares
 
 CACHED = 256  # tokens before the step
@@ -39,19 +37,19 @@ class Cost:
 def count_flops(header: Header) -> Cost:
     """A multiplication and an addition for each weight that a token meets, and for each cached value."""
 
-    def number(key: str) -> int:
-        value = header.metadata.get(f"{header.architecture}.{key}")
-        return value if isinstance(value, int) else 0
-
-    head = head_of(header)
-    used = number("expert_used_count") / number("expert_count") if number("expert_count") else 1.0
+    matrix = output_matrix(header)
+    used = (
+        header.count("expert_used_count") / header.count("expert_count")
+        if header.count("expert_count")
+        else 1.0
+    )
     weights = attention = 0.0
     for tensor in header.tensors:
         if tensor.name.startswith("blk.") and tensor.name.endswith(".weight") and len(tensor.shape) > 1:
             weights += math.prod(tensor.shape) * (used if "_exps." in tensor.name else 1)
         if tensor.name.endswith(".attn_output.weight"):  # its input is as wide as all heads together
             attention += 2 * CACHED * tensor.shape[0]
-    return Cost("flops", 2 * (weights + attention), 2 * head.shape[0])
+    return Cost("flops", 2 * (weights + attention), 2 * matrix.shape[0])
 
 
 def measure_seconds(path: Path, header: Header, knobs: Knobs) -> Cost:
@@ -63,7 +61,7 @@ def measure_seconds(path: Path, header: Header, knobs: Knobs) -> Cost:
         times: dict[int, list[float]] = {math.ceil(share * model.n_vocab): [] for share in _TIMED_SHARES}
         for _ in range(_ROUNDS):
             for size, seconds in times.items():
-                rows = kept_rows(model, range(size), 0)
+                rows = model.keep_rows(range(size), 0)
                 rows.trim(True)
                 for _ in range(context - cached):
                     started = time.perf_counter()

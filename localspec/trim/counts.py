@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from localspec.engine.tokenizer import Tokenizer
+from localspec.engine import Tokenizer
 from localspec.trim.corpus import cut
 
 Ints = NDArray[np.int64]

@@ -7,8 +7,9 @@ from contextlib import closing
 from localspec.config.settings import RunnerSettings
 from localspec.decode.result import Result
 from localspec.errors import PromptError
-from localspec.models.progress import Progress
+from localspec.models.long_jobs import Progress
 from localspec.runner import Runner
+from localspec.session.plan import Plan
 
 
 def generate_replies(
@@ -29,7 +30,9 @@ def generate_replies(
 
     pool = ThreadPoolExecutor(settings.n_parallel)
     try:
-        with closing(Runner.from_settings(settings, progress)) as runner:  # closing cancels what is running
+        with closing(
+            Runner.from_plan(Plan.of(settings), progress)
+        ) as runner:  # closing cancels what is running
             yield from pool.map(converse, range(1, len(conversations) + 1), conversations)
     finally:
         pool.shutdown(cancel_futures=True)

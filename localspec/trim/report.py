@@ -68,7 +68,7 @@ class Trimmed:
 def trim_vocabulary(
     counts: Counts, cost: Cost, whole: int, *, floor: float, weight: float, seed: int
 ) -> Trimmed:
-    """`whole` is the height of the untrimmed head, with any padding."""
+    """`whole` is the height of the untrimmed matrix, with any padding."""
     if not counts.counted.any():
         raise InputError("The replies are empty, so there is nothing to count.")
     expected, held_out = counts.expected_coverage(), counts.held_out_coverage()

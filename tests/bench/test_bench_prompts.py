@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from localspec.bench.prompts import Prompt, read_prompts
+from localspec.bench.workloads import Prompt, read_prompts
 from localspec.errors import PromptError
 
 

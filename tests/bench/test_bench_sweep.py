@@ -1,8 +1,8 @@
 import pytest
 from bench_support import SMALL, invoke, prompts_file, refusal_of, report_of
 
-from localspec.bench import sweep
-from localspec.bench.sweep import SweepRow, best
+from localspec.bench import sweeper
+from localspec.bench.sweeper import SweepRow, best
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def command(tiny, tmp_path):
 @pytest.fixture
 def measured(monkeypatch):
     """The prompts that have been measured. Put None in it to press Ctrl-C once there are three."""
-    seen, compare = [], sweep.compare
+    seen, compare = [], sweeper.compare
 
     def watched(loaded, modes, prompts, *rest):
         if seen.count(None) and len(seen) == 4:
@@ -23,7 +23,7 @@ def measured(monkeypatch):
         seen.extend(prompts)
         return compare(loaded, modes, prompts, *rest)
 
-    monkeypatch.setattr(sweep, "compare", watched)
+    monkeypatch.setattr(sweeper, "compare", watched)
     return seen
 
 
@@ -39,13 +39,13 @@ def test_lengths_are_fixed_and_output_is_identical(command, tmp_path):
 
 
 def test_each_thread_count_is_set_and_has_a_baseline(tiny, tmp_path, monkeypatch):
-    threads, compare = [], sweep.compare
+    threads, compare = [], sweeper.compare
 
     def watched(loaded, *rest):
         threads.append([model.knobs.n_threads for model in loaded.models()])
         return compare(loaded, *rest)
 
-    monkeypatch.setattr(sweep, "compare", watched)
+    monkeypatch.setattr(sweeper, "compare", watched)
     report = report_of(
         *("sweep", "-m", tiny(), "-d", tiny(), "--thread-counts", "1,2", "--lengths", 1, "--max-tokens", 3),
         *("--repeats", 1, "--prompts", prompts_file(tmp_path, {"prompt": "Hi"})),
@@ -89,8 +89,8 @@ def test_the_best_beats_every_repeat_and_every_baseline():
     [(None, "No setting beat the plain baseline."), (SweepRow("d", 6, 2, 12, 1.2), "--draft d --n-draft 6")],
 )
 def test_the_verdict(command, monkeypatch, winner, verdict):
-    monkeypatch.setattr(sweep, "sweep", lambda *_: [])
-    monkeypatch.setattr(sweep, "best", lambda _: winner)
+    monkeypatch.setattr(sweeper, "sweep", lambda *_: [])
+    monkeypatch.setattr(sweeper, "best", lambda _: winner)
     assert verdict in invoke(*command).stdout
 
 

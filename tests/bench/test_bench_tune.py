@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from bench_support import invoke, refusal_of, report_of
 
-from localspec.bench import tune
+from localspec.bench import tuner
 from localspec.bench.drafts import candidate_drafts
 from localspec.config.build import from_keywords
 from localspec.engine.knobs import Knobs
@@ -29,15 +29,15 @@ def chosen(model, speculative=None, **knobs):
 
 @pytest.mark.parametrize("helps", [True, False])
 def test_tuning_is_stored_and_its_yaml_loads(tiny, tmp_path, monkeypatch, helps):
-    compare, seconds = tune.compare, {"with": 1 if helps else 3, "without": 2}
+    compare, seconds = tuner.compare, {"with": 1 if helps else 3, "without": 2}
 
     def scripted(*arguments):
         records = compare(*arguments)
         return [replace(r, sample=replace(r.sample, decode_seconds=seconds[r.mode])) for r in records]
 
-    monkeypatch.setattr(tune, "compare", scripted)
-    monkeypatch.setattr(tune, "thread_counts", lambda: [1])
-    monkeypatch.setattr(tune, "_REPLY_TOKENS", 4)
+    monkeypatch.setattr(tuner, "compare", scripted)
+    monkeypatch.setattr(tuner, "thread_counts", lambda: [1])
+    monkeypatch.setattr(tuner, "_REPLY_TOKENS", 4)
     draft = tiny(quant="q8_0")
     monkeypatch.chdir(draft.parent)
     done = invoke("tune", "-m", tiny(), "-d", draft.name, "--budget", 3600)
@@ -55,8 +55,8 @@ def test_tuning_is_stored_and_its_yaml_loads(tiny, tmp_path, monkeypatch, helps)
 
 @pytest.mark.parametrize(("gain", "threads"), [(1.01, 1), (1.5, 2)])
 def test_other_threads_must_win_by_more_than_noise(tiny, monkeypatch, gain, threads):
-    monkeypatch.setattr(tune, "thread_counts", lambda: [1, 2])
-    monkeypatch.setattr(tune, "_time_threads", lambda *_: {1: gain, 2: 1.0})
+    monkeypatch.setattr(tuner, "thread_counts", lambda: [1, 2])
+    monkeypatch.setattr(tuner, "_time_threads", lambda *_: {1: gain, 2: 1.0})
     assert report_of("tune", "-m", tiny(), "--budget", 1e-6)["tuned"]["knobs"]["n_threads"] == threads
 
 

@@ -11,7 +11,7 @@ from localspec.cli import flags
 from localspec.cli.app import COMMANDS, build_app
 from localspec.cli.progress import Progress
 from localspec.config import document
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.engine.knobs import Knobs
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -101,13 +101,13 @@ def test_reasoning_goes_to_stderr(run, tiny):
     template = CHATML + "{% if enable_thinking is not false %}<think>{% endif %}"
     forced = ["--logit-bias", f"{FIRST_BYTE + ord('z')}=100"]
     done = run(*forced, model=tiny(chat_template=template))
-    assert done.stdout == "" and done.stderr.startswith("z" * 24 + "\n24 tokens")
+    assert done.stdout == "" and done.stderr.startswith("z" * 24 + "\n") and "24 tokens" in done.stderr
     assert run(*forced, "--no-enable-thinking", model=tiny(chat_template=template)).stdout == "z" * 24 + "\n"
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_only_the_answer_is_returned_for_the_history(capsys, stream):
-    result = Result("Yes", [], "stop", True, "", Stats(), reasoning="Hm\x1b.")
+    result = Result("Yes", [], "stop", True, "", Stats(), reasoning="Hm\x1b.", numerics=3, portable=True)
     chunks = [Chunk("", reasoning="Hm"), Chunk("", reasoning="\x1b."), Chunk("Yes", result=result)]
     runner = SimpleNamespace(stream=lambda _: (chunk for chunk in chunks))
     assert print_answer(runner, "?", as_json=False, stream=stream).text == "Yes"

@@ -4,7 +4,7 @@ import pytest
 from tiny import write_model
 
 from localspec.config.build import from_file, from_keywords
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.engine.knobs import Knobs
 from localspec.errors import ConfigError, InputError
 from localspec.models.fetch import local_path

@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 
-from localspec.config.request import KnobKwargs, RequestKwargs, RequestOptions
+from localspec.config.options import KnobKwargs, RequestKwargs, RequestOptions
 from localspec.engine.knobs import Knobs
 from localspec.errors import ConfigError
 

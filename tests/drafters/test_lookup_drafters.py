@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.settings import SuffixSettings
 from localspec.drafters.index import MAX_SAMPLE, ContextIndex, TextsIndex, match_confidence
 from localspec.drafters.ngram import Ngram

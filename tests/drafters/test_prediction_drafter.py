@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.drafters.prediction import Prediction
 from localspec.sampling.sampler import Sampler
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.drafters.phrases import Phrases
 from localspec.drafters.recycle import CANDIDATES, Recycle
-from localspec.engine.kernels.likeliest import likeliest
+from localspec.engine.kernels.logits import likeliest
 from localspec.sampling.sampler import Sampler
 
 GREEDY = Sampler(RequestOptions(temperature=0), [])

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from other_tokenizers import write_other
 from tiny import EOS, N_VOCAB
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.drafters.base import Conversation
 from localspec.drafters.bridge import Bridge
 from localspec.drafters.habits import Habits
 from localspec.drafters.universal import Universal
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
 from localspec.errors import EngineError
 from localspec.sampling.sampler import Sampler
 

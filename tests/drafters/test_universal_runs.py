@@ -10,7 +10,7 @@ from other_tokenizers import BRACKETS, write_other
 
 from localspec import Runner
 from localspec.drafters.vocabulary_file import TokenTable
-from localspec.engine.header import read_header
+from localspec.gguf_header import read_header
 
 SHAPES = {
     "chain": {"adaptive": False, "num_speculative_tokens": 3},
@@ -55,7 +55,7 @@ def bits(result):
         ("sentencepiece", "wide", "tree"),
     ],
 )
-def test_any_request_equals_plain(models, target, draft, shape, caplog):
+def test_any_request_equals_plain(models, target, draft, shape, caplog, steady_planner):
     drafted = []
 
     @settings(max_examples=20)
@@ -72,7 +72,7 @@ def test_any_request_equals_plain(models, target, draft, shape, caplog):
 
     with runner(models[target]) as alone, runner(models[target], models[draft], **SHAPES[shape]) as helped:
         check()
-    assert sum(drafted) or shape == "planned"  # the planner may find that no draft pays
+    assert sum(drafted)
     assert "failed" not in caplog.text
 
 

@@ -7,12 +7,12 @@ from ctypes import c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 
 import gguf
 import pytest
+from localspec.engine.kernels.grids import grid_of
 
 from localspec.engine import ggml
 from localspec.engine.kernels import binding
-from localspec.engine.kernels.grids import grid_of
+from localspec.engine.llama.passes import Passes
 from localspec.engine.native import lib
-from localspec.engine.passes import Passes
 
 TYPE, BUFFER, BYTES, TENSOR, PASS = range(5)
 WEIGHTS, COMPUTE = 1, 2  # uses of a buffer; the rest are caches, which start as zeros

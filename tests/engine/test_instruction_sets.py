@@ -22,7 +22,16 @@ from localspec.engine.kernels import binding
 
 KERNELS = Path(binding.__file__).parent
 NATIVE = Path(__file__).parent / "native"
-FLAGS = ["-std=c11", "-ffp-contract=off", "-pthread", "-Wall", "-Wextra", "-Werror", f"-I{KERNELS}"]
+FLAGS = [
+    "-std=c11",
+    "-ffp-contract=off",
+    "-pthread",
+    "-Wall",
+    "-Wextra",
+    "-Werror",
+    "-Wno-unused-parameter",
+    f"-I{KERNELS}",
+]
 PROGRAMS = ("driver", "replay")
 ON_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
 
@@ -47,9 +56,9 @@ def output_of(*command, given=b""):
     return [line.split() for line in done.stdout.decode().splitlines()]
 
 
-def build(folder, compiler, *flags, cpu=KERNELS / "cpu.c"):
+def build(folder, compiler, *flags, cpu=KERNELS / "isa" / "cpu.c"):
     need(shutil.which(compiler), compiler)
-    kernels = [cpu, *(path for path in KERNELS.glob("*.c") if path.name != "cpu.c")]
+    kernels = [cpu, *(path for path in KERNELS.rglob("*.c") if path.name != "cpu.c")]
     command = compiler, *FLAGS, *flags
     in_parallel(lambda source: output_of(*command, "-c", source, "-o", folder / f"{source.stem}.o"), kernels)
     for name in PROGRAMS:

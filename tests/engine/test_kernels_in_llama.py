@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from localspec.engine import model as model_module
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama import model_file
+from localspec.engine.llama.model import LlamaModel
 
 REPACKED = "f32 f16 bf16 q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl mxfp4 q2_k q3_k q4_k q5_k q6_k iq4_xs".split()  # noqa: SIM905
 GRIDDED = "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s".split()  # noqa: SIM905
@@ -103,7 +103,7 @@ def test_attention_does_not_depend_on_which_cells_hold_the_sequence(tiny, arch, 
 
 
 def test_a_model_too_large_to_repack_is_still_row_invariant(tiny, monkeypatch):
-    monkeypatch.setattr(model_module, "free_bytes", lambda: 1000)
+    monkeypatch.setattr(model_file, "free_bytes", lambda: 1000)
     with opened(tiny("qwen3moe", quant="q4_k_m")) as model:
         assert set(model.kernel_paths()["tensor_types"].values()) == {"mapped tiles"}
         assert in_pieces(model, [1, 2, 9, 33]).tobytes() == in_pieces(model, []).tobytes()

@@ -22,3 +22,9 @@ def test_a_reply_has_the_committed_bits(case, tmp_path, monkeypatch):
         monkeypatch.setenv(binding.CHOICE_VARIABLE, isa)
         knobs = {"n_threads": 1 + number % 3, "n_ubatch": (512, 37)[number % 2]}
         assert reply(case, path, **knobs) == committed, isa
+
+
+@pytest.mark.parametrize("threads", [8, 64])
+@pytest.mark.parametrize("case", CASES)
+def test_many_threads_give_the_committed_bits(case, threads, tmp_path):
+    assert reply(case, write_case(case, tmp_path), n_threads=threads).items() <= expected()[case].items()

@@ -7,7 +7,7 @@ import pytest
 from tiny import N_VOCAB
 
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
 from localspec.engine.protocol import Part
 from localspec.errors import CancelledError, EngineError
 
@@ -61,12 +61,12 @@ def test_random_trees_slots_and_shared_prefixes_give_the_bits_of_a_lone_text(tin
                     model.share(rng.randrange(SLOTS), slot, rng.randrange(78))
 
 
-@pytest.mark.parametrize("twins", [True, False])
-def test_cells_behind_a_window_are_kept_or_known_to_be_lost(tiny, monkeypatch, twins):
+@pytest.mark.parametrize("anchors", [True, False])
+def test_cells_behind_a_window_are_kept_or_known_to_be_lost(tiny, monkeypatch, anchors):
     """Slot 1 leaves a hole at the start of the cache, so slot 0's next tokens land on its own early ones."""
     text = [7 * i % N_VOCAB for i in range(90)]
-    if not twins:
-        monkeypatch.setattr("localspec.engine.slots._SEQUENCES", SLOTS + 12)
+    if not anchors:
+        monkeypatch.setattr("localspec.engine.pinned.LLAMA_MAX_SEQ", SLOTS + 12)
     with opened(tiny("gemma3")) as model:
         expected = model.score(text[:40], 1).tobytes()
         model.rollback(0)
@@ -75,7 +75,7 @@ def test_cells_behind_a_window_are_kept_or_known_to_be_lost(tiny, monkeypatch, t
         model.rollback(0, 1)
         model.score(text[80:], 0)
         model.rollback(39)
-        assert model.tokens == text[: 39 * twins]
+        assert model.tokens == text[: 39 * anchors]
         assert model.score(text[len(model.tokens) : 40], 1).tobytes() == expected
 
 

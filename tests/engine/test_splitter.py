@@ -17,11 +17,13 @@ import pytest
 from fuzzing import ODD_TEXTS, fuzz
 from tiny_vocab import add_vocabulary
 
-from localspec.engine import long_runs, splitter
-from localspec.engine.long_runs import MAX_RUN, check_runs, with_stack
+from localspec.engine import pinned
 from localspec.engine.native import lib
-from localspec.engine.tokenizer import Tokenizer
-from localspec.engine.vocabulary import Vocabulary, _longest_of
+from localspec.engine.pinned import MAX_RUN
+from localspec.engine.tokenizer import splitter
+from localspec.engine.tokenizer.long_runs import check_runs, with_stack
+from localspec.engine.tokenizer.standalone import Tokenizer
+from localspec.engine.tokenizer.vocabulary import Vocabulary, _longest_of
 from localspec.errors import PromptError
 
 # One name for each list of expressions that llama.cpp has.
@@ -145,7 +147,7 @@ def test_a_limit_on_time_is_for_the_whole_prompt_and_only_where_it_is_needed(tmp
 
 def test_every_numeral_counts_as_a_digit():
     numerals = "".join(c for c in map(chr, range(0x20000)) if unicodedata.category(c)[0] == "N")
-    assert re.fullmatch(f"{long_runs._NUMERALS}+", numerals)
+    assert re.fullmatch(f"{pinned._NUMERALS}+", numerals)
 
 
 def test_a_character_without_a_token_or_bytes_is_refused(tmp_path):

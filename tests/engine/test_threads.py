@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
-from localspec.engine.threads import Threads
+from localspec.engine.llama.model import LlamaModel
+from localspec.engine.llama.thread_count import Threads
 
 IDLE = {1: 1.7, 2: 1.0}
 BUSY = {1: 1.7, 2: 2.4}
@@ -56,7 +56,7 @@ def test_the_count_settles_where_passes_are_cheapest(first, costs, best):
 def test_a_count_that_was_asked_for_stays(tiny):
     assert set(simulate(Threads(2), BUSY, 30)[0]) == {2}
     with closing(LlamaModel(tiny(), Knobs(n_threads=3))) as model:
-        assert set(simulate(model._passes.threads, {3: 1.0}, 30)[0]) == {3}
+        assert set(simulate(model.passes.threads, {3: 1.0}, 30)[0]) == {3}
 
 
 def test_a_prompt_is_never_read_on_trial():

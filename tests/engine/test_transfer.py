@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
-from localspec.engine.transfer import export_rows, import_rows, token_bytes
+from localspec.engine.llama.model import LlamaModel
 from localspec.errors import EngineError
 
 TOKENS = np.random.default_rng(2).integers(4, 384, 200).tolist()
@@ -27,12 +26,12 @@ def test_any_prefix_comes_back_with_its_bits(tiny, arch, cache):
         first.rollback(0, 1)
         expected = first.score(TOKENS[30:158], 8).tobytes()
         first.score(TOKENS[158:], 0)
-        rows = np.concatenate([export_rows(first, 0, 0, 70), export_rows(first, 0, 70, 150)])
-        assert first.tokens == TOKENS and rows.shape == (150, token_bytes(first))
+        rows = np.concatenate([first.export_rows(0, 0, 70), first.export_rows(0, 70, 150)])
+        assert first.tokens == TOKENS and rows.shape == (150, first.token_bytes)
 
-        import_rows(second, 0, TOKENS[:20], rows[:20])
+        second.import_rows(0, TOKENS[:20], rows[:20])
         second.rollback(0, 1)
-        import_rows(second, 0, TOKENS[20:150], rows[20:])
+        second.import_rows(0, TOKENS[20:150], rows[20:])
         assert second.score(TOKENS[150:158], 8).tobytes() == expected
 
 
@@ -40,4 +39,4 @@ def test_a_cache_that_cannot_be_moved_is_refused(tiny):
     with opened(tiny(), flash_attn=False) as model:
         model.score(TOKENS, 0)
         with pytest.raises(EngineError, match="Cannot copy"):
-            export_rows(model, 0, 0, 10)
+            model.export_rows(0, 0, 10)

@@ -15,12 +15,13 @@ import psutil
 import pytest
 from fuzzing import fuzz, mutate_bytes
 
-from localspec import LocalSpecError, ModelFileError, Runner
+from localspec import LocalSpecError, ModelFileError, Runner, gguf_header
 from localspec.config.settings import ModelSettings, SpeculativeSettings
-from localspec.engine import child, header, probe, trial
-from localspec.engine.header import Array, read_header
-from localspec.engine.quantize import quantize
-from localspec.engine.tokenizer import Tokenizer
+from localspec.engine.isolation import child, trial
+from localspec.engine.llama import probe
+from localspec.engine.llama.quantize import quantize
+from localspec.engine.tokenizer.standalone import Tokenizer
+from localspec.gguf_header import Array, read_header
 from localspec.models.ref import resolve
 
 PYTHON = sys.executable
@@ -105,7 +106,7 @@ def test_a_head_is_tried_beside_its_target(frozen, calls, monkeypatch):
 
 @linux
 def test_a_tokenizer_is_tried_alone_and_in_a_model(tiny, frozen, calls, monkeypatch):
-    monkeypatch.setattr("localspec.engine.splitter.Splitter.tokens", lambda *_, **__: os.abort())
+    monkeypatch.setattr("localspec.engine.tokenizer.splitter.Splitter.tokens", lambda *_, **__: os.abort())
     refused(lambda: Tokenizer(tiny(**SMALL)), tiny(**SMALL))
     refused(lambda: Runner(tiny(**SMALL)), tiny(**SMALL))
 
@@ -200,13 +201,13 @@ def test_the_gates_stand_ins_survive_every_architecture_and_tokenizer():
 def test_headers_past_the_limits_are_refused(tmp_path, monkeypatch):
     start = b"GGUF" + struct.pack("<IQQ", 3, 0, 1) + struct.pack("<Q", 21) + b"tokenizer.ggml.tokens"
     for name, data in {
-        "tensors or keys": b"GGUF" + struct.pack("<IQQ", 3, header.MAX_ENTRIES + 1, 0),
-        "2,000,000 tokens": start + struct.pack("<IIQ", 9, 8, header.MAX_TOKENS + 1),
-        "does not end": start + struct.pack("<IQ", 8, header.MAX_BYTES),
+        "tensors or keys": b"GGUF" + struct.pack("<IQQ", 3, gguf_header.MAX_ENTRIES + 1, 0),
+        "2,000,000 tokens": start + struct.pack("<IIQ", 9, 8, gguf_header.MAX_TOKENS + 1),
+        "does not end": start + struct.pack("<IQ", 8, gguf_header.MAX_BYTES),
     }.items():
         with (tmp_path / name).open("wb") as file:
             file.write(data)
-            file.truncate(2 * header.MAX_BYTES)
+            file.truncate(2 * gguf_header.MAX_BYTES)
         with pytest.raises(ModelFileError, match=f"damaged: .*{name}"):
             read_header(tmp_path / name)
 

@@ -3,9 +3,9 @@
 import gguf
 import numpy as np
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.engine.native import lib
-from localspec.engine.vocabulary import Vocabulary
+from localspec.engine.tokenizer.vocabulary import Vocabulary
 from localspec.sampling.sampler import Sampler
 
 

@@ -9,11 +9,11 @@ import pytest
 from fuzzing import fuzz, mutate_json, mutate_text
 from grammar_support import random_reply, random_text, sampler_for, takes, vocabulary_of
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.errors import InputError
 from localspec.grammar.compiler import Grammars
 from localspec.grammar.json_rules import arguments_json
-from localspec.text.calls.schema import arguments_schema
+from localspec.text.calls.parameters import arguments_schema
 
 GBNF = [
     'root ::= "a" [b-d]+ ("e" | f){1,3} .?\nf ::= [^\\n"\\x41] # note\n',

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from grammar_support import vocabulary_of
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.errors import ConfigError
 from localspec.grammar.compiler import Grammars
 from localspec.grammar.lark_check import MAX_BRACKETS, MAX_RULES

@@ -15,7 +15,7 @@ from llguidance import LLParserLimits
 from tiny import EOS, FIRST_BYTE, N_VOCAB
 from tiny_vocab import END_OF_TEXT, IM_START
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.errors import ConfigError, InputError
 from localspec.grammar.compiler import CACHED, Grammars
 from localspec.grammar.cursor import Cursor

@@ -9,7 +9,7 @@ import pytest
 from fuzzing import fuzz
 from grammar_support import random_text, takes, vocabulary_of
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.errors import SettingError
 from localspec.grammar.compiler import Grammars
 from localspec.grammar.json_rules import arguments_json

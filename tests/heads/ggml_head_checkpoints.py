@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tiny import N_VOCAB
 
-from localspec.heads.checkpoint import HeadCheckpoint
+from localspec.heads.published import HeadCheckpoint
 
 WIDTH = 256
 

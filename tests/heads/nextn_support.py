@@ -7,7 +7,7 @@ import numpy as np
 from tiny import N_VOCAB
 
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
 from localspec.engine.protocol import Part, common_prefix
 
 SLOTS = 2

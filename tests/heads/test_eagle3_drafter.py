@@ -5,13 +5,13 @@ import pytest
 from nextn_models import IDS
 from nextn_support import Session, assert_matches, converse, distance, loaded, opened, some_tokens
 
-from localspec.engine.header import read_header
 from localspec.engine.knobs import Knobs
 from localspec.engine.protocol import Part
 from localspec.errors import CancelledError, IncompatibleError, ModelFileError
+from localspec.gguf_header import read_header
 from localspec.heads import eagle3
-from localspec.heads.checkpoint import HeadCheckpoint
 from localspec.heads.eagle3 import convert
+from localspec.heads.published import HeadCheckpoint
 
 TOLERANCE = 1.0  # logits spread over about 25; the head's weights and activations have 8 bits
 FAULTS = ("late states", "no history", "no feedback", "other layers", "other residual", "other rotation")

@@ -9,10 +9,10 @@ import pytest
 from ggml_head_driver import Reply, opened, random_tokens
 from tiny import N_VOCAB
 
-from localspec.engine.header import read_header
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
 from localspec.errors import ConfigError, IncompatibleError, InputError, ModelFileError
+from localspec.gguf_header import read_header
 from localspec.heads import eagle, medusa, mlp_speculator
 
 MAKERS = [made.original_medusa, made.mlp, made.eagle]

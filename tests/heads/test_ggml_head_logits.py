@@ -112,7 +112,7 @@ def two_slots(eagle, tiny):
         yield both
 
 
-def test_the_state_that_a_head_reads_is_the_input_of_the_output_head(two_slots, tiny):
+def test_the_state_that_a_head_reads_is_the_input_of_the_output_matrix(two_slots, tiny):
     target, tokens = two_slots[1], random_tokens(5, 0)
     expected = states_of(target, tokens)[-1] @ target_matrix(tiny(), "output.weight").T
     assert distance(target.score(tokens, 1)[0], expected) < 0.12  # that matrix is rounded to four bits

@@ -9,7 +9,7 @@ import pytest
 from head_checkpoints import View, medusa, noise, torch_save, write_head
 
 from localspec.errors import ModelFileError
-from localspec.heads.checkpoint import HeadCheckpoint
+from localspec.heads.published import HeadCheckpoint
 
 
 @pytest.fixture

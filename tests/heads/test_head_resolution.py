@@ -6,11 +6,11 @@ from head_checkpoints import eagle, medusa, write_head
 from hf_checkpoints import write_checkpoint
 from tiny import N_VOCAB, write_model
 
-from localspec.engine.header import read_header
 from localspec.errors import IncompatibleError, ModelFileError
+from localspec.gguf_header import read_header
 from localspec.heads import judge, require_runnable, resolve_head
 from localspec.heads.detect import identify, of_checkpoint, of_name
-from localspec.models import cache
+from localspec.models import hub_cache
 from localspec.models.ref import resolve
 from localspec.models.store import list_models, remove
 
@@ -180,7 +180,7 @@ def test_a_repository_is_downloaded_once_listed_and_removed(hub, tiny, tmp_path,
     assert resolve_head(None, ref, tiny()) == (method, path) and judge(resolve(tiny()), ref).known
     assert not hub.requests and stored() == [("owner/head", method)]
     assert len(remove(ref)) == 1 + shards and not stored()
-    assert [blob.read_bytes()[:1] for blob in cache.repo_folder("owner/head").glob("blobs/*")] == [b"{"]
+    assert [blob.read_bytes()[:1] for blob in hub_cache.repo_folder("owner/head").glob("blobs/*")] == [b"{"]
 
 
 @pytest.mark.parametrize(

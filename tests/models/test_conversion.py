@@ -13,16 +13,16 @@ from hf_reference import engine_logits, reference_logits, relative_error
 from llama_cpp import Llama
 from tokenizers import Tokenizer
 
-from localspec.engine.header import read_header
-from localspec.engine.quantize import quantize
+from localspec.engine.llama.quantize import quantize
 from localspec.errors import EngineError, ModelFileError, StorageError
-from localspec.models import cache
+from localspec.gguf_header import read_header
+from localspec.models import hub_cache
 from localspec.models.convert.writer import convert
 from localspec.models.fetch import fetch, local_path
 from localspec.models.quants import CONVERTIBLE
 from localspec.models.ref import resolve
 
-REAL_CACHES = cache.roots()  # before the fixtures hide them
+REAL_CACHES = hub_cache.roots()  # before the fixtures hide them
 TOKENS = np.random.default_rng(1).integers(0, 300, 48).tolist()
 TEXTS = [
     "the quick brown fox jumps over the lazy dog",
@@ -230,7 +230,9 @@ def test_smollm2_equals_its_checkpoint(real_model, tmp_path):
     source = resolve("smollm2_135m").safetensors
     quantised = real_model(f"{source.repo}:q8_0")
     roots = [quantised.parents[4] / "hub", *REAL_CACHES]
-    snapshots = [path for root in roots for path in cache.repo_folder(source.repo, root).glob("snapshots/*")]
+    snapshots = [
+        path for root in roots for path in hub_cache.repo_folder(source.repo, root).glob("snapshots/*")
+    ]
     folder = next(path for path in snapshots if (path / "model.safetensors").exists())
 
     reference = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()

@@ -12,8 +12,8 @@ from hf_checkpoints import write_checkpoint
 from mock_hub import COMMIT
 from tiny import write_model
 
-from localspec.engine.header import read_header
 from localspec.errors import DownloadError, ModelFileError, StorageError
+from localspec.gguf_header import read_header
 from localspec.models.fetch import fetch, local_path
 from localspec.models.ref import resolve
 from localspec.models.store import remove

@@ -10,10 +10,10 @@ from fuzzing import fuzz, mutate_bytes, mutate_json, mutate_text
 from heads.head_checkpoints import eagle, medusa, torch_save, write_head
 from hf_checkpoints import replace_with_sentencepiece_model, write_checkpoint, write_embedder
 
-from localspec.engine.tokenizer import Tokenizer
+from localspec.engine.tokenizer.standalone import Tokenizer
 from localspec.errors import ConfigError, InputError, ModelFileError
 from localspec.heads import identify
-from localspec.heads.checkpoint import HeadCheckpoint
+from localspec.heads.published import HeadCheckpoint
 from localspec.models.convert.writer import convert, require_convertible
 from localspec.models.fetch import local_path
 from localspec.models.ref import helpful_draft, resolve

@@ -13,7 +13,7 @@ from hf_checkpoints import write_checkpoint
 from localspec import Runner
 from localspec.errors import ConfigError, DownloadError, IncompatibleError, InputError, ModelFileError
 from localspec.heads import judge
-from localspec.models import cache, registry
+from localspec.models import hub_cache, registry
 from localspec.models.fetch import fetch, local_path
 from localspec.models.quants import choose_file
 from localspec.models.ref import DEFAULT_MODEL, recommended_draft, resolve
@@ -257,7 +257,7 @@ def shared(hub, tiny):
         hub.add(repo, {"m-Q8_0.gguf": tiny()})
         blob, size = fetch(resolve(repo)).resolve(), tiny().stat().st_size
         assert store.publish_blob_to_shared_store(
-            blob_path=str(blob), xet_hash="ab" * 32, cache_dir=cache.roots()[0], expected_size=size
+            blob_path=str(blob), xet_hash="ab" * 32, cache_dir=hub_cache.roots()[0], expected_size=size
         )
     return local_path(resolve("org/a")).resolve()
 

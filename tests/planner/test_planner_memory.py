@@ -10,7 +10,7 @@ from scripted import Lookup, Rig
 
 from localspec import Runner
 from localspec.config.build import from_keywords
-from localspec.planner.memory import recall, remember
+from localspec.planner.learned import recall, remember
 from localspec.session.loading import load
 from localspec.session.plan import Plan
 
@@ -50,7 +50,7 @@ def test_runners_share_a_file_without_text_and_benchmarks_ignore_it(tiny, locals
 
     file.write_text(json.dumps(json.loads(file.read_text()) | {"edge": 0.625}))
     with closing(load(Plan.of(from_keywords(tiny(), config, {"n_threads": 1})))) as session:
-        assert (session.lasting_decoder().planner.ledger.edge, session.decoder().planner.ledger.edge) == (
+        assert (session.lasting_decoder().planner.ledger.saving, session.decoder().planner.ledger.saving) == (
             0.625,
             0,
         )

@@ -93,7 +93,7 @@ def write_stored():
 def write_later_files():
     """The formats that came with 1a940b6. The older ones stay as the release before it wrote them."""
     from localspec.cli import chat_files
-    from localspec.models.universal import first_hint
+    from localspec.models.universal_draft import first_hint
 
     home, folder = Path(os.environ["LOCALSPEC_HOME"]), STORED / "home"
     shutil.rmtree(folder, ignore_errors=True)

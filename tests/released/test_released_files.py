@@ -11,8 +11,8 @@ from released_support import DRAFT, RECORDED, TARGET, command, empty_hub, printe
 from localspec import Runner
 from localspec.bench.plots import plot_sweep
 from localspec.cli import chat_files
-from localspec.models.universal import first_hint
-from localspec.planner import memory
+from localspec.models.universal_draft import first_hint
+from localspec.planner import learned
 from localspec.planner.search import Limits, Planner
 
 INPUTS, STORED = RECORDED / "inputs", RECORDED / "stored"
@@ -191,5 +191,5 @@ def test_stored_prompts_and_marks_of_another_build_change_no_reply(home, monkeyp
 
 def test_the_planners_memory(caplog):
     [file], planner = (STORED / "home" / "planner" / "v1").iterdir(), Planner([[]], 1.0, Limits())
-    memory.recall(planner, file)
+    learned.recall(planner, file)
     assert planner.costs.shape == pytest.approx(json.loads(file.read_text())["costs"]) and not caplog.messages

@@ -12,12 +12,12 @@ from models.hf_reference import reference_vector
 from tokenizers import Tokenizer
 
 from localspec import AsyncRunner, IncompatibleError, LocalSpecError, ModelFileError, PromptError, Runner
-from localspec.engine.embedding import EmbeddingModel
-from localspec.models import cache
+from localspec.engine.llama.embedding_model import EmbeddingModel
+from localspec.models import hub_cache
 from localspec.models.fetch import fetch
 from localspec.models.ref import resolve
 
-REAL_CACHES = cache.roots()  # before the fixtures hide them
+REAL_CACHES = hub_cache.roots()  # before the fixtures hide them
 TEXTS = ["The quick brown fox, jumping!", "Café 歪 한 12345 😀 it's", "", "over the lazy dog and " * 7, "a"]
 
 
@@ -217,7 +217,7 @@ def test_an_embedder_that_would_convert_wrongly_is_refused(tmp_path, change, cau
 def test_the_pooling_is_downloaded_even_if_the_weights_are_cached(hub, folder):  # noqa: F811
     source = resolve("all_minilm_l6_v2").safetensors
     hub.add(source.repo, folder)
-    snapshot = cache.repo_folder(source.repo) / "snapshots" / COMMIT
+    snapshot = hub_cache.repo_folder(source.repo) / "snapshots" / COMMIT
     shutil.copytree(folder, snapshot, ignore=shutil.ignore_patterns("modules.json", "1_Pooling"))
     with Runner("all_minilm_l6_v2") as runner:
         assert errors(runner.embed(TEXTS).vectors, folder, TEXTS).max() < 4e-3
@@ -228,7 +228,9 @@ def test_the_pooling_is_downloaded_even_if_the_weights_are_cached(hub, folder): 
 def test_all_minilm_equals_its_checkpoint(real_model):
     path, source = real_model("all_minilm_l6_v2"), resolve("all_minilm_l6_v2").safetensors
     roots = [path.parents[4] / "hub", *REAL_CACHES]
-    snapshots = [path for root in roots for path in cache.repo_folder(source.repo, root).glob("snapshots/*")]
+    snapshots = [
+        path for root in roots for path in hub_cache.repo_folder(source.repo, root).glob("snapshots/*")
+    ]
     folder = next(path for path in snapshots if (path / "1_Pooling").exists())
     texts = ["The weather is lovely today.", "It's so sunny outside!", "He drove to the stadium.", *TEXTS]
     with Runner(path) as runner:

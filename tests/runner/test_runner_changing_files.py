@@ -12,7 +12,7 @@ import pytest
 from runner_support import GREEDY, PROMPT, drafted, outcome, plain
 
 from localspec import ModelFileError
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it does not let a mapped file change")
 
@@ -77,7 +77,7 @@ def test_renaming_replacing_and_deleting_change_nothing(tiny, path):
 OTHER_BUS_ERROR = """
 import mmap, os, resource, sys
 from pathlib import Path
-from localspec.engine.watch import Watch
+from localspec.engine.isolation.watch import Watch
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 with open(sys.argv[2], "rb") as file, Watch([Path(sys.argv[1])]).reading():
     data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

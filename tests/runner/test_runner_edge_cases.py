@@ -14,7 +14,7 @@ from runner_support import (
 from tiny import BOS, CHATML, N_VOCAB, WINDOWED, write_model
 
 from localspec import EngineError, IncompatibleError, ModelFileError
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
 
 
 @pytest.fixture(scope="module")

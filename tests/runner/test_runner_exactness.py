@@ -20,7 +20,7 @@ from tiny import N_VOCAB, TRANSFORMERS
 from localspec import IncompatibleError, Runner
 from localspec.config import build
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
 from localspec.session.loading import load
 from localspec.session.plan import Plan
 
@@ -161,7 +161,7 @@ def test_a_warm_reply_equals_a_cold_one(tiny, tmp_path, monkeypatch, reuse):
 
     monkeypatch.setattr(LlamaModel, "score_parts", recording)
     steps = [(prompt_of(100), 0), (prompt_of(100), 99), (prompt_of(60) + "!?", 60), (PROMPT, 0)]
-    with Runner.from_settings(settings) as runner:
+    with Runner.from_plan(Plan.of(settings)) as runner:
         for prompt, shared in steps:
             with plain(target) as cold:
                 expected = cold.generate(prompt, max_tokens=16, **SEEDED)

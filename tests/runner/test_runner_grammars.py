@@ -26,7 +26,7 @@ SAMPLINGS = [
 @pytest.fixture(scope="module")
 def runners(tiny):
     path, bad = tiny(**SMALL), tiny(**{**SMALL, "seed": 9, "pad_vocab": 0})
-    configs = {"auto": {"method": "auto"}, "self-draft": forced(path), "bad draft": forced(bad)}
+    configs = {"auto, adaptive": {"method": "auto"}, "self-draft": forced(path), "bad draft": forced(bad)}
     configs |= {
         f"{name}, adaptive": {**configs[name], "adaptive": True} for name in ("self-draft", "bad draft")
     }
@@ -113,7 +113,7 @@ def test_a_failed_constraint_leaves_the_runner_usable(runners):
 
 
 @pytest.mark.real_model
-def test_a_real_model_extracts_json(real_model):
+def test_a_real_model_extracts_json(real_model, steady_planner):
     fields = {"name": {"type": "string"}, "city": {"type": "string"}, "population": {"type": "integer"}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     text = "The village of Norrby lies near the city of Uppsala and has a population of 412."

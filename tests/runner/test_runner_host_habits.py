@@ -11,7 +11,7 @@ import pytest
 from runner_support import PROMPT, SEEDED, outcome, plain, prompt_of
 
 from localspec import CancelledError, LocalSpecError, Runner
-from localspec.engine.worker import later, on_engine_thread
+from localspec.engine.isolation.engine_thread import later, on_engine_thread
 from localspec.session import loading
 from localspec.session.session import Session
 
@@ -114,9 +114,10 @@ def test_ctrl_c_while_loading_leaves_nothing_loaded(tiny, monkeypatch):
     made, start = [], Session.__init__
 
     def broken_off(work, *_):
-        on_engine_thread(work)
+        result = on_engine_thread(work)
         if made:
             raise KeyboardInterrupt
+        return result
 
     monkeypatch.setattr(Session, "__init__", lambda self, plan: made.append(self) or start(self, plan))
     monkeypatch.setattr(loading, "on_engine_thread", broken_off)

@@ -18,13 +18,13 @@ from runner_support import (
 from tiny import CHATML, FIRST_BYTE, HYBRIDS, WINDOWED
 
 from localspec import ConfigError, IncompatibleError, Runner
+from localspec.cache import checkpoints
 from localspec.config.build import from_file, from_keywords
 from localspec.drafters.base import Guess
 from localspec.drafters.ngram import Ngram
-from localspec.engine import checkpoints
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
-from localspec.engine.slots import Slots
+from localspec.engine.llama.model import LlamaModel
+from localspec.engine.llama.slots import Slots
 from localspec.errors import CancelledError
 from localspec.session.fetching import fetched
 from localspec.session.fitting import estimate
@@ -82,7 +82,7 @@ def test_a_draft_model_drafts_for_a_hybrid(tiny, knobs, caplog):
     assert ("at most 2 drafted tokens" in caplog.text) == ("n_ubatch" in knobs)
 
 
-def test_auto_and_a_tree_draft_chains_that_can_be_undone(tiny, caplog):
+def test_auto_and_a_tree_draft_chains_that_can_be_undone(tiny, caplog, steady_planner):
     path, options = tiny("lfm2"), {"max_tokens": 40, **GREEDY}
     with plain(path) as runner:
         expected = runner.generate(PROMPT, **options)
@@ -120,10 +120,9 @@ def test_the_self_test_catches_a_rollback_that_leaves_a_trace(tiny, tmp_path, mo
     def rewind(slots, saved, length, failed):
         """Rolls back the cells and the position, but keeps the state after the rejected tokens."""
         if length:
-            saved.save(len(slots.cached[0]))
-            late = saved.states.popitem()[1]
+            late = saved.read()
             late[12:16].view("<i4")[0] = length - 1
-            assert saved.load(late)
+            assert saved.write(late)
         return real(slots, saved, length, failed)
 
     real, path = Slots._rewind, shutil.copy(tiny("qwen35"), tmp_path / "untested.gguf")
@@ -143,7 +142,7 @@ def test_later_turns_and_conversations_reuse_the_prompt(tiny, tmp_path, arch):
     speculative = ROLLBACK if arch == "qwen35" else {"method": "none"}
     with (
         Runner(path, speculative_config=speculative, n_threads=1) as runner,
-        Runner.from_settings(from_file(config, path, {"n_threads": 1})) as fresh,
+        Runner.from_plan(Plan.of(from_file(config, path, {"n_threads": 1}))) as fresh,
     ):
         messages, read = [system], 0
         for turn in range(3):
@@ -179,9 +178,9 @@ def test_any_mix_of_rollbacks_checkpoints_and_cancelled_passes_keeps_the_bits(ti
             fresh.rollback(0)
             assert found == fresh.score(model.tokens, 1).tobytes()
             for step in rng.choices(["save", "back", "cancel"], [4, 4, 1], k=2):
-                length, saved = len(model.tokens), list(model.checkpoints.states)
+                length, saved = len(model.tokens), list(model.state.saved)
                 if step == "save":
-                    model.checkpoint()
+                    checkpoints.checkpoint(model)
                 elif step == "back":
                     model.rollback(length := max(length - rng.choice([1, 2, 4, 9]), 0))
                 else:
@@ -190,18 +189,18 @@ def test_any_mix_of_rollbacks_checkpoints_and_cancelled_passes_keeps_the_bits(ti
                         model.score(tokens, 1)
                     model.interrupt(False)
                 assert max((at for at in saved if at <= length), default=0) <= len(model.tokens) <= length
-                assert len(model.checkpoints.states) <= 3
+                assert len(model.state.saved) <= 3
 
 
 def test_checkpoints_stay_within_their_memory_and_spare_the_first_message(tiny, monkeypatch):
     with closing(LlamaModel(tiny("nemotron_h"), Knobs(n_threads=1, context_length=256))) as model:
-        saved = model.checkpoints
-        monkeypatch.setattr(checkpoints, "MOST_BYTES", 5 * saved.size + 1)
-        for step in range(40):
+        state = model.state
+        monkeypatch.setattr(checkpoints, "MOST_BYTES", 5 * state.size + 1)
+        for _ in range(40):
             model.score([7] * 4, 0)
-            model.checkpoint(pin=step == 1)
-        assert sum(state.nbytes for state in saved.states.values()) == 5 * saved.size
-        assert {8, 160} < set(saved.states)
+            checkpoints.checkpoint(model, pinned=8)
+        assert sum(each.nbytes for each in state.saved.values()) == 5 * state.size
+        assert {8, 160} < set(state.saved)
 
 
 def test_the_memory_estimate_counts_snapshots_and_checkpoints(tiny):
@@ -210,7 +209,7 @@ def test_the_memory_estimate_counts_snapshots_and_checkpoints(tiny):
         return estimate(plan, 0).caches
 
     with closing(LlamaModel(tiny("nemotron_h"), Knobs(n_threads=1, context_length=8))) as model:
-        size = model.checkpoints.size
+        size = model.state.size
     assert caches(method="none") == pytest.approx(17 * size, rel=0.1)
     assert caches(**always(6)) == pytest.approx(23 * size, rel=0.1)
 

@@ -4,8 +4,8 @@ import pytest
 from runner_support import PROMPT, SEEDED, plain
 
 from localspec import IncompatibleError
-from localspec.engine import params
 from localspec.engine.kernels import binding
+from localspec.engine.llama import params
 
 Q8_0 = 8
 

@@ -8,7 +8,7 @@ from runner_support import GREEDY, SEEDED, assert_accepted_and_rejected, drafted
 
 from localspec import ConfigError
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
 
 pytestmark = pytest.mark.real_model
 

@@ -11,9 +11,9 @@ from runner_support import GREEDY, PROMPT, drafted, forced, plain, prompt_of
 from tiny import EOS
 from tiny_vocab import IM_START
 
-from localspec import ConfigError, IncompatibleError, PromptError, Runner
+from localspec import ConfigError, IncompatibleError, PromptError, Runner, machine
 from localspec.config.build import from_keywords
-from localspec.engine import machine, selftest
+from localspec.engine.isolation import selftest
 from localspec.engine.native import lib
 from localspec.session.fitting import estimate
 from localspec.session.plan import Plan

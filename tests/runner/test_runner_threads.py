@@ -11,7 +11,7 @@ from runner_support import PROMPT, SEEDED, assert_accepted_and_rejected, drafted
 
 from localspec import CancelledError, LocalSpecError
 from localspec.decode import queue
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
 
 PATIENCE = 60  # seconds; reached only by a deadlock
 LONG = prompt_of(200)

@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 
 
 def options(**values) -> RequestOptions:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sampling_reference import options, probabilities, realistic_logits
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.errors import EngineError
 from localspec.sampling.sampler import Sampler
 

@@ -14,8 +14,8 @@ import pytest
 from tiny import EOS, FIRST_BYTE, N_VOCAB, write_model
 
 from localspec.config.build import from_keywords
+from localspec.server.catalog import ServerSettings
 from localspec.server.listen import Server
-from localspec.server.settings import ServerSettings
 
 CHAT, LEGACY = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"

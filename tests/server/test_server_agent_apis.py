@@ -23,7 +23,7 @@ from tiny import THINKING
 
 from localspec.decode.request import Request
 from localspec.errors import EngineError
-from localspec.server import errors
+from localspec.server import api_errors
 from localspec.server.apis import responses_store
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -58,7 +58,7 @@ def site(tiny):
 
 @pytest.fixture
 def notices(caplog):
-    errors.noticed.clear()
+    api_errors.noticed.clear()
     return caplog
 
 

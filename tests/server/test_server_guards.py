@@ -12,8 +12,8 @@ from server_support import CHAT, HELLO, Site, serving, settings
 
 from localspec.errors import ConfigError
 from localspec.server import body
-from localspec.server.errors import ApiError
-from localspec.server.settings import ServerSettings
+from localspec.server.api_errors import ApiError
+from localspec.server.catalog import ServerSettings
 
 KEY = {"Authorization": "Bearer sesame"}
 PAGE = "https://app.example"

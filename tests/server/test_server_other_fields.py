@@ -6,7 +6,7 @@ import pytest
 from server_support import CHAT, HELLO, LEGACY, MESSAGES, RESPONSES, events_of, serving, settings
 from tiny import EOS, THINKING
 
-from localspec.server import errors
+from localspec.server import api_errors
 from localspec.server.apis.tokens import MAX_BYTES
 
 WORD = {"logit_bias": {"354": 100}, "max_tokens": 24}  # " quick", over and over
@@ -31,7 +31,7 @@ def digest(site, route=CHAT, **fields):
     [*ROUTES.items(), (LEGACY, {"prompt": "Hi", "enable_thinking": True}), ("/tokenize", {"content": "Hi"})],
 )
 def test_an_unknown_field_is_logged_once_and_the_request_answered(site, caplog, route, body):
-    errors.noticed.clear()
+    api_errors.noticed.clear()
     for _ in range(2):
         site.post(route, body | {"max_tokens": 1, "num_ctx": 2048, "ttl": 5, "\x1b[2J": 1})
     assert caplog.text.count("'num_ctx'") == caplog.text.count("'ttl'") == 1 and "\x1b[2J" not in caplog.text

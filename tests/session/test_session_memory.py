@@ -10,10 +10,9 @@ import pytest
 from tiny import write_model
 from tiny_archs import BUILDERS
 
-from localspec import ConfigError, Runner
+from localspec import ConfigError, Runner, machine
 from localspec.config.build import from_keywords
 from localspec.config.settings import ModelSettings, SpeculativeSettings
-from localspec.engine import machine
 from localspec.engine.native import lib
 from localspec.models.ref import resolve
 from localspec.session import loading

@@ -15,10 +15,10 @@ from localspec.cli.app import build_app
 from localspec.config.build import from_keywords
 from localspec.drafters.ngram import Ngram
 from localspec.engine.kernels.binding import Hook
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
 from localspec.errors import IncompatibleError, ModelFileError
+from localspec.server.catalog import ServerSettings
 from localspec.server.pool import Pool
-from localspec.server.settings import ServerSettings
 from localspec.session import fetching
 from localspec.session import plan as planning
 from localspec.session.fetching import fetched
@@ -104,7 +104,7 @@ def test_recorded_facts_refuse_before_any_download(monkeypatch, verdicts):
 
 def test_a_download_is_judged_again_from_its_file(tiny, monkeypatch, verdicts):
     def download(ref, progress):
-        monkeypatch.setattr("localspec.models.cache.find_gguf", lambda *_: tiny("mamba"))
+        monkeypatch.setattr("localspec.models.hub_cache.find_gguf", lambda *_: tiny("mamba"))
         return tiny("mamba")
 
     monkeypatch.setattr(fetching, "fetch", download)

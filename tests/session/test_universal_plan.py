@@ -14,7 +14,7 @@ from localspec import IncompatibleError, Runner
 from localspec.cli.app import build_app
 from localspec.config.build import from_keywords
 from localspec.drafters.vocabulary_file import TokenTable
-from localspec.engine.header import read_header
+from localspec.gguf_header import read_header
 from localspec.session.fetching import fetched
 from localspec.session.plan import Plan
 

@@ -1,9 +1,9 @@
 import pytest
 from families import CONTEXT, FAMILIES, Puppet, write_family
 
+from localspec.engine.isolation.engine_thread import on_engine_thread
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
-from localspec.engine.worker import on_engine_thread
+from localspec.engine.llama.model import LlamaModel
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import tiny
 import tiny_vocab
 from scripted import promise
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.decode.prepare import RequestMaker
 
 CONTEXT = 4096

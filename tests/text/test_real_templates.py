@@ -5,13 +5,13 @@ import random
 import re
 from typing import Literal
 
+import engine_source
 import gguf
 import pydantic
 import pytest
-import real_templates
 from families import Family, calls_of, result_of, tool
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.errors import LocalSpecError
 from localspec.text.prompt import PromptEncoder
 from localspec.text.template import ChatTemplate
@@ -46,7 +46,7 @@ class Text:
 
 @pytest.fixture(scope="module")
 def templates():
-    found = real_templates.fetch()
+    found = engine_source.templates()
     assert len(found) > 70
     return found
 

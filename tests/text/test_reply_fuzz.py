@@ -12,12 +12,12 @@ from fuzzing import fuzz, mutate_json, mutate_text
 from scripted import promise
 from tiny import CHATML, EOS
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.decode.prepare import _checked
 from localspec.decode.request import Request, Transcript
 from localspec.errors import InputError
-from localspec.text.calls.base import CallFormat
 from localspec.text.calls.formats import FORMATS, TAUGHT
+from localspec.text.calls.syntax import CallFormat
 from localspec.text.markup import Markers
 from localspec.text.reasoning import BLOCKS, Stage, Thinking
 from localspec.text.reply import Calling, ReplyParser

@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from localspec.errors import ModelFileError
-from localspec.text import budget
+from localspec.text import render_limits
 from localspec.text.sandbox import MAX_CHARACTERS, Program
 
 GIVEN = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -29,7 +29,7 @@ def repeated(step, start="'ab'"):
     ],
 )
 def test_time_is_bounded(source, monkeypatch):
-    monkeypatch.setattr(budget, "BASE_SECONDS", 0.05)
+    monkeypatch.setattr(render_limits, "BASE_SECONDS", 0.05)
     with pytest.raises(ModelFileError, match="far more time"):
         Program(source).run(GIVEN)
 
@@ -80,7 +80,7 @@ def test_time_is_bounded(source, monkeypatch):
     ids=lambda source: source[-70:],
 )
 def test_memory_is_bounded(source, monkeypatch):
-    monkeypatch.setattr(budget, "BASE_SECONDS", 600)
+    monkeypatch.setattr(render_limits, "BASE_SECONDS", 600)
     program = Program(source)
     tracemalloc.start()
     try:

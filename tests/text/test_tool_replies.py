@@ -9,7 +9,7 @@ import pytest
 from families import FAMILIES, HERMES, Family, calls_of, result_of, spell, think, tool
 from tiny import EOS, FIRST_BYTE
 
-from localspec.config.request import RequestOptions
+from localspec.config.options import RequestOptions
 from localspec.config.tools import callable_functions
 from localspec.errors import SettingError
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from localspec import Runner
 from localspec.cli.app import build_app
-from localspec.engine.header import read_header
+from localspec.gguf_header import read_header
 from localspec.trim.cost import CACHED, Cost, count_flops
 from localspec.trim.counts import Counts
 from localspec.trim.report import choose, trim_vocabulary

@@ -7,23 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from localspec.engine import params
-from localspec.engine.header import Header
-from localspec.engine.heads.taps import rows_at
+from localspec.engine import pinned
 from localspec.engine.kernels import binding
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
-from localspec.engine.native import captured_errors, encode_path, lib, reason
-from localspec.engine.passes import Passes
+from localspec.engine.llama import params
+from localspec.engine.llama.model import LlamaModel
+from localspec.engine.llama.passes import Passes, floats_at
+from localspec.engine.native import captured_errors, lib, load_model, reason
 from localspec.engine.protocol import Logits, States
-from localspec.errors import ConfigError, EngineError, ModelFileError
+from localspec.errors import EngineError
+from localspec.gguf_header import Header
 
 log = logging.getLogger("localspec")
 
-_MAX_SEQUENCES = 256
-_ENCODER_ROWS = (
-    32  # a graph with an encoder holds logits for every row of a call, whether or not they are asked for
-)
+_ENCODER_ROWS = 32  # a graph with an encoder holds logits for every row of a call, asked for or not
 _OF_WEIGHTS = ("gpu_layers", "use_mlock", "tensor_split", "split_mode", "main_gpu")
 _OF_CACHE = (
     "context_length", "cache_type_k", "cache_type_v", "flash_attn", "offload_kqv", "rope_freq_base",
@@ -45,7 +42,7 @@ class HeadContext:
 
     def __init__(self, header: Header, target: LlamaModel, knobs: Knobs, kind: GraphKind) -> None:
         self.header, self.path = header, header.shards[0]
-        self.heads = min(kind.heads, _MAX_SEQUENCES // len(target.cached))
+        self.heads = min(kind.heads, pinned.LLAMA_MAX_SEQ // len(target.cached))
         self.inside_target = header.shards == target.header.shards
         self.n_vocab = target.n_vocab
         self._encoder, self._masked, self._shares_cache = kind.encoder, kind.output_states, kind.shares_cache
@@ -58,7 +55,9 @@ class HeadContext:
         try:
             self._hook = self._choose_hook(target)
             self._passes = Passes(self.path.name, self._hook, self.knobs.n_threads)
-            model = target.handle if self.inside_target else self._load()
+            if not self.inside_target:
+                self._own_model = load_model(self.path, params.model_params(self.knobs, not self._hook, True))
+            model = self._own_model or target.handle
             self.width: int = lib.llama_model_n_embd_out(model)
             self._open(model, target, sequences)
         except BaseException:
@@ -84,32 +83,15 @@ class HeadContext:
         tensors = self.header.tensors
         if self.inside_target or (self._encoder and all(each.name != "output.weight" for each in tensors)):
             return target.hook
-        types = sorted({tensor.type for tensor in tensors if len(tensor.shape) > 1})
-        self._own_hook = binding.Hook(
-            target.hook.isa, types, fits_in_memory=target.repack, lock=self.knobs.use_mlock
-        )
+        types, lock = self.header.matrix_types, self.knobs.use_mlock
+        self._own_hook = binding.Hook(target.hook.isa, types, fits_in_memory=target.repack, lock=lock)
         return self._own_hook
-
-    def _load(self) -> Any:
-        settings = params.model_params(self.knobs, stock_kernels=not self._hook)
-        settings.load_mtp = True
-        with captured_errors() as errors:
-            self._own_model = lib.llama_model_load_from_file(encode_path(self.path), settings)
-        if not self._own_model:
-            raise ModelFileError(f"Cannot load {self.path}: {reason(errors)}.")
-        return self._own_model
 
     def _open(self, model: Any, target: LlamaModel, sequences: int) -> None:
         settings = params.context_params(self.knobs, self.knobs.n_batch if self._encoder else 1, sequences, 0)
         settings.ctx_type = lib.LLAMA_CONTEXT_TYPE_DEFAULT if self._encoder else lib.LLAMA_CONTEXT_TYPE_MTP
         settings.ctx_other = target.context
-        with captured_errors() as errors:
-            self._context = self._passes.new_context(model, settings)
-        if not self._context:
-            raise ConfigError(
-                f"Cannot run the head {self.path.name} with these settings: {reason(errors)}. "
-                "Check the draft's cache_type_k, cache_type_v and context_length."
-            )
+        self._context = self._passes.new_context(model, settings)
         lib.llama_set_embeddings_nextn(self._context, True, self._masked)
         self._rows = min(lib.llama_n_batch(self._context), lib.llama_n_ubatch(self._context))
         self._batch = lib.llama_batch_ext_init(self._context)
@@ -149,7 +131,7 @@ class HeadContext:
             self._process(lib.LLAMA_PROCESS_TYPE_DECODE, sequence, position + start, *chunk, outputs)
         if not outputs:
             return None
-        logits = rows_at(lib.llama_get_logits(self._context), outputs, self.n_vocab)[-1]
+        logits = floats_at(lib.llama_get_logits(self._context), outputs, self.n_vocab)[-1]
         if not np.isfinite(logits.max()):
             raise EngineError(f"{self.path.name} gave logits that are not numbers.")
         return logits, self._states(outputs if self._masked else rows)[-1].copy()
@@ -159,7 +141,7 @@ class HeadContext:
             raise EngineError("The head is closed.")
 
     def _states(self, rows: int) -> States:
-        return rows_at(lib.llama_get_embeddings_nextn(self._context), rows, self.width)
+        return floats_at(lib.llama_get_embeddings_nextn(self._context), rows, self.width)
 
     def _process(
         self,
@@ -195,8 +177,7 @@ class HeadContext:
         self._passes.interrupt(on)
 
     def kernel_paths(self) -> dict[str, Any]:
-        hook = self._hook
-        return {"isa": hook.isa, "tensor_types": dict(hook.paths)} if hook else {"isa": "off"}
+        return self._hook.describe() if self._hook else {"isa": "off"}
 
     def close(self) -> None:
         if self._batch:

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.engine import ggml
-from localspec.engine.heads.stored import Bytes
+from localspec.engine import ggml, pinned
 from localspec.engine.kernels import binding
-from localspec.engine.passes import Passes
+from localspec.engine.llama.passes import Passes
+from localspec.engine.protocol import Bytes
 
 Tensor = int  # the address of a ggml_tensor
 
-_MOST_TENSORS = 2048  # GGML_DEFAULT_GRAPH_SIZE
 _ALIGNMENT = 64
 _ELEMENTS = {"F32": np.float32, "F16": np.float16, "I32": np.int32, "I64": np.int64}
 
@@ -31,7 +30,7 @@ def tensor_context(tensors: int) -> Iterator[tuple[int, Bytes]]:
     """A ggml context, and the array that holds its tensors' descriptions, which outlast it."""
     call = ggml.function
     arena = aligned(tensors * call("ggml_tensor_overhead")() + call("ggml_graph_overhead")())
-    context = call("ggml_init")(ggml.InitParams(arena.size, arena.ctypes.data, True))
+    context = call("ggml_init")(pinned.InitParams(arena.size, arena.ctypes.data, True))
     try:
         yield context, arena
     finally:
@@ -51,7 +50,7 @@ class Graph:
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        with tensor_context(_MOST_TENSORS) as (self._context, arena):
+        with tensor_context(pinned.GGML_DEFAULT_GRAPH_SIZE) as (self._context, arena):
             self._memory.append(arena)
             self._graph = ggml.function("ggml_new_graph")(self._context)
             yield
@@ -59,7 +58,7 @@ class Graph:
     def op(self, name: str, *arguments: Any) -> Tensor:
         """Call `ggml_<name>` and give its result memory, unless it is a view."""
         tensor: Tensor = ggml.function(f"ggml_{name}")(self._context, *arguments)
-        node = ggml.Node.from_address(tensor)
+        node = pinned.Node.from_address(tensor)
         if not node.data:
             self._data[tensor] = aligned(ggml.function("ggml_nbytes")(tensor))
             node.data = self._data[tensor].ctypes.data
@@ -69,7 +68,7 @@ class Graph:
         """A matrix in the caller's array, which has the bytes of `length` values in each row."""
         make = ggml.function("ggml_new_tensor_2d")
         tensor: Tensor = make(self._context, ggml.type_number(kind), length, len(rows))
-        ggml.Node.from_address(tensor).data = rows.ctypes.data
+        pinned.Node.from_address(tensor).data = rows.ctypes.data
         self._data[tensor] = rows
         return tensor
 
@@ -89,7 +88,7 @@ class Graph:
         return self._data[tensor].view(np.float32)
 
     def last_row(self, matrix: Tensor) -> Tensor:
-        node = ggml.Node.from_address(matrix)
+        node = pinned.Node.from_address(matrix)
         return self.op("view_2d", matrix, node.ne[0], 1, node.nb[1], (node.ne[1] - 1) * node.nb[1])
 
     def run(self) -> None:

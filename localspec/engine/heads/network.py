@@ -1,4 +1,4 @@
-"""A head that runs on our own ggml graphs: its weights, kernels, common layers and output heads."""
+"""A head that runs on our own ggml graphs: its weights, kernels, common layers and output matrices."""
 
 import math
 from pathlib import Path
@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.engine import ggml
-from localspec.engine.header import read_header
+from localspec.engine import ggml, pinned
 from localspec.engine.heads.graph import Graph, Tensor, tensor_context
-from localspec.engine.heads.stored import Bytes, Floats, stored_tensors
+from localspec.engine.heads.stored import Floats, stored_tensors
 from localspec.engine.kernels import binding
 from localspec.engine.knobs import Knobs
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
+from localspec.engine.llama.passes import Passes
 from localspec.engine.native import lib
-from localspec.engine.passes import Passes
+from localspec.engine.protocol import Bytes
 from localspec.errors import EngineError, IncompatibleError, ModelFileError
+from localspec.gguf_header import read_header
 
-FORMAT = 1
+HEAD_FORMAT = 1
 MOST_LAYERS = 16  # and stages; they keep a graph within ggml's default size
 
-_USAGE_WEIGHTS = 1  # ggml_backend_buffer_usage: the kernels repack only these
 _MATRIX_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K")
 RESCORED = 32  # rows at most
 _NEAR = 8.0  # below the best logit: rows further down are not worth it
@@ -43,39 +43,38 @@ class Weights:
 
     def __init__(self, path: Path, method: str, *, target: str, width: int, n_vocab: int) -> None:
         header = read_header(path)
-        self.path, self._method, self._metadata = path, method, header.metadata
+        self.path, self.header = path, header
         if header.architecture != method:
             raise IncompatibleError(
                 f"{path.name} has the architecture {header.architecture!r}, so it is no {method} head."
             )
-        if (version := header.metadata.get(f"{method}.format")) != FORMAT:
+        if (version := header.metadata.get(f"{method}.format")) != HEAD_FORMAT:
             raise ModelFileError(
-                f"{path.name} is a head in format {version}, and this localspec reads format {FORMAT}. "
+                f"{path.name} is a head in format {version}, and this localspec reads format {HEAD_FORMAT}. "
                 "Give the checkpoint's folder or repository instead, to have it converted."
             )
         sizes = (("hidden size", "embedding_length", width), ("vocabulary size", "vocab_size", n_vocab))
         for what, key, wanted in sizes:
             require_size(path.name, what, self.count(key, 2**31), target, wanted)
         self.stored = stored_tensors(path)
-        self.matrix_types = sorted({each.type for each in self.stored.values() if len(each.shape) == 2})
         self._tensors: dict[str, Tensor] = {}
         self._arenas: list[Bytes] = []
         self._buffers: list[int] = []
 
     def count(self, key: str, most: int, least: int = 1) -> int:
-        value = self._metadata.get(f"{self._method}.{key}")
+        value = self.header.setting(key)
         if type(value) is not int or not least <= value <= most:
             raise self.damaged(f"{key} must be a whole number from {least} to {most}")
         return value
 
     def factor(self, key: str, default: float | None = None) -> float:
-        value = self._metadata.get(f"{self._method}.{key}", default)
+        value = self.header.setting(key, default)
         if not isinstance(value, float) or not 0 < value < math.inf:
             raise self.damaged(f"{key} must be a positive number")
         return value
 
     def says(self, key: str, value: str | bool) -> bool:
-        return bool(self._metadata.get(f"{self._method}.{key}") == value)
+        return bool(self.header.setting(key) == value)
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A vector or a matrix of this shape, in numpy's order."""
@@ -105,8 +104,8 @@ class Weights:
             tensor: Tensor = call("ggml_new_tensor_2d")(context, ggml.type_number(kind), shape[-1], rows)
         self._arenas.append(arena)
         self._buffers.append(call("ggml_backend_cpu_buffer_from_ptr")(data.ctypes.data, data.size))
-        call("ggml_backend_buffer_set_usage")(self._buffers[-1], _USAGE_WEIGHTS)
-        node = ggml.Node.from_address(tensor)
+        call("ggml_backend_buffer_set_usage")(self._buffers[-1], pinned.GGML_BACKEND_BUFFER_USAGE_WEIGHTS)
+        node = pinned.Node.from_address(tensor)
         node.buffer, node.data = self._buffers[-1], data.ctypes.data
         return tensor
 
@@ -117,7 +116,7 @@ class Weights:
 
 
 class Output:
-    """An output head, which is most of a step's time: every row in four bits, then the best again in eight.
+    """An output matrix, which is most of a step's time: every row in four bits, then the best again in eight.
 
     Four bits alone reorder the likeliest tokens too often, and eight bits alone take twice as long.
     """
@@ -162,12 +161,8 @@ class Network:
         self.weights = Weights(path, method, target=target.path.name, width=self.width, n_vocab=self.n_vocab)
         self._token_map = self._read_token_map()
         self._outputs: dict[str, Output] = {}
-        self.hook = binding.Hook(
-            target.hook.isa,
-            self.weights.matrix_types,
-            fits_in_memory=target.repack,
-            lock=knobs.use_mlock,
-        )
+        types = self.weights.header.matrix_types
+        self.hook = binding.Hook(target.hook.isa, types, fits_in_memory=target.repack, lock=knobs.use_mlock)
         self.passes = Passes(path.name, self.hook, knobs.n_threads)
 
     def linear(self, graph: Graph, name: str, x: Tensor, outputs: int, inputs: int) -> Tensor:
@@ -190,7 +185,7 @@ class Network:
             raise EngineError("It met a token outside its vocabulary.")
 
     def project(self, name: str, feature: Floats) -> Floats:
-        """A new array of logits for the whole vocabulary, from the output head of this name."""
+        """A new array of logits for the whole vocabulary, from the output matrix of this name."""
         if name not in self._outputs:
             rows = self.n_vocab if self._token_map is None else len(self._token_map)
             self._outputs[name] = Output(self.weights, self.passes, name, rows, len(feature))
@@ -202,7 +197,7 @@ class Network:
         return logits
 
     def _read_token_map(self) -> NDArray[np.intp] | None:
-        """The token of each row of the output heads, if they cover only part of the vocabulary."""
+        """The token of each row of the output matrices, if they cover only part of the vocabulary."""
         stored = self.weights.stored.get("token_map")
         if stored is None:
             return None
@@ -216,7 +211,7 @@ class Network:
         self.passes.interrupt(on)
 
     def kernel_paths(self) -> dict[str, Any]:
-        return {"isa": self.hook.isa, "tensor_types": dict(self.hook.paths)}
+        return self.hook.describe()
 
     def close(self) -> None:
         self.hook.close()

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.engine import ggml
-from localspec.engine.header import read_header
+from localspec.engine.protocol import Bytes
 from localspec.errors import ModelFileError
+from localspec.gguf_header import read_header
 
-Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 _ToFloat = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
@@ -61,7 +61,7 @@ def _map(shard: Path) -> Bytes:
         raise ModelFileError(f"Cannot read {shard}: {error.strerror or error}.") from error
 
 
-def encode(values: Floats, kind: str) -> Bytes:
+def encode_rows(values: Floats, kind: str) -> Bytes:
     """Rows of floats as rows of a type that needs no importance matrix and whose blocks fill them."""
     rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
     size = ggml.row_bytes(kind, rows.shape[1])

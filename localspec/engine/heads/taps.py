@@ -3,27 +3,16 @@
 llama.cpp aborts when it is asked for a state that a graph lacks, so check the target's architecture first.
 """
 
-import ctypes
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from localspec.engine.kernels import binding
-from localspec.engine.model import LlamaModel
+from localspec.engine.llama.model import LlamaModel
+from localspec.engine.llama.passes import floats_at
 from localspec.engine.native import lib
 from localspec.engine.protocol import States
-from localspec.errors import EngineError, IncompatibleError
-
-
-def rows_at(pointer: Any, rows: int, width: int) -> States:
-    """A view of one of llama.cpp's output buffers, valid until the context's next call."""
-    if not rows:
-        return np.empty((0, width), np.float32)
-    if not pointer:
-        raise EngineError("llama.cpp gave no hidden states.")
-    floats = (ctypes.c_float * (rows * width)).from_address(ctypes.addressof(pointer.contents))
-    return np.frombuffer(memoryview(floats), np.float32).reshape(rows, width)
+from localspec.errors import IncompatibleError
 
 
 class LayerTap:
@@ -48,7 +37,7 @@ class LayerTap:
             else lib.llama_get_embeddings_layer_inp(self._context, layer)
             for layer in self._layers
         )
-        return np.concatenate([rows_at(pointer, tokens, self._width) for pointer in pointers], axis=1)
+        return np.concatenate([floats_at(pointer, tokens, self._width) for pointer in pointers], axis=1)
 
 
 class NextnTap:
@@ -61,11 +50,11 @@ class NextnTap:
 
     def read(self, tokens: int, outputs: int) -> States:
         rows = outputs if self.outputs_only else tokens
-        return rows_at(lib.llama_get_embeddings_nextn(self._context), rows, self._width).copy()
+        return floats_at(lib.llama_get_embeddings_nextn(self._context), rows, self._width).copy()
 
 
 class FinalTap:
-    """Implements `Tap`: the last hidden state, after the final norm, which is the output head's input.
+    """Implements `Tap`: the last hidden state, after the final norm, which is the output matrix's input.
 
     Making one runs a pass and empties the model's first slot.
     """
@@ -86,12 +75,7 @@ class FinalTap:
             )
 
     def read(self, tokens: int, outputs: int) -> States:
-        if not outputs:
-            return np.empty((0, self.width), np.float32)
-        if not (address := self._address(outputs)):
-            raise EngineError(f"{self._model.path.name} gave no hidden states.")
-        floats = (ctypes.c_float * (outputs * self.width)).from_address(address)
-        return np.array(memoryview(floats), np.float32).reshape(outputs, self.width)
+        return floats_at(self._address(outputs), outputs, self.width).copy()
 
     def _address(self, rows: int) -> int | None:
         hook = self._model.hook

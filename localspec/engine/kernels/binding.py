@@ -3,15 +3,18 @@
 import ctypes
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from localspec.engine import ggml
-from localspec.engine.kernels.grids import grid_of
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.engine import ggml, pinned
 from localspec.errors import ConfigError, EngineError
 
 LIBRARY = Path(__file__).with_name("liblocalspec.dll" if sys.platform == "win32" else "liblocalspec.so")
@@ -23,7 +26,6 @@ _TYPE_LIMIT = 64  # room in ls_engine
 _REPACK, _LOCK, _TILES = 1, 2, 4
 _FAILED_MEMORY, _FAILED_LOCK, _CANCELLED, _FAILED_OTHER, _DECLINED, _NOT_PORTABLE = 1, 2, 4, 8, 16, 32
 _F32, _F16 = 0, 1
-_OBJECT_BYTES = 32  # that ggml keeps before each tensor
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_isa_name": (c_char_p, c_int),
@@ -34,10 +36,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_hook_adopt": (c_bool, c_void_p, c_void_p),
     "ls_read_memory": (ctypes.c_uint64, c_void_p, c_size_t, c_size_t, c_size_t),
     "ls_final_states": (c_void_p, c_void_p, c_int64, c_int64),
-    "ls_head_reserve": (c_bool, c_void_p, c_int64, c_int64),
-    "ls_head_keep": (c_bool, c_void_p, c_int64, c_int32),
+    "ls_kept_reserve": (c_bool, c_void_p, c_int64, c_int64),
+    "ls_kept_add": (c_bool, c_void_p, c_int64, c_int32),
     "ls_pages_zero": (c_bool, c_void_p, c_size_t),
-    "ls_head_trim": (None, c_void_p, c_bool),
+    "ls_kept_use": (None, c_void_p, c_bool),
     "ls_likeliest": (None, c_void_p, c_int, c_int32, c_int, ctypes.c_float, c_void_p, c_void_p),
     "ls_each_token": (None, c_void_p, c_void_p, c_int32, c_void_p),
     "ls_hook_free": (None, c_void_p),
@@ -107,20 +109,12 @@ def chosen_instruction_set() -> str | None:
 
 
 @cache
-def _type_numbers() -> dict[str, int]:
-    traits = ggml.function("ggml_get_type_traits")
-    return {
-        (traits(number).contents.name or b"").decode().upper(): number for number in range(ggml.TYPE_COUNT)
-    }
-
-
-@cache
 def _engine() -> _Engine:
     engine = _Engine()
     engine.op_name = ggml.address(ggml.function("ggml_op_desc"))
     engine.graph_bytes = ggml.function("ggml_graph_overhead_custom")(1, False)
     engine.calls[:] = [ggml.address(ggml.function(name)) for name in _CALLS]
-    for number in range(ggml.TYPE_COUNT):
+    for number in range(pinned.GGML_TYPE_COUNT):
         base = ggml.function("ggml_get_type_traits")(number).contents
         cpu = ggml.function("ggml_get_type_traits_cpu")(number).contents
         fields = base.block, base.block_bytes, base.to_float, cpu.from_float, cpu.dot, cpu.dot_type
@@ -140,19 +134,18 @@ class Hook:
         self.isa = isa
         self.lock_failed = self.declined = False
         self.portable = True
-        self.token_bytes = 0  # of a cached token, if its model has measured that and they can be moved
         self.cancelled = self.failed = False  # in the last pass
         # Where the scalar definition is all that the CPU runs, ggml's dot products are much faster.
         tuned = len(instruction_sets()) > 1 or bool(os.environ.get(CHOICE_VARIABLE))
         repack = tuned and fits_in_memory
         self.paths = dict.fromkeys(types, "row by row")
         for name in self.paths:
-            number = _type_numbers().get(name.upper(), -1)
+            number = ggml.type_number(name)
             if tuned and library().ls_repacks(number):
                 self.paths[name] = "repacked tiles" if repack else "mapped tiles"
             elif tuned and library().ls_expands(number):
                 self.paths[name] = "expanded tiles"
-                _engine().types[number].grid = grid_of(name).ctypes.data
+                _engine().types[number].grid = _grid_of(name).ctypes.data
         options = _REPACK * repack | _TILES * tuned | _LOCK * lock
         engine = ctypes.addressof(_engine())
         self.pointer: int | None = library().ls_hook_new(engine, instruction_sets().index(isa), options)
@@ -165,12 +158,12 @@ class Hook:
     def _adopt_custom_op(self) -> bool:
         """Have ggml build one custom node, to check our idea of its layout and to copy its parameters."""
         call, compute = ggml.function, ggml.address(library().ls_compute)
-        arena = call("ggml_init")(ggml.InitParams(1 << 16, None, False))
+        arena = call("ggml_init")(pinned.InitParams(1 << 16, None, False))
         try:
             source = c_void_p(call("ggml_new_tensor_1d")(arena, _F32, 1))
             probe = call("ggml_custom_4d")(arena, _F16, 2, 3, 5, 7, source, 1, compute, -1, self.pointer)
             call("ggml_set_name")(probe, b"probe")
-            size = call("ggml_tensor_overhead")() - _OBJECT_BYTES
+            size = call("ggml_tensor_overhead")() - pinned.OBJECT_BYTES
             matches = library().ls_layout_matches(probe, source, call("ggml_get_data")(probe), size)
             return bool(matches and library().ls_hook_adopt(self.pointer, probe))
         finally:
@@ -190,7 +183,41 @@ class Hook:
         self.declined, self.portable = bool(reports & _DECLINED), not reports & (_DECLINED | _NOT_PORTABLE)
         return bool(reports & _FAILED_MEMORY)
 
+    def token_bytes(self) -> int:
+        """Of a token in all the caches of the last pass, or 0 if they cannot be moved."""
+        return int(library().ls_token_bytes(self.pointer))
+
+    @contextmanager
+    def moving(self, rows: NDArray[np.uint8], start: int, length: int, out: bool) -> Iterator[None]:
+        """Meanwhile a pass after `length` tokens only moves `rows`, which are those from `start` on."""
+        library().ls_hook_transfer(self.pointer, rows.ctypes.data, start, start + len(rows), length, out)
+        try:
+            yield
+        finally:
+            library().ls_hook_transfer(self.pointer, None, 0, 0, 0, False)
+
+    def describe(self) -> dict[str, Any]:
+        return {"isa": self.isa, "tensor_types": dict(self.paths)}
+
     def close(self) -> None:
         if self.pointer:
             library().ls_hook_free(self.pointer)
         self.pointer = None
+
+
+def read_memory(data: NDArray[np.uint8], streams: int, ahead: int) -> None:
+    """Only pulls it through the cache, from several places at once, and prefetching `ahead` bytes."""
+    library().ls_read_memory(data.ctypes.data, data.size, streams, ahead)
+
+
+@cache
+def _grid_of(type_name: str) -> NDArray[np.int8]:
+    """The values of an IQ1, IQ2 or IQ3 type, in the form that grids.h reads."""
+    from gguf import quants
+
+    codec = getattr(quants, type_name.upper())
+    codec.init_grid()
+    grid = codec.grid.reshape(-1)
+    if type_name.upper().startswith("IQ1"):  # each weight is offset by plus or minus an eighth
+        grid = np.concatenate([8 * grid + 1, 8 * grid - 1])
+    return np.ascontiguousarray(grid, np.int8)

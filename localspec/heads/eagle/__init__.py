@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from localspec.engine.heads.network import FORMAT
-from localspec.heads.base import Evidence, Method, Signs
-from localspec.heads.checkpoint import HeadCheckpoint
+from localspec.engine import HEAD_FORMAT
 from localspec.heads.conversion import Conversion
 from localspec.heads.eagle.drafter import open_head
+from localspec.heads.method import Evidence, Method, Signs
+from localspec.heads.published import HeadCheckpoint
 
 _FUSIONS = {"fc.weight", "model.fc.weight", "fusion_fc.weight"}
 
@@ -69,4 +69,4 @@ def convert(checkpoint: HeadCheckpoint, target: Path, out: Path) -> None:
     work.write(out, "eagle", metadata)
 
 
-METHOD = Method(_evidence, open_head, convert, FORMAT)
+METHOD = Method(_evidence, open_head, convert, HEAD_FORMAT)

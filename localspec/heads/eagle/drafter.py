@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from localspec.engine.heads.network import Network
-from localspec.engine.heads.stored import Floats
+from localspec.engine import Floats, Network
 from localspec.engine.protocol import States, common_prefix
-from localspec.heads.eagle.network import MOST_ROWS, Eagle, EagleCache
+from localspec.heads.eagle.layers import MOST_ROWS, Eagle, EagleCache
 from localspec.heads.on_ggml import GgmlHead, HeadDrafter
 
 KEPT_STATES = 512  # for catching up after skipped rounds, and for a prompt that branches off near the end

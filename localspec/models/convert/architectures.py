@@ -123,7 +123,7 @@ class _Mapper:
         if bias and f"{source}.bias" in self.unused:
             self._tensor(f"{source}.bias", f"{target}.bias", shape[:1], rotary_head, False)
 
-    def head(self, tied: bool, shape: tuple[int, ...]) -> None:
+    def output(self, tied: bool, shape: tuple[int, ...]) -> None:
         if tied:  # llama.cpp then uses the embeddings
             self.unused.pop("lm_head.weight", None)
         else:
@@ -182,7 +182,7 @@ def _llama(config: dict[str, Any], mapper: _Mapper, architecture: str) -> dict[s
         for part, shape in (("gate", (inner, width)), ("up", (inner, width)), ("down", (width, inner))):
             mapper.layer(f"{old}.mlp.{part}_proj", f"{new}.ffn_{part}", shape, bias=is_llama)
     mapper.layer("norm", "output_norm", (width,))
-    mapper.head(config.get("tie_word_embeddings", architecture == "smollm3"), (vocab, width))
+    mapper.output(config.get("tie_word_embeddings", architecture == "smollm3"), (vocab, width))
     return {
         "block_count": config["num_hidden_layers"],
         "context_length": config["max_position_embeddings"],
@@ -214,7 +214,7 @@ def _gpt2(config: dict[str, Any], mapper: _Mapper) -> dict[str, Any]:
         ):
             mapper.layer(f"h.{number}.{old}", f"blk.{number}.{new}", shape, bias=True, transposed=True)
     mapper.layer("ln_f", "output_norm", (width,), bias=True)
-    mapper.head(config.get("tie_word_embeddings", True), (vocab, width))
+    mapper.output(config.get("tie_word_embeddings", True), (vocab, width))
     return {
         "block_count": config["n_layer"],
         "context_length": config["n_positions"],

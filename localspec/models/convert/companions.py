@@ -7,7 +7,7 @@ from typing import Any
 from localspec.errors import ModelFileError
 from localspec.models.convert.checkpoint import read_json, understood
 from localspec.models.convert.pooling import MODULES, POOLING
-from localspec.models.convert.tokenizer import ends_of_a_text
+from localspec.models.convert.tokenizer_keys import ends_of_a_text
 from localspec.models.converted import READING_KEY, TOKENIZER_KEY
 
 _SAMPLING = {

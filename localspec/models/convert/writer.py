@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec import storage
-from localspec.engine.header import validate
-from localspec.engine.quantize import FILE_TYPES, quantize
+from localspec.engine import file_type, quantize
 from localspec.errors import ModelFileError, StorageError
+from localspec.gguf_header import validate
 from localspec.models.convert.architectures import Planned, architecture_of, plan
 from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, read_json, read_tensors, understood
 from localspec.models.convert.companions import companion_metadata
 from localspec.models.convert.pooling import MODULES, pooling_type
-from localspec.models.convert.tokenizer import tokenizer_metadata
-from localspec.models.progress import Progress, silent
+from localspec.models.convert.tokenizer_keys import tokenizer_metadata
+from localspec.models.long_jobs import Progress, silent
 
 _ALIGNMENT = 32
 
@@ -35,7 +35,7 @@ def convert(folder: Path, target: Path, quant: str, *, name: str, progress: Prog
         planned = plan(config | embeds, read_tensors(folder), name)
         metadata = {
             "general.name": name.rpartition("/")[2],
-            "general.file_type": FILE_TYPES[quant],
+            "general.file_type": file_type(quant),
             **{f"{architecture}.{key}": value for key, value in planned.metadata.items()},
             **_small_metadata(folder, config, name),
         }

@@ -2,7 +2,7 @@
 
 from localspec.decode.result import Chunk, Logprob, Result, ToolCallDelta
 from localspec.server.body import Json
-from localspec.server.reasoning import Shown
+from localspec.server.reasoning_fields import Shown
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 

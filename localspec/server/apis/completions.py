@@ -4,8 +4,8 @@ import secrets
 import time
 
 from localspec.decode.result import Chunk, Result
-from localspec.server.apis.base import Generation, Job, Reply, statistics
 from localspec.server.apis.choices import ChatChoice, TextChoice
+from localspec.server.apis.job import Generation, Job, Reply, statistics
 from localspec.server.body import Json
 from localspec.server.call import Call, read_call
 from localspec.server.pool import Served

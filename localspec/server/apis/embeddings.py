@@ -7,13 +7,13 @@ import numpy as np
 
 from localspec.aio import AsyncRunner
 from localspec.config.validation import brief
-from localspec.server.apis.base import Job
+from localspec.server.api_errors import bad
+from localspec.server.apis.job import Job
 from localspec.server.body import Json
-from localspec.server.errors import bad
 from localspec.server.fields import HARMLESS, section
 from localspec.server.objects import Fields
 from localspec.server.pool import Served
-from localspec.server.prompts import token_ids
+from localspec.server.token_prompts import token_ids
 from localspec.session.embedding import EmbeddingSession
 from localspec.session.session import Session
 

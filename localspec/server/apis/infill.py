@@ -4,13 +4,13 @@ from dataclasses import replace
 from functools import partial
 
 from localspec.decode.result import Chunk
-from localspec.server.apis.base import Generation, Job, Reply, known_fields, statistics, translated
+from localspec.server.api_errors import notice
+from localspec.server.apis.job import Generation, Job, Reply, known_fields, statistics, translated
 from localspec.server.body import Json
 from localspec.server.call import Call
-from localspec.server.errors import notice
 from localspec.server.objects import Fields
 from localspec.server.pool import Served
-from localspec.server.prompts import fill_in
+from localspec.server.token_prompts import fill_in
 
 # The editors' plug-ins send these. Limits in time would make a reply depend on the machine.
 _NOT_APPLIED = ("n_indent", "samplers", "t_max_prompt_ms", "t_max_predict_ms", "n_cache_reuse")

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from localspec.config.validation import brief
-from localspec.server.apis.base import (
+from localspec.server.api_errors import bad, notice
+from localspec.server.apis.job import (
     Generation,
     Job,
     join_assistant,
@@ -18,7 +19,6 @@ from localspec.server.apis.base import (
 from localspec.server.apis.responses_reply import Asked, ResponseReply
 from localspec.server.apis.responses_store import ResponseStore
 from localspec.server.body import Json
-from localspec.server.errors import bad, notice
 from localspec.server.objects import Fields
 from localspec.server.pool import Served
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from localspec.decode.result import Chunk, Logprob, Result
-from localspec.server.apis.base import Block, BlockReply, statistics
+from localspec.server.api_errors import ApiError
 from localspec.server.apis.choices import token_logprobs
+from localspec.server.apis.job import Block, BlockReply, statistics
 from localspec.server.apis.responses_store import item_id
 from localspec.server.body import Json
 from localspec.server.call import Call
-from localspec.server.errors import ApiError
 
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 

@@ -5,8 +5,8 @@ import threading
 from collections import OrderedDict
 
 from localspec.config.validation import brief
+from localspec.server.api_errors import ApiError
 from localspec.server.body import Json, encode
-from localspec.server.errors import ApiError
 
 MAX_RESPONSES = 1000
 MAX_BYTES = 64 * 2**20

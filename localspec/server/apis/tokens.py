@@ -1,13 +1,13 @@
 """llama-server's /tokenize and /detokenize."""
 
 from localspec.aio import AsyncRunner
-from localspec.server.apis.base import Job
+from localspec.server.api_errors import bad
+from localspec.server.apis.job import Job
 from localspec.server.body import Encoded, Json, encode
-from localspec.server.errors import bad
 from localspec.server.fields import section
 from localspec.server.objects import Fields
 from localspec.server.pool import Served
-from localspec.server.prompts import from_ids, spelled, split, token_ids
+from localspec.server.token_prompts import from_ids, spelled, split, token_ids
 from localspec.session.session import Session
 
 MAX_BYTES = 1 << 20  # llama.cpp takes over a hundred times a text's size to split it

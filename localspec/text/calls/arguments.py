@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from localspec.grammar.lark import Lark
-from localspec.text.calls.schema import Parameters
+from localspec.text.calls.parameters import Parameters
 from localspec.text.markup import Markers
 from localspec.text.scanner import Reading, Scanner, Sink
 

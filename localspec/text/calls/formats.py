@@ -4,9 +4,9 @@
 
 from functools import partial
 
-from localspec.text.calls.base import Syntax
 from localspec.text.calls.gemma_format import Gemma
 from localspec.text.calls.python_format import Python
+from localspec.text.calls.syntax import Syntax
 from localspec.text.calls.xml_format import Xml
 
 _OBJECT = '{~"name": "$name", "arguments": $arguments}'

@@ -6,7 +6,7 @@ from functools import partial
 
 from localspec.grammar.lark import Lark, characters, literal
 from localspec.text.calls.arguments import ArgumentReader, read_object
-from localspec.text.calls.schema import Parameters
+from localspec.text.calls.parameters import Parameters
 from localspec.text.calls.values import Values
 from localspec.text.markup import Markers, Tag
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from localspec.grammar.lark import Lark, literal
 from localspec.text.calls.arguments import ArgumentReader, escaped, read_object
-from localspec.text.calls.schema import Parameters, listed_arguments
+from localspec.text.calls.parameters import Parameters, listed_arguments
 from localspec.text.calls.values import Values
 from localspec.text.markup import Markers
 from localspec.text.scanner import Reading, Scanner, Sink

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from localspec.grammar.lark import Lark
-from localspec.text.calls.schema import Parameters, Schema, bounds, members, scalars
+from localspec.text.calls.parameters import Parameters, Schema, bounds, members, scalars
 
 _MOST_RULES = 400  # llguidance follows one rule into the next on the native stack
 _ANYTHING: list[dict[str, Any]] = [

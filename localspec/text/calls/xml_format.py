@@ -11,7 +11,7 @@ from typing import Any
 
 from localspec.grammar.lark import Lark, characters, literal
 from localspec.text.calls.arguments import ArgumentReader, escaped, read_object, read_until
-from localspec.text.calls.schema import Parameters, Schema, bounds, listed_arguments, scalars
+from localspec.text.calls.parameters import Parameters, Schema, bounds, listed_arguments, scalars
 from localspec.text.markup import BLANKS, SPACE, Markers, Tag
 from localspec.text.scanner import Reading, Scanner, Sink
 

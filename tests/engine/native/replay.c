@@ -2,7 +2,13 @@
  * Reads a recording from stdin, and prints "instruction-set logits-in-hexadecimal" for each row of each pass. */
 #include "support.h"
 
-enum { TYPE, BUFFER, BYTES, TENSOR, PASS }; /* a record is one of these, two numbers, and the size of the bytes that follow */
+enum {
+    TYPE,
+    BUFFER,
+    BYTES,
+    TENSOR,
+    PASS
+}; /* a record is one of these, two numbers, and the size of the bytes that follow */
 enum { MOST_BUFFERS = 64, MOST_TENSORS = 8192 };
 
 typedef struct {
@@ -25,10 +31,12 @@ static size_t bytes(void *b) { return ((buffer *)b)->bytes; }
 static ls_tensor *foreign;
 
 static void *context_new(ls_context_params params) { return params.memory; }
-static void context_free(void *context) { (void)context; }
-static void *graph_new(void *context, size_t count, bool gradients) { return (void)count, (void)gradients, context; }
-static void graph_add(void *graph, ls_tensor *node) { (void)graph, foreign = node; }
-static ls_plan graph_plan(const void *graph, int threads, void *pool) { return (void)graph, (ls_plan){.threads = threads, .pool = pool}; }
+static void context_free(void *context) {}
+static void *graph_new(void *context, size_t count, bool gradients) { return context; }
+static void graph_add(void *graph, ls_tensor *node) { foreign = node; }
+static ls_plan graph_plan(const void *graph, int threads, void *pool) {
+    return (ls_plan){.threads = threads, .pool = pool};
+}
 
 static void place_of(const ls_tensor *t, int64_t index, int64_t at[4]) {
     for (int axis = 0; axis < 4; index /= t->ne[axis++]) at[axis] = index % t->ne[axis];
@@ -44,21 +52,26 @@ static float foreign_value(const ls_tensor *t, int64_t index, int64_t at[4]) {
     const ls_tensor *a = t->src[0], *b = t->src[1];
     const int axis = t->op_params[0];
     switch ((ls_op)(uintptr_t)t->extra) {
-    case OP_CPY: case OP_CONT: case OP_DUP: return place_of(a, index, at), *value(a, at);
+    case OP_CPY:
+    case OP_CONT:
+    case OP_DUP: place_of(a, index, at); return *value(a, at);
     case OP_CONCAT: return at[axis] < a->ne[axis] ? *value(a, at) : (at[axis] -= a->ne[axis], *value(b, at));
-    case OP_GET_ROWS: return *value(a, (int64_t[]){at[0], ls_u32(value(b, (int64_t[]){at[1], at[2], at[3], 0})), at[2], at[3]});
+    case OP_GET_ROWS:
+        return *value(a, (int64_t[]){at[0], ls_u32(value(b, (int64_t[]){at[1], at[2], at[3], 0})), at[2], at[3]});
     case OP_REPEAT: return *value(a, at);
     case OP_FILL: return ls_param(t, 0);
     case OP_ADD: return *value(a, at) + *value(b, at);
     case OP_MUL: return *value(a, at) * *value(b, at);
     case OP_SQR: return *value(a, at) * *value(a, at);
     case OP_RELU: return *value(a, at) > 0 ? *value(a, at) : 0;
-    default: return fprintf(stderr, "no stand-in for %s\n", op_name(t)), abort(), 0;
+    default:
+        return fprintf(stderr, "no stand-in for %s\n", op_name(t));
+        abort();
+        0;
     }
 }
 
 static int graph_compute(void *graph, ls_plan *plan) {
-    (void)graph, (void)plan;
     for (int64_t index = 0, at[4]; index < foreign->ne[0] * ls_rows(foreign); index++) {
         place_of(foreign, index, at);
         float *to = value(foreign, at);
@@ -69,7 +82,9 @@ static int graph_compute(void *graph, ls_plan *plan) {
 
 /* ---- Records ---- */
 
-static ls_tensor *tensor_at(uintptr_t number) { return REQUIRE(number < MOST_TENSORS), number ? tensors + number : NULL; }
+static ls_tensor *tensor_at(uintptr_t number) {
+    return REQUIRE(number < MOST_TENSORS), number ? tensors + number : NULL;
+}
 
 /* ggml's own struct with numbers in place of pointers, and then the name of its operation. */
 static void read_tensor(ls_tensor *t, const uint8_t *from) {
@@ -100,10 +115,12 @@ static void run_pass(ls_hook *hook, const ls_tensor *logits, const uint8_t *numb
 static void replay(int isa, const uint8_t *at, const uint8_t *end) {
     ls_hook *hook = ls_hook_new(&engine, isa, LS_REPACK | LS_TILES);
     for (uint64_t head[4]; at < end; at += head[3]) {
-        memcpy(head, at, sizeof head), at += sizeof head;
+        memcpy(head, at, sizeof head);
+        at += sizeof head;
         const uint64_t kind = head[0], number = head[1], more = head[2];
         if (kind == TYPE) {
-            engine.types[number] = (ls_type){(int64_t)(more >> 32), (uint32_t)more, no_to_float, no_from_float, no_dot, T_F32, head[3] ? at : NULL};
+            engine.types[number] = (ls_type){
+                (int64_t)(more >> 32), (uint32_t)more, no_to_float, no_from_float, no_dot, T_F32, head[3] ? at : NULL};
         } else if (kind == BUFFER) {
             REQUIRE(number < MOST_BUFFERS);
             buffers[number] = (buffer){ls_pages_new(more), more, *at};
@@ -124,7 +141,8 @@ int main(int count, char **arguments) {
     static uint8_t recording[32 << 20];
     const size_t size = fread(recording, 1, sizeof recording, stdin);
     REQUIRE(size < sizeof recording);
-    engine = (ls_engine){op_name, 64, context_new, context_free, graph_new, graph_add, graph_plan, graph_compute, usage, buffer_name, base, bytes, {{0}}};
+    engine = (ls_engine){op_name,       64,    context_new, context_free, graph_new, graph_add, graph_plan,
+                         graph_compute, usage, buffer_name, base,         bytes,     {{0}}};
     for (int isa = 0; ls_isa_name(isa); isa++)
         if (is_wanted(isa, count, arguments)) replay(isa, recording, recording + size);
     return 0;

@@ -8,7 +8,7 @@
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
 
-#include "maths.h"
+#include "isa/maths.h"
 
 #undef LS_TARGET_BEGIN
 #undef LS_TARGET_END
@@ -16,20 +16,20 @@
 #define LS_TARGET_END
 
 /* What SIMDe 0.7 lacks. Its fused multiply-add also rounds twice, which real hardware does not. */
-#define LANEWISE(function, Out, OutLane, In, InLane, value)          \
-    static __attribute__((unused)) Out function(In packed) {         \
-        InLane in[sizeof(In) / sizeof(InLane)];                      \
-        OutLane out[sizeof(Out) / sizeof(OutLane)];                  \
-        Out result;                                                  \
-        memcpy(in, &packed, sizeof in);                              \
+#define LANEWISE(function, Out, OutLane, In, InLane, value) \
+    static __attribute__((unused)) Out function(In packed) { \
+        InLane in[sizeof(In) / sizeof(InLane)]; \
+        OutLane out[sizeof(Out) / sizeof(OutLane)]; \
+        Out result; \
+        memcpy(in, &packed, sizeof in); \
         for (size_t i = 0; i < sizeof out / sizeof *out; i++) out[i] = value; \
-        memcpy(&result, out, sizeof out);                            \
-        return result;                                               \
+        memcpy(&result, out, sizeof out); \
+        return result; \
     }
-#define FUSED(function, Vector)                                                        \
-    static __attribute__((unused)) Vector function(Vector a, Vector b, Vector c) {     \
+#define FUSED(function, Vector) \
+    static __attribute__((unused)) Vector function(Vector a, Vector b, Vector c) { \
         for (size_t i = 0; i < sizeof a / sizeof(float); i++) c[i] = fmaf(a[i], b[i], c[i]); \
-        return c;                                                                      \
+        return c; \
     }
 
 #undef _mm512_cvtepu8_epi32

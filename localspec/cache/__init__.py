@@ -1,0 +1,1 @@
+"""What is kept of a prompt beyond its slot: a recurrent state's checkpoints, and entries on disk."""

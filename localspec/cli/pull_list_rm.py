@@ -1,0 +1,109 @@
+"""`localspec pull`, `list` and `rm`: the models on this machine."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from localspec.cli import terminal
+from localspec.cli.flags import JsonOption, option
+from localspec.cli.model_names import complete_model, complete_stored
+from localspec.cli.progress import Progress
+from localspec.errors import InputError, LocalSpecError
+
+if TYPE_CHECKING:
+    from localspec.models.ref import ModelRef
+
+
+def pull(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL",
+            help="A registry key, key:quant or owner/repo[:quant]. Default: smollm2_1_7b.",
+            show_default=False,
+            autocompletion=complete_model,
+        ),
+    ] = None,
+    target: Annotated[str | None, option("--target", "MODEL", "The model to convert a head for.")] = None,
+) -> None:
+    """Download or convert a model or a head, and print its path."""
+    from localspec.heads import ORDINARY, obtain, resolve_head
+    from localspec.models.fetch import fetch
+    from localspec.models.ref import DEFAULT_MODEL, resolve
+
+    ref, progress = resolve(DEFAULT_MODEL if model is None else model), Progress()
+    if target is not None:
+        head = resolve_head(None, ref, fetch(resolve(target), progress), progress)
+        if head is None:
+            raise InputError(f"{ref.name} is not a head, so it needs no --target.")
+        path = head[1]
+    elif (found := obtain(ref, None, progress)).checkpoint and found.method != ORDINARY:
+        terminal.note(f"notice: {ref.name} is a head for {found.method}. --target MODEL also converts it.")
+        path = found.checkpoint.files[0].parent
+    else:
+        path = fetch(ref, progress)
+        _pull_draft(ref, progress)
+    terminal.write(f"{path}\n")
+
+
+def _pull_draft(target: "ModelRef", progress: Progress) -> None:
+    """A registry key comes with the draft that "auto" would use for it."""
+    from localspec.heads import judge, obtain
+    from localspec.models.fetch import fetch
+    from localspec.models.universal_draft import suitable_draft
+
+    if not target.entry or target.entry.path:
+        return
+    try:
+        draft = suitable_draft(target)
+        if draft and judge(target, None).ok and not obtain(draft, None, progress).checkpoint:
+            fetch(draft, progress)
+    except LocalSpecError as error:
+        terminal.note(f"notice: {target.name} is here, but its draft model is not. {error}")
+
+
+def list_(as_json: JsonOption = False) -> None:
+    """List the registry and the models on this machine."""
+    from localspec.models.store import list_models
+
+    models = list_models()
+    if as_json:
+        terminal.write_json([{**dataclasses.asdict(model), "present": model.present} for model in models])
+        return
+    rows: list[tuple[str | None, ...]] = [("NAME", "LOCAL", "SIZE", "QUANT", "ARCHITECTURE", "DRAFT")]
+    for model in sorted(models, key=lambda model: not model.present):
+        unusable = "needs Ollama" if model.needs_ollama else "damaged"
+        local = unusable if model.problem else "yes" if model.present else "no"
+        size = terminal.size_text(model.size_bytes) if model.size_bytes else None
+        rows.append((model.name, local, size, model.quant, model.architecture, model.draft))
+    terminal.write_table([cell or "-" for cell in row] for row in rows)
+    for model in models:
+        if model.problem:
+            terminal.note(f"notice: {model.problem}")
+
+
+def rm(
+    models: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL",
+            help="Names as `localspec list` shows them.",
+            show_default=False,
+            autocompletion=complete_stored,
+        ),
+    ],
+) -> None:
+    """Delete models that localspec downloaded or converted."""
+    from localspec.models.ref import resolve
+    from localspec.models.store import remove
+
+    absent = []
+    for ref in dict.fromkeys(map(resolve, models)):  # a misspelt name fails before anything is deleted
+        removed = remove(ref)
+        if not removed:
+            absent.append(ref.name)
+        for path in removed:
+            terminal.write(f"Removed {path}\n")
+    if absent:
+        raise InputError(f"Nothing is stored for {', '.join(absent)}. See `localspec list`.")

@@ -1,0 +1,120 @@
+"""Notices when a loaded model's file changes. Weights are read from its mapping, so they change with it."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from localspec.engine.kernels import binding
+from localspec.errors import ModelFileError, ReplacedError
+from localspec.gguf_header import version_of
+
+_SAMPLES, _SAMPLE_BYTES, _BLOCK = 64, 512, 1 << 20
+
+
+class Watch:
+    """The files of a model, held open. Renaming, replacing or deleting one changes nothing that is loaded."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._files: list[_File] = []
+        try:
+            self._files.extend(map(_File, paths))
+        except OSError as error:
+            self.close()
+            raise ModelFileError(f"Cannot read {error.filename}: {error.strerror}.") from error
+
+    @property
+    def changed(self) -> bool:
+        """Whether a change has been noticed."""
+        return any(file.changed for file in self._files)
+
+    @property
+    def identities(self) -> list[tuple[object, ...]]:
+        """Name the files that were opened, whatever their paths hold now."""
+        return [file.identity for file in self._files]
+
+    def contents(self, index: int) -> Iterator[bytes]:
+        """The bytes of one of those files, in blocks."""
+        file = self._files[index]
+        for start in range(0, file.version[0], _BLOCK):
+            yield file.read(start, _BLOCK)
+
+    def require_in_place(self, versions: Sequence[tuple[int, ...]]) -> None:
+        """Raise unless the paths have held these files, of these `versions`, all along."""
+        for file, version in zip(self._files, versions, strict=True):
+            with suppress(OSError):
+                if version_of(file.path.stat()) == version:
+                    continue
+            raise ReplacedError(f"{file.path} was replaced while it loaded. Load it again.")
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For work that reads the weights. A change before or during it raises `ModelFileError`."""
+        self._require_same()
+        begin, end = _handler()
+        places = [begin(file.handle.fileno(), *file.version) for file in self._files]
+        try:
+            yield
+        finally:
+            for file, place in zip(self._files, places, strict=True):
+                file.changed |= end(place)
+            self._require_same()  # also in place of an error that the change may have caused
+
+    def _require_same(self) -> None:
+        for file in self._files:
+            if not file.is_same():
+                raise ModelFileError(
+                    f"{file.path} was changed while it was loaded. Load it again. "
+                    "To update a model that is in use, write a new file and rename it."
+                )
+
+    def close(self) -> None:
+        while self._files:
+            self._files.pop().handle.close()
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self.path, self.changed = path, False
+        self.handle = path.open("rb", buffering=0)
+        status = os.fstat(self.handle.fileno())
+        self.version, self._touched = (status.st_size, status.st_mtime_ns), status.st_ctime_ns
+        self.identity = (str(path.resolve()), *version_of(status))
+        self._lock = threading.Lock()  # of the handle's position
+        self._samples = self._sample()
+
+    def read(self, start: int, size: int) -> bytes:
+        with self._lock:
+            self.handle.seek(start)
+            return self.handle.read(size)
+
+    def is_same(self) -> bool:
+        with suppress(OSError):
+            status = os.fstat(self.handle.fileno())
+            same = not self.changed and (status.st_size, status.st_mtime_ns) == self.version
+            # A rename moves only ctime, but so does a copy that keeps the old size and date.
+            if same and (status.st_ctime_ns == self._touched or self._sample() == self._samples):
+                self._touched = status.st_ctime_ns
+                return True
+        self.changed = True
+        return False
+
+    def _sample(self) -> bytes:
+        digest, size = xxhash.xxh3_128(), self.version[0]
+        for index in range(_SAMPLES):
+            digest.update(self.read(size * index // _SAMPLES, _SAMPLE_BYTES))
+        return digest.digest()
+
+
+@cache
+def _handler() -> tuple[Any, Any]:
+    """The calls of kernels/watch.c, made without giving up Python's lock."""
+    library, number = binding.library(), ctypes.c_int64
+    begin = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, number, number)(("ls_watch_begin", library))
+    return begin, ctypes.PYFUNCTYPE(ctypes.c_bool, ctypes.c_int)(("ls_watch_end", library))

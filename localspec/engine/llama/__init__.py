@@ -1,0 +1,1 @@
+"""Models in llama.cpp: loading, contexts, slots and passes."""
