@@ -13,7 +13,6 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import psutil
-from localspec.engine.llama.transfer import export_rows, import_rows
 
 from localspec import Runner
 from localspec.bench.pass_costs import ReadLimit
@@ -118,9 +117,9 @@ def long(spec: str) -> None:
     with closing(LlamaModel(fetch(resolve(spec)), Knobs(context_length=8192))) as model:
         tokens, limit, times = model.vocabulary.encode([(TEXT, False)])[:250], ReadLimit(physical_cores()), []
         model.score(tokens, 0)
-        rows = export_rows(model, 0, 0, len(tokens))
+        rows = model.export_rows(0, 0, len(tokens))
         while len(model.tokens) < 8000:
-            import_rows(model, 0, tokens, rows)
+            model.import_rows(0, tokens, rows)
         size = model.bytes_read(8000)
         for _ in range(5):
             limit.measure()

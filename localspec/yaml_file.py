@@ -33,7 +33,7 @@ def load_yaml(path: Path) -> Any:
         return _Builder(text).document()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        line = mark.line + 1 if mark else 1
+        line = min(mark.line, text.count("\n")) + 1 if mark else 1
         problem = _TAB_HINT if mark and text[mark.index : mark.index + 1] == "\t" else error.problem
         if error.context_mark and error.context_mark.line + 1 != line:
             problem = f"{problem} ({error.context} from line {error.context_mark.line + 1})"

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).parent.parent / "scripts"
 EVERYTHING = ["venv", "compile", "engine", ".[serve]"]
 needs_sh = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")

@@ -30,6 +30,7 @@ texts = st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff"))
 
 
 @given(texts, st.integers(0x80, 0xFF), texts)
+@pytest.mark.slow
 def test_a_stray_byte_affects_only_itself(before, byte, after):
     stray = bytes([byte])
     data = f"é{before}".encode() + stray + after.encode()

@@ -16,6 +16,8 @@ from hf_checkpoints import write_checkpoint
 
 from localspec.engine.llama import stock
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 HOOK = ROOT / "localspec" / "_pyinstaller" / "hook-localspec.py"
 

@@ -4,6 +4,7 @@ import json
 import zlib
 from pathlib import Path
 
+import pytest
 from fuzzing import fuzz, mutate_bytes, mutate_json
 
 from localspec import ConfigError, Runner
@@ -15,6 +16,8 @@ from localspec.drafters.vocabulary_file import TokenTable
 from localspec.engine.knobs import Knobs
 from localspec.gguf_header import read_header
 from localspec.planner.tuning import tuned_file
+
+pytestmark = pytest.mark.slow
 
 STORED = Path(__file__).parent / "released" / "record" / "stored"
 TARGET, DRAFT = (STORED.parent / "inputs" / name for name in ("target.gguf", "draft.gguf"))

@@ -78,6 +78,7 @@ def test_the_window_takes_effect_where_it_ends(tiny, arch):
 
 
 @pytest.mark.parametrize("quant", QUANTS)
+@pytest.mark.slow
 def test_quantised_models_resemble_their_source(tiny, quant):
     path = tiny(quant=quant)
     stored = {t.tensor_type.name.lower() for t in gguf.GGUFReader(path).tensors if len(t.shape) > 1}

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("tkinter", exc_type=ImportError)
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

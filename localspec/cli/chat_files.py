@@ -76,7 +76,7 @@ def _lowered(fields: dict[str, Any]) -> dict[str, Any]:
 def _read(path: Path) -> dict[str, Any]:
     if path.exists() and not path.is_file():
         raise ConfigError(f"{path} is not a file.")
-    text = decode_text(storage.read_up_to(path, MAX_BYTES, "the chat's file"))
+    text = decode_text(storage.read_up_to(path, MAX_BYTES, "the file"))
     try:
         document = json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:

@@ -23,7 +23,6 @@ from .isolation.selftest import (
 from .isolation.trial import libraries, require_trial
 from .isolation.watch import Watch
 from .kernels.binding import NUMERICS, chosen_instruction_set, read_memory
-from .kernels.kept_rows import KeptRows
 from .kernels.logits import Ranked, exponentials, likeliest, logarithms, sums, total
 from .knobs import FirstCount, Knobs
 from .llama.embedding_model import EmbeddingModel
@@ -68,13 +67,13 @@ __all__ = [
     "LLAMA_MAX_LAYERS", "LLAMA_MAX_SEQ", "LLAMA_POOLING_TYPE_CLS", "LLAMA_POOLING_TYPE_LAST",
     "LLAMA_POOLING_TYPE_MEAN", "MOST_LAYERS", "MTP_LATENT", "MTP_LAYERS", "MTP_OUTPUT_STATES", "MTP_SEVERAL",
     "NUMERICS", "ROLL_BACK", "SELFTEST_ROWS", "WITHOUT_CACHE", "EmbeddingModel", "FinalTap", "FirstCount",
-    "Floats", "GrammarTokens", "Graph", "GraphKind", "HeadContext", "KeptRows", "Knobs", "LayerTap",
-    "LlamaModel", "ModelFile", "Network", "NextnTap", "Ranked", "Spelling", "StockLlama", "Tensor",
-    "Tokenizer", "Vocabulary", "Watch", "added_tokens", "aligned", "begin_exit", "cache_bytes_per_token",
-    "can_mix_rows", "can_move_cache", "can_roll_back", "chosen_instruction_set", "encode_rows",
-    "end_if_exiting", "exponentials", "file_type", "graph_facts", "has_gpu", "is_engine_thread", "later",
-    "least_context", "libraries", "likeliest", "logarithms", "longest_context", "meanwhile",
-    "on_engine_thread", "quantize", "read_memory", "require_model_trial", "require_size", "require_trial",
-    "row_bytes", "settled_context", "stored_tensors", "sums", "takes_long_rope", "total", "trained_context",
-    "traits", "unused_instructions", "why_not_exact", "why_rows_cannot_mix",
+    "Floats", "GrammarTokens", "Graph", "GraphKind", "HeadContext", "Knobs", "LayerTap", "LlamaModel",
+    "ModelFile", "Network", "NextnTap", "Ranked", "Spelling", "StockLlama", "Tensor", "Tokenizer",
+    "Vocabulary", "Watch", "added_tokens", "aligned", "begin_exit", "cache_bytes_per_token", "can_mix_rows",
+    "can_move_cache", "can_roll_back", "chosen_instruction_set", "encode_rows", "end_if_exiting",
+    "exponentials", "file_type", "graph_facts", "has_gpu", "is_engine_thread", "later", "least_context",
+    "libraries", "likeliest", "logarithms", "longest_context", "meanwhile", "on_engine_thread", "quantize",
+    "read_memory", "require_model_trial", "require_size", "require_trial", "row_bytes", "settled_context",
+    "stored_tensors", "sums", "takes_long_rope", "total", "trained_context", "traits", "unused_instructions",
+    "why_not_exact", "why_rows_cannot_mix",
 ]  # fmt: skip

@@ -57,6 +57,7 @@ def test_the_summary():
     assert (overall.identical, overall.replies, plain.identical) == (3, 4, None)
 
 
+@pytest.mark.slow
 def test_passes(tiny, monkeypatch):
     monkeypatch.setattr("localspec.bench.pass_costs._PROBE_BYTES", 1 << 20)
     report = report_of("bench", "-m", tiny(), "--threads", 1, "--passes", "--rows", "1,4", "--cached", "16,0")

@@ -7,6 +7,8 @@ import psutil
 import pytest
 from bench_support import SMALL, ascii_only, invoke, prompts_file, refusal_of, report_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def command(tiny, tmp_path):

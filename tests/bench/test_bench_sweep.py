@@ -64,6 +64,7 @@ def test_an_interrupted_sweep_resumes(command, measured):
     assert len(measured) == 1
 
 
+@pytest.mark.slow
 def test_what_starts_a_sweep_again(command, measured, localspec_home, tmp_path):
     invoke(*command)
     [file] = (localspec_home / "sweeps").iterdir()

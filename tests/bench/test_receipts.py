@@ -118,6 +118,7 @@ def test_tools_replay(tiny, tmp_path):
     assert failure(path)[:2] == ("output", 1)
 
 
+@pytest.mark.slow
 def test_a_failure_says_why(record, tiny, monkeypatch):
     path = record("--seed", 1, "--temperature", 2)
     original = path.read_bytes()
@@ -166,6 +167,7 @@ def test_a_receipt_reads_as_editors_save_it(record, encoding):
     assert read_receipt(path) == receipt
 
 
+@pytest.mark.slow
 def test_bad_input_gets_one_line(record, tiny, tmp_path):
     def error(*arguments):
         [line] = localspec(*arguments, status=2).splitlines()

@@ -28,6 +28,7 @@ def code_words(page):
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+@pytest.mark.slow
 def test_help_imports_nothing_slow(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "localspec", *command, "--help"],
@@ -47,6 +48,7 @@ def test_version():
 @pytest.mark.parametrize(
     "arguments", [["run", "--temprature", "0"], ["run", "--seed", "x"], ["runn"], ["rm"]]
 )
+@pytest.mark.slow
 def test_bad_usage_exits_with_2(arguments):
     done = localspec(*arguments)
     assert (done.returncode, done.stdout) == (2, "") and "Error:" in done.stderr
@@ -68,6 +70,7 @@ def test_bad_usage_exits_with_2(arguments):
         (["-c", "[red]absent.yaml"], "[red]absent.yaml"),
     ],
 )
+@pytest.mark.slow
 def test_a_bad_value_names_its_flag(arguments, message):
     assert message in error_of("run", "hi", *arguments)
 

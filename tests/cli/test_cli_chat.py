@@ -7,6 +7,8 @@ import pytest
 from command_line import COMMAND, json_of
 from screen import Screen
 
+pytestmark = pytest.mark.slow
+
 PASTE = "\x1b[200~{}\x1b[201~"
 UP, CTRL_C, CTRL_D = "\x1b[A", "\x03", "\x04"
 
@@ -75,7 +77,7 @@ def test_commands_change_the_reply_and_a_saved_chat_goes_on(run, saved, tmp_path
             "/retyr": "Did you mean /retry?",
             "/clear all": "takes nothing",
             "/save": "needs one file",
-            f"/load {tmp_path}/absent": "No such file",
+            f"/load {tmp_path}/absent": "Cannot read",
             f"/save {tmp_path}/{'x' * 300}": "error:",
         }.items():
             assert message in screen.say(line)

@@ -1,10 +1,12 @@
 import re
 
+import pytest
 from command_line import error_of, localspec
 
 from localspec.cli import terminal
 
 
+@pytest.mark.slow
 def test_guessed_tokens_are_coloured_with_a_legend(tiny):
     run = ["run", "hi", "-m", tiny(), "--threads", 1, "--temperature", 0, "--max-tokens", 12, "--no-adaptive"]
     done = localspec(*run, "-d", tiny(), "--method", "draft_model", "--highlight")

@@ -63,6 +63,7 @@ def test_a_model_of_ollamas_runs_by_its_name(monkeypatch, tmp_path):
     assert split_model(["mistral", "blows", "where?"])[0] is None
 
 
+@pytest.mark.slow
 def test_run_takes_the_model_first(tiny):
     flags = ["--threads", 1, "--temperature", 0, "--max-tokens", 4]
     first, flagged = (json_of("run", *model, "hi", "there", *flags) for model in ([tiny()], ["-m", tiny()]))
@@ -73,6 +74,7 @@ def test_run_takes_the_model_first(tiny):
     ("name", "nearest"),
     [("smollm2_135", "smollm2_135m"), ("qwen2.5:7b", "qwen2_5_7b"), ("smollm2_135m:q4km", "q4_k_m")],
 )
+@pytest.mark.slow
 def test_a_wrong_name_gets_the_nearest(name, nearest):
     assert f"Did you mean '{nearest}" in error_of("run", name, "hi")
 
@@ -103,6 +105,7 @@ def test_rm_completes_only_what_is_stored(stored):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_bash_completes_models_without_slow_or_networked_modules(stored, tmp_path, words, expected):
     program = tmp_path / "localspec"
     program.write_text(

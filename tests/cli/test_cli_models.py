@@ -5,6 +5,8 @@ import pytest
 from command_line import error_of, json_of, localspec
 from tiny import write_model
 
+pytestmark = pytest.mark.slow
+
 TARGET = {"n_threads": 1, "context_length": 512, "n_batch": 64, "n_ubatch": 32, "rope_freq_base": 5000}
 DRAFT = {"n_threads": 2, "context_length": 256, "n_batch": 128, "cache_type_k": "q8_0", "gpu_layers": 0}
 

@@ -2,8 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from command_line import error_of, json_of, localspec
 from tiny_vocab import CHATML
+
+pytestmark = pytest.mark.slow
 
 OPENING = "<|im_start|>system\nYou are a model that was made for a test.<|im_end|>\n"
 

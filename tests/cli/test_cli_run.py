@@ -12,6 +12,8 @@ import pytest
 from command_line import COMMAND, TIMEOUT, Terminal, error_of, json_of, localspec
 from tiny import THINKING
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tiny):

@@ -109,7 +109,8 @@ def test_reasoning_goes_to_stderr(run, tiny):
 def test_only_the_answer_is_returned_for_the_history(capsys, stream):
     result = Result("Yes", [], "stop", True, "", Stats(), reasoning="Hm\x1b.", numerics=3, portable=True)
     chunks = [Chunk("", reasoning="Hm"), Chunk("", reasoning="\x1b."), Chunk("Yes", result=result)]
-    runner = SimpleNamespace(stream=lambda _: (chunk for chunk in chunks))
+    described = {"target": {"settings": {"context_length": 64}}}
+    runner = SimpleNamespace(stream=lambda _: (chunk for chunk in chunks), describe=lambda: described)
     assert print_answer(runner, "?", as_json=False, stream=stream).text == "Yes"
     out, err = capsys.readouterr()
     assert out == "Yes\n" and err.startswith("Hm\\x1b.\n0 tokens")

@@ -71,7 +71,7 @@ def alias_bomb():
         ("a: &a [*a]\n", 1, "*a"),
         ("? [a]\n: 1\n", 1, "key must be text"),
         ("a:\n  <<: 1\n", 2, "takes a mapping"),
-        pytest.param("a: " + "[" * 5000, 1, "levels deep", id="deep"),
+        pytest.param("a: " + "[" * 5000, 1, "nest", id="deep"),
         pytest.param(alias_bomb(), 15, "aliases are expanded", id="alias-bomb"),
     ],
 )

@@ -18,6 +18,7 @@ TREE = frozenset([(0,), (1,), (0, 0), (0, 1), (1, 0)])
     rows=st.integers(4, 20),
     adaptive=st.booleans(),
 )
+@pytest.mark.slow
 def test_any_mix_of_requests_keeps_to_the_limits_and_the_counts_add_up(
     shapes, slots, branches, rows, adaptive
 ):

@@ -3,6 +3,8 @@ import pytest
 from localspec import Runner
 from localspec.errors import IncompatibleError
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "one two three four five six. " * 4 + "one two"
 
 

@@ -55,6 +55,7 @@ def bits(result):
         ("sentencepiece", "wide", "tree"),
     ],
 )
+@pytest.mark.slow
 def test_any_request_equals_plain(models, target, draft, shape, caplog, steady_planner):
     drafted = []
 

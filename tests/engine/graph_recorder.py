@@ -7,7 +7,6 @@ from ctypes import c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 
 import gguf
 import pytest
-from localspec.engine.kernels.grids import grid_of
 
 from localspec.engine import ggml
 from localspec.engine.kernels import binding
@@ -94,7 +93,7 @@ class Recorder:
             self._types.add(number)
             kind = gguf.GGMLQuantizationType(number)
             block, size = gguf.GGML_QUANT_SIZES[kind]
-            grid = grid_of(kind.name).tobytes() if binding.library().ls_expands(number) else b""
+            grid = binding.grid_of(kind.name).tobytes() if binding.library().ls_expands(number) else b""
             self._add(TYPE, number, block << 32 | size, grid)
 
 

@@ -35,7 +35,10 @@ FLAGS = [
 PROGRAMS = ("driver", "replay")
 ON_X86_LINUX = sys.platform == "linux" and platform.machine() == "x86_64"
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the driver uses POSIX threads")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="the driver uses POSIX threads"),
+]
 
 
 def need(found, what):

@@ -12,6 +12,8 @@ from localspec.engine.knobs import Knobs
 from localspec.engine.llama import model_file
 from localspec.engine.llama.model import LlamaModel
 
+pytestmark = pytest.mark.slow
+
 REPACKED = "f32 f16 bf16 q4_0 q4_1 q5_0 q5_1 q8_0 iq4_nl mxfp4 q2_k q3_k q4_k q5_k q6_k iq4_xs".split()  # noqa: SIM905
 GRIDDED = "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s".split()  # noqa: SIM905
 PATHS = dict.fromkeys(REPACKED, "repacked tiles") | dict.fromkeys(GRIDDED, "expanded tiles")

@@ -139,7 +139,8 @@ def test_architectures(graphs):
     memory = between("src/llama-model.cpp", "llama_model::create_memory", "res = nullptr").partition(
         "switch"
     )[2]
-    assert {name for name in architectures(memory) if not traits(name).diffusion} == pinned.WITHOUT_CACHE
+    without = {name for name in architectures(memory) if not traits(name).diffusion}
+    assert without | {"llama-embed"} == pinned.WITHOUT_CACHE  # that one gets a cache, and attends without it
     assert having("t_layer_inp") >= pinned.LAYER_INPUTS
     assert having("t_h_nextn") - having("graph_mtp") >= pinned.LAST_OUTPUT | {pinned.ASSISTANT}
     assert having("graph_mtp") >= pinned.MTP_LAYERS >= pinned.MTP_OUTPUT_STATES - {pinned.ASSISTANT}

@@ -6,6 +6,8 @@ from tiny import HYBRIDS, TRANSFORMERS
 
 from localspec.engine.kernels import binding
 
+pytestmark = pytest.mark.slow
+
 
 def test_every_architecture_has_a_committed_reply_of_its_own():
     committed = expected()

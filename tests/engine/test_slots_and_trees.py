@@ -43,6 +43,7 @@ def texts_of(part, cached):
         ("gpt-oss", {"n_ubatch": 2}),
     ],
 )
+@pytest.mark.slow
 def test_random_trees_slots_and_shared_prefixes_give_the_bits_of_a_lone_text(tiny, arch, knobs):
     rng = random.Random(arch)
     with opened(tiny(arch), **knobs) as model, opened(tiny(arch), **{**knobs, "n_threads": 1}) as alone:

@@ -96,6 +96,7 @@ def on_a_small_stack(folder):
     threading.Thread(target=check).start()
 
 
+@pytest.mark.slow
 def test_every_pre_tokenizer_takes_long_runs_on_a_thread_with_little_stack(tmp_path):
     paths = [str(Path(__file__).parent), *sys.path]
     code = f"import sys; sys.path[:0] = {paths!r}; import test_splitter as t; t.on_a_small_stack(t.Path())"
@@ -185,6 +186,7 @@ def test_fuzz_cutting_a_text_changes_no_token(tmp_path, monkeypatch, kind):
 
 
 @pytest.mark.parametrize("unit", ["<s>a", "<b>a", "\t", "😀", "\n"])
+@pytest.mark.slow
 def test_llama_cpp_gets_only_short_parts_of_what_takes_it_quadratic_time(tmp_path, monkeypatch, unit):
     vocabulary, sizes, real = load(sentencepiece(tmp_path)), [], lib.llama_tokenize
     expected = unguarded(vocabulary, unit * 6000)

@@ -76,6 +76,7 @@ def test_an_idle_model_uses_no_cpu(tiny):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads libgomp's own report")
+@pytest.mark.slow
 def test_openmp_never_starts(tiny):
     """So a host's other libraries find it as they left it. With the kernels off, it does start."""
     code = f"import localspec; localspec.Runner({str(tiny())!r}, n_threads=2).generate('Hello', max_tokens=3)"

@@ -81,6 +81,7 @@ def test_what_llama_cpp_cannot_run_is_a_short_error(tiny, tmp_path, frozen, arch
         Runner(edited(tiny(arch, **SMALL), tmp_path / "bad.gguf", values, types), n_threads=1)
 
 
+@pytest.mark.slow
 def test_a_new_python_tries_a_draft(tiny, tmp_path):
     bad = edited(tiny("qwen3moe", **SMALL), tmp_path / "bad.gguf", {"qwen3moe.expert_used_count": 0})
     assert "n_expert_used" in refused(lambda: Runner(tiny(**SMALL), speculative_config={"model": bad}), bad)
@@ -115,6 +116,7 @@ def test_the_trials_text_has_every_byte_of_utf8():
     assert set("".join(trial.TEXTS).encode()) == set(range(0xF5)) - {0xC0, 0xC1}
 
 
+@pytest.mark.slow
 def test_a_pass_is_remembered_for_the_header_and_the_graph(tiny, tmp_path, calls, localspec_home):
     def tried(path, **knobs):
         before = len(calls)
@@ -160,6 +162,7 @@ def test_a_child_that_died_while_it_waited_is_not_held_against_the_next_call(mon
 
 @linux
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
+@pytest.mark.slow
 def test_a_frozen_app_quantises_and_survives(tiny, tmp_path, monkeypatch, frozen, platform):
     """Away from Linux the app is started again. This one prints first, and must get no further than us."""
     app = tmp_path / "app"
@@ -231,6 +234,7 @@ def test_fuzz_gguf_header(tiny, tmp_path):
     fuzz(case, 300, allowed=(ModelFileError,))
 
 
+@pytest.mark.slow
 def test_fuzz_model_files(tmp_path, frozen):
     models = damaged_models.originals(tmp_path)
     fuzz(lambda rng: damaged_models.run_one(rng, models, tmp_path), 25, allowed=(LocalSpecError,))

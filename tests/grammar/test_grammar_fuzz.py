@@ -127,6 +127,7 @@ def test_fuzz_schemas(grammars, vocabulary):
     fuzz(case, 100)
 
 
+@pytest.mark.slow
 def test_fuzz_no_schema_fails_a_tool_that_is_not_strict(grammars):
     def case(rng):
         schema = mutate_json(rng, rng.choice(SCHEMAS), KEYWORDS)

@@ -225,6 +225,7 @@ def test_json_has_one_layout_and_no_keys_beyond_those_listed(bpe):
         ("\ufeff# note\r\nroot ::= (\r\n  [a-] | # why\r\n  [\\x62\\]]{2,}\r\n)\r\n", r"[a-]|[b\]]{2,}"),
     ],
 )
+@pytest.mark.slow
 def test_gbnf_means_what_it_means_to_llama_cpp(bpe, gbnf, pattern, recursion):
     start = bpe[1].for_options(RequestOptions(grammar=gbnf + recursion)).start
     for length in range(5):

@@ -247,6 +247,7 @@ def some_schema(rng, depth=3, inside=False):
     return {key: makers[key]() for key in chosen + ["then", "else"] * ("if" in chosen)}
 
 
+@pytest.mark.slow
 def test_fuzz_no_schema_lets_invalid_output_through(grammars):
     checked = []
 

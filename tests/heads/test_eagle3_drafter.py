@@ -49,6 +49,7 @@ def published(target_path):
         ("speculators", {"output": "full", "embeddings": True, "width": 96}, [1, 3, 5]),
     ],
 )
+@pytest.mark.slow
 def test_each_layout_matches_the_reference(tmp_path, target_path, layout, options, layers):
     config, tensors = models.eagle3_checkpoint(layout, **options)
     path = converted(tmp_path, target_path, config, tensors)

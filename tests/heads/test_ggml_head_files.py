@@ -75,6 +75,7 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("make", "config", "tensors", "message"), REFUSED, ids=[row[3] for row in REFUSED])
+@pytest.mark.slow
 def test_a_bad_checkpoint_is_refused_and_leaves_no_file(make, config, tensors, message, tiny, tmp_path):
     with pytest.raises(ModelFileError, match=f"Cannot convert the-head: .*{message}"):
         changed(make(), config, tensors).convert(tmp_path, tiny())

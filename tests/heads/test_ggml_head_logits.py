@@ -71,6 +71,7 @@ def worst(saved, target, asked, **options):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_logits_equal_the_published_architectures(case, tiny, tmp_path):
     make, options, faults = CASES[case]
     saved, path = make(), tiny(**options)
@@ -145,6 +146,7 @@ def test_a_prefix_without_states_is_a_gap(eagle, two_slots, tiny):
     )
 
 
+@pytest.mark.slow
 def test_long_prompts_and_long_rests_keep_few_states(eagle, two_slots, tiny):
     head, target = two_slots
     drafter, length = head.drafter(0), KEPT_STATES + 100
@@ -164,6 +166,7 @@ def test_long_prompts_and_long_rests_keep_few_states(eagle, two_slots, tiny):
     assert worst(eagle[0], tiny(), [other.ask([1])], without=[4]) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_a_tree_can_outgrow_the_cache(eagle, two_slots, tiny):
     head, target = two_slots
     reply = Reply(head.drafter(0), target, random_tokens(260, 1), 250).first_token()
@@ -174,6 +177,7 @@ def test_a_tree_can_outgrow_the_cache(eagle, two_slots, tiny):
 
 
 @pytest.mark.parametrize("make", [made.original_medusa, made.mlp, made.eagle])
+@pytest.mark.slow
 def test_limits_cancellation_and_threads(make, tiny, tmp_path):
     saved, script = make(), random_tokens(60, 1)
     path = saved.convert(tmp_path, tiny())

@@ -9,6 +9,8 @@ from ggml_head_reference import TOLERANCE, distance, reference_logits
 
 from localspec import Runner
 
+pytestmark = pytest.mark.slow
+
 # Among three letters, a head with random weights is right often enough to reach every path.
 REQUESTS = [
     ("Hello world, the quick brown fox", {"temperature": 0, "regex": "[xqz]{24}"}),

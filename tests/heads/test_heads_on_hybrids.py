@@ -5,6 +5,8 @@ import pytest
 
 from localspec import Runner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("make", [made.original_medusa, made.mlp, made.eagle])
 def test_output_equals_plain(make, tiny, tmp_path):

@@ -20,6 +20,7 @@ def gemma(tiny):
 @pytest.mark.parametrize(
     ("architecture", "heads", "apart"), [("glm4moe", 1, False), ("glm4moe", 1, True), ("step35", 3, False)]
 )
+@pytest.mark.slow
 def test_mtp_layers_match_the_reference(tmp_path, architecture, heads, apart):
     keys, tensors = models.mtp_model(architecture, heads)
     path = head_path = models.write_gguf(tmp_path / "model.gguf", architecture, keys, tensors)

@@ -8,6 +8,8 @@ import pytest
 from localspec import Runner
 from localspec.errors import IncompatibleError
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "Hello world, the quick brown fox jumps over the lazy dog"
 REQUESTS = [
     (PROMPT, {"temperature": 0}),

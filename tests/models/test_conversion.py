@@ -74,6 +74,7 @@ def stored_files(home):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_logits_equal_an_independent_forward_pass(tmp_path, kind, options):
     folder = write_checkpoint(tmp_path, kind, **options)
     error = relative_error(engine_logits(converted(folder), TOKENS), reference_logits(folder, TOKENS))
@@ -81,6 +82,7 @@ def test_logits_equal_an_independent_forward_pass(tmp_path, kind, options):
 
 
 @pytest.mark.parametrize("quant", CONVERTIBLE)
+@pytest.mark.slow
 def test_every_quantisation_stays_near_the_checkpoint(tmp_path, localspec_home, quant):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     folder = write_checkpoint(tmp_path, dtype="BF16" if quant.startswith("q4") else "F32", **sizes)
@@ -129,6 +131,7 @@ def test_a_changed_checkpoint_replaces_its_conversion(tmp_path):
     assert not first.exists()
 
 
+@pytest.mark.slow
 def test_memory_use_is_far_below_the_size_of_a_tensor(tmp_path, monkeypatch):
     monkeypatch.setattr("localspec.models.convert.architectures._CHUNK_VALUES", 1 << 16)
     folder = write_checkpoint(tmp_path / "in", intermediate_size=1 << 16, num_hidden_layers=1)
@@ -186,6 +189,7 @@ def test_a_missing_shard_of_a_checkpoint_is_named(tmp_path):
     ("failure", "raised"),
     [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(errno.ENOSPC, "No space left"), StorageError)],
 )
+@pytest.mark.slow
 def test_a_stopped_conversion_leaves_nothing(tmp_path, localspec_home, stage, failure, raised):
     def fail(what, done, total):
         if what.startswith(stage):
@@ -225,6 +229,7 @@ def test_the_quantisers_reason_is_reported(tmp_path, tiny):
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_smollm2_equals_its_checkpoint(real_model, tmp_path):
     # This repository has no GGUF file, so fetching it brings the checkpoint into a cache.
     source = resolve("smollm2_135m").safetensors

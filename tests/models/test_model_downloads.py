@@ -135,6 +135,7 @@ def test_every_shard_is_fetched(hub, tmp_path):
 
 
 @pytest.mark.parametrize("spec", ["org/m", SMOL])
+@pytest.mark.slow
 def test_two_processes_share_one_download(hub, content, checkpoint, spec):
     script = (
         "from localspec.models import fetch, ref; import logging; logging.disable()\n"
@@ -219,6 +220,7 @@ def test_the_cache_follows_the_environment(hub, content, monkeypatch, localspec_
 
 
 @pytest.mark.parametrize("status", [403, 404, None])
+@pytest.mark.slow
 def test_conversion_stands_in_for_a_gguf_that_cannot_be_had(hub, checkpoint, tiny, caplog, status):
     ref = resolve(f"{SMOL}:q4_0")
     hub.add(ref.gguf.repo, {"m-Q8_0.gguf": tiny()})

@@ -139,6 +139,7 @@ def test_fuzz_checkpoint_config(checkpoints):
     fuzz_files(checkpoints, patterns, lambda rng: json_damage(rng, CONFIG_WORDS))
 
 
+@pytest.mark.slow
 def test_fuzz_checkpoint_tokenizer(checkpoints):
     fuzz_files(checkpoints, ["tokenizer*.json"], lambda rng: json_damage(rng, TOKENIZER_WORDS))
 
@@ -267,7 +268,7 @@ def test_an_endless_number_in_a_sentencepiece_model_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("entry", "cause"),
     [
-        ("[" * 100_000, "levels deep"),
+        ("[" * 100_000, "nest"),
         ("{path: x, size_gb: .inf}", "size_gb"),
         ("{path: x, size_gb: nan}", "size_gb"),
         ('{path: "a\\0"}', "`path`"),

@@ -41,6 +41,7 @@ def test_padding_passes_either_way_round_up_to_128(tiny):
     assert "more than 128 apart" in verdict(tiny(), tiny(pad_vocab=129)).reason
 
 
+@pytest.mark.slow
 def test_large_vocabularies_are_compared_to_the_last_token(tmp_path):
     tokens = [f"t{index}" for index in range(152064)]
     large = write_stub(tmp_path / "large.gguf", tokens=tokens)

@@ -199,6 +199,7 @@ def test_ordinary_files_of_ollamas_stay_usable(tiny, architecture):
         resolve("smollm2:135m")
 
 
+@pytest.mark.slow
 def test_the_commands_say_that_a_file_needs_ollama(tmp_path):
     give_to_ollama("gpt-oss:20b", header_only(tmp_path / "m.gguf", "gptoss"))
     assert "needs Ollama" in localspec("list").stdout
@@ -236,6 +237,7 @@ def test_a_published_dflash_head_is_refused_before_its_weights_come(hub, tiny, t
 @pytest.mark.parametrize(
     ("options", "cause"), [({"model_type": "mamba"}, "'mamba'"), ({"tokenizer": "unknown"}, "splits text")]
 )
+@pytest.mark.slow
 def test_check_promises_no_conversion(hub, tmp_path, options, cause):
     folder = write_checkpoint(tmp_path / "m", **options)
     hub.add("org/m", folder)

@@ -32,6 +32,7 @@ def test_no_drafter_changes_the_reply_and_the_counts_add_up(accuracies, max_draf
 
 
 @pytest.mark.parametrize(("extra_row", "accuracy"), [(0.03, 0.9), (0.15, 0.8), (0.4, 0.85), (0.15, 0.55)])
+@pytest.mark.slow
 def test_it_comes_close_to_the_best_fixed_length_without_being_told(extra_row, accuracy):
     def speed(**options):
         return Rig(extra_row=extra_row, draft=(*CHEAP, accuracy), **options).speed(requests=4)
@@ -51,6 +52,7 @@ def test_it_comes_close_to_the_best_fixed_length_without_being_told(extra_row, a
     ],
     ids=["useless", "as costly as the target", "rows cost a whole pass", "weak and aware of it"],
 )
+@pytest.mark.slow
 def test_it_backs_off_when_drafting_loses(losing):
     assert Rig(**losing, max_draft=4, adaptive=False).speed() < 0.95
     assert Rig(**losing).speed(requests=5) > 0.98

@@ -62,6 +62,7 @@ def test_a_users_registry(home, tmp_path):
     assert wanted.items() <= other.items()
 
 
+@pytest.mark.slow
 def test_a_sweep_and_a_tuning(home, tmp_path, caplog):
     # A sweep's name covers every option and the kernels, so the current version chooses it.
     cpu = stored.sweep()["cpu"]
@@ -103,6 +104,7 @@ def test_a_draft_vocabulary(caplog):
 
 
 @pytest.mark.parametrize("source", ["acme/tiny", INPUTS / "checkpoint"], ids=["repository", "folder"])
+@pytest.mark.slow
 def test_a_converted_model(source, home, tmp_path):
     def likeliest(model):
         with Runner(model, n_threads=1) as runner:
@@ -125,6 +127,7 @@ def test_a_converted_model(source, home, tmp_path):
 
 
 @pytest.mark.parametrize("method", stored.HEADS)
+@pytest.mark.slow
 def test_a_converted_head(method, home, tmp_path):
     def drafted(head):
         config = {"model": head, "adaptive": False, "num_speculative_tokens": 2}
@@ -160,6 +163,7 @@ def test_self_tests(home):
     assert files_in(folder) == before
 
 
+@pytest.mark.slow
 def test_a_receipt():
     assert printed("verify", "--receipt", STORED / "receipt.json", "-m", TARGET)["identical"]
 
@@ -180,6 +184,7 @@ def test_a_hint_that_was_given(home):
     assert not first_hint()
 
 
+@pytest.mark.slow
 def test_stored_prompts_and_marks_of_another_build_change_no_reply(home, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED / "home", home, dirs_exist_ok=True))
     before = files_in(home / "openings") | files_in(home / "selftest")

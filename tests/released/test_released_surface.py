@@ -22,6 +22,7 @@ def asked(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("area", AREAS)
+@pytest.mark.slow
 def test_the_surface_is_whole(area):
     released = json.loads((RECORDED / f"{area}.json").read_text())
     problems = broken(released, AREAS[area]())
@@ -63,6 +64,7 @@ def test_only_additions_to_flags_and_json_pass():
     assert broken(old, {"run": shape({"rows": [{"n": "1"}]})}) == ["run lost: rows[].n is number"]
 
 
+@pytest.mark.slow
 def test_exit_statuses_and_the_debug_variable(asked):
     assert command("--version").returncode == 0
     assert command("run", "--no-such-flag").returncode == 2
@@ -75,6 +77,7 @@ def test_exit_statuses_and_the_debug_variable(asked):
     assert any("acme/absent" in path for path in asked), "HF_ENDPOINT was not used"
 
 
+@pytest.mark.slow
 def test_the_key_variable_and_the_status_of_ctrl_c():
     with served(LOCALSPEC_API_KEY="secret") as (process, ask):
         assert ask("/v1/models")[0] == 401
@@ -83,6 +86,7 @@ def test_the_key_variable_and_the_status_of_ctrl_c():
         assert process.wait() == 130
 
 
+@pytest.mark.slow
 def test_the_kernels_variable():
     chosen = ("off", "scalar")
     assert [printed("show", DRAFT, LOCALSPEC_KERNELS=name)["exact"] for name in chosen] == [False, True]

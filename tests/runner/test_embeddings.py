@@ -59,6 +59,7 @@ def batches(monkeypatch):
         ("mean_tokens", True, "q8_0", {}, 0.03),
     ],
 )
+@pytest.mark.slow
 def test_vectors_equal_an_independent_forward_pass(tmp_path, caplog, pooling, lowercase, quant, knobs, bound):
     folder = write_embedder(tmp_path, pooling, lowercase=lowercase)
     with Runner(f"{folder}:{quant}", **knobs) as runner:
@@ -93,6 +94,7 @@ def test_texts_share_passes_and_keep_their_own_vectors(runner, batches):
 
 @pytest.mark.parametrize("pooling", ["mean_tokens", "lasttoken"])
 @pytest.mark.parametrize("kind", ["encoder", "decoder"])
+@pytest.mark.slow
 def test_neighbours_change_no_bit_of_a_vector(tmp_path, kind, pooling):
     if kind == "encoder":
         folder = write_embedder(tmp_path, pooling, max_position_embeddings=512)
@@ -207,6 +209,7 @@ def test_the_async_twin_agrees_and_stops_when_cancelled(runner, folder, monkeypa
         (lambda folder: write_embedder(folder, hidden_act="relu"), "activation"),
     ],
 )
+@pytest.mark.slow
 def test_an_embedder_that_would_convert_wrongly_is_refused(tmp_path, change, cause):
     fetch(resolve(write_embedder(tmp_path)))
     change(tmp_path)
@@ -225,6 +228,7 @@ def test_the_pooling_is_downloaded_even_if_the_weights_are_cached(hub, folder): 
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_all_minilm_equals_its_checkpoint(real_model):
     path, source = real_model("all_minilm_l6_v2"), resolve("all_minilm_l6_v2").safetensors
     roots = [path.parents[4] / "hub", *REAL_CACHES]

@@ -41,6 +41,7 @@ def together(runner, jobs):
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma3"])
+@pytest.mark.slow
 def test_parallel_requests_share_passes_and_equal_their_solo_runs(tiny, arch):
     target, draft = tiny(arch), tiny(arch, noise=0.01)
     with plain(target) as alone:
@@ -58,6 +59,7 @@ def test_parallel_requests_share_passes_and_equal_their_solo_runs(tiny, arch):
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SEEDED])
+@pytest.mark.slow
 def test_a_tree_accepts_side_branches_and_later_logits_equal_plain(tiny, sampling):
     target, draft = tiny(quant="q4_k_m"), tiny(quant="q4_k_m", noise=0.02)
     options = {"max_tokens": 60, **sampling}

@@ -147,6 +147,7 @@ def test_hybrid_and_recurrent_models_only_run_plainly(tiny, target, arch, caplog
 
 
 @pytest.mark.parametrize("arch", WINDOWED)
+@pytest.mark.slow
 def test_a_sliding_window_survives_rejections(tiny, arch):
     target = tiny(arch, quant="q8_0")
     with plain(target) as alone, drafted(target, tiny(arch, quant="q8_0", seed=1), 2) as runner:

@@ -24,6 +24,8 @@ from localspec.engine.llama.model import LlamaModel
 from localspec.session.loading import load
 from localspec.session.plan import Plan
 
+pytestmark = pytest.mark.slow
+
 WIDTHS = range(1, 34)
 
 

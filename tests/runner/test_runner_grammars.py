@@ -38,6 +38,7 @@ def runners(tiny):
         yield stack.enter_context(plain(path)), {name: stack.enter_context(one) for name, one in made.items()}
 
 
+@pytest.mark.slow
 def test_200_cases_are_valid_and_equal_to_plain(runners):
     alone, drafting = runners
     names, accepted, drafted = list(drafting), Counter(), Counter()
@@ -98,7 +99,9 @@ def test_a_prediction_is_only_a_draft(runners):
     chunks = list(runners[1]["ngram"].stream(PROMPT, prediction=edited, **options))
     assert outcome(chunks[-1].result) == outcome(wanted)
     assert [chunk.drafter for chunk in chunks].count("prediction") > 30
-    assert outcome(runners[1]["auto"].generate(PROMPT, prediction="wrong", **options)) == outcome(wanted)
+    assert outcome(runners[1]["auto, adaptive"].generate(PROMPT, prediction="wrong", **options)) == outcome(
+        wanted
+    )
 
 
 def test_a_failed_constraint_leaves_the_runner_usable(runners):
@@ -113,6 +116,7 @@ def test_a_failed_constraint_leaves_the_runner_usable(runners):
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_a_real_model_extracts_json(real_model, steady_planner):
     fields = {"name": {"type": "string"}, "city": {"type": "string"}, "population": {"type": "integer"}}
     schema = {"type": "object", "properties": fields, "required": list(fields)}

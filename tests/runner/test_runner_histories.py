@@ -2,6 +2,7 @@
 
 from random import Random
 
+import pytest
 from fuzzing import fuzz
 from runner_support import SEEDED, outcome, plain
 from tiny import WINDOWED
@@ -75,6 +76,7 @@ def read_in_turns(rng, runner, prompts):
     return answered
 
 
+@pytest.mark.slow
 def test_fuzz_histories(tiny):
     def case(rng):
         arch = rng.choice((*WINDOWED, "llama", "qwen3moe"))

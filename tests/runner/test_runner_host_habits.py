@@ -201,6 +201,7 @@ print(answers == [expected])
 
 
 @posix
+@pytest.mark.slow
 def test_a_fork_keeps_an_idle_runner_and_refuses_a_busy_one(tiny):
     assert program(FORKS, tiny()).split() == ["True"] * 3
 
@@ -220,5 +221,6 @@ print("done")
 """
 
 
+@pytest.mark.slow
 def test_exit_with_a_stream_open_and_threads_decoding_and_loading(tiny):
     assert program(EXITS, tiny()) == "done\n"

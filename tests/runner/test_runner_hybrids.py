@@ -134,6 +134,7 @@ def test_the_self_test_catches_a_rollback_that_leaves_a_trace(tiny, tmp_path, mo
 
 
 @pytest.mark.parametrize("arch", [*HYBRIDS, "mamba", *WINDOWED])
+@pytest.mark.slow
 def test_later_turns_and_conversations_reuse_the_prompt(tiny, tmp_path, arch):
     path, options = tiny(arch, chat_template=FORGETFUL), {"max_tokens": 40, **GREEDY}
     options["logit_bias"] = {FIRST_BYTE + ord("7"): 100}

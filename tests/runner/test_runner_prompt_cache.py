@@ -70,6 +70,7 @@ def limited(path, folder, max_bytes):
 
 
 @pytest.mark.parametrize(("arch", "knobs"), [("llama", {"cache_type_k": "q8_0"}), ("gemma4", {})])
+@pytest.mark.slow
 def test_the_longest_stored_prefix_is_found(tiny, folder, arch, knobs):
     path = tiny(arch)
     prompts = {LONG: 299, LONG[:200] + "x" * 70: 200, LONG[:128]: 127, LONG[:129]: 128, "y" + LONG: 0}
@@ -95,6 +96,7 @@ def test_a_slot_is_extended_from_disk_and_a_reply_is_stored(tiny, folder):
 
 
 @pytest.mark.parametrize("arch", [*HYBRIDS, "mamba"])
+@pytest.mark.slow
 def test_a_recurrent_state_is_stored_where_prompts_part(tiny, folder, arch):
     path, system = tiny(arch, chat_template=CHATML), {"role": "system", "content": LONG}
     first, other = ([system, {"role": "user", "content": text}] for text in (LONG[:90], "Bye"))
@@ -117,7 +119,7 @@ def test_all_that_changes_the_bits_is_in_the_key(tiny, folder, tmp_path, monkeyp
     for knobs in ({"cache_type_v": "f32"}, {"rope_freq_base": 500}, {"rope_freq_scale": 0.5}):
         assert ask(path, folder, **knobs)[1] == 0
     with monkeypatch.context() as patch:
-        patch.setattr(binding, "NUMERICS", binding.NUMERICS + 1)
+        patch.setattr("localspec.cache.disk.NUMERICS", binding.NUMERICS + 1)
         assert ask(path, folder)[1] == 0
     with monkeypatch.context() as patch:
         patch.setattr(loading, "_fitted_here", lambda plan: replace(plan, repack=False))
@@ -203,6 +205,7 @@ def test_a_slow_disk_holds_up_no_reply_and_fills_no_memory(tiny, folder, monkeyp
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_the_child_of_a_fork_writes_too(tiny, folder):
     script = (
         "import os, sys; from localspec import Runner\n"
@@ -285,6 +288,7 @@ def test_the_settings(tiny, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("arch", ["llama", "qwen35"])
+@pytest.mark.slow
 def test_fuzz_prompt_cache_entries(tiny, folder, arch):
     """Whatever happens to the files, the reply is the cold one and the cache mends itself."""
     with plain(tiny(arch, n_embd=64, n_ff=64), prompt_cache_dir=folder) as runner:
@@ -309,6 +313,7 @@ def test_fuzz_prompt_cache_entries(tiny, folder, arch):
         fuzz(case, 12)
 
 
+@pytest.mark.slow
 def test_a_requests_work_does_not_grow_with_the_folder(tiny, tmp_path, monkeypatch):
     """It counts the entries that are listed or opened."""
 

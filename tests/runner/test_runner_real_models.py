@@ -10,7 +10,7 @@ from localspec import ConfigError
 from localspec.engine.knobs import Knobs
 from localspec.engine.llama.model import LlamaModel
 
-pytestmark = pytest.mark.real_model
+pytestmark = [pytest.mark.slow, pytest.mark.real_model]
 
 GPT2 = "openai-community/gpt2:q8_0"
 STORY = "Once upon a time, in a small village by the sea, there lived an old fisherman who"

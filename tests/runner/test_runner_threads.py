@@ -190,6 +190,7 @@ def interrupted(*arguments, ready):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_ctrl_c_leaves_the_runner_usable(tiny, cold):
     code, out = interrupted("-c", CHILD, tiny(quant="q8_0"), LONG, ready=len("ready\n"))
     assert (code, out.decode().strip()) == (0, cold[1])

@@ -56,6 +56,7 @@ def assert_follows(tokens, expected):
 
 
 @pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.slow
 def test_draws_across_seeds_follow_the_reference(mix):
     prompt, reply = RANKED[1:3], [RANKED[0], RANKED[0], RANKED[4]]
     tokens = [sampler_after(options(seed=seed, **mix), prompt, reply).pick(LOGITS) for seed in range(3000)]

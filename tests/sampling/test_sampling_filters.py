@@ -49,6 +49,7 @@ def test_top_ids_equal_a_stable_sort(shape, size, seed, count):
     top_p=st.sampled_from([1e-9, 0.31, 0.903, 0.997, 1.0]),
     min_p=st.sampled_from([0.0, 0.0, 0.003, 1.0]),
 )
+@pytest.mark.slow
 def test_filters_equal_the_reference(shape, size, seed, **values):
     logits, chosen = shaped_logits(shape, size, seed), options(**values)
     assert np.abs(filtered(logits, chosen) - probabilities(logits, chosen)).sum() < 1e-4

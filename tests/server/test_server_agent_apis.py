@@ -82,6 +82,7 @@ def message(site, stream=False, **fields):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 def test_sampled_text_is_the_same_through_every_api(site, stream):
     system = [{"role": "system", "content": "Be brief."}]
     [chat] = site.chat(messages=system + HELLO, max_tokens=24, **SEED).choices
@@ -95,6 +96,7 @@ def test_sampled_text_is_the_same_through_every_api(site, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.slow
 def test_a_conversation_with_reasoning_and_calls_is_the_same_through_every_api(site, monkeypatch, stream):
     dictate(monkeypatch, TURN)
     chat = site.chat("thinker", tools=TOOLS[CHAT], max_tokens=200)
@@ -150,6 +152,7 @@ def test_a_conversation_with_reasoning_and_calls_is_the_same_through_every_api(s
     )
 
 
+@pytest.mark.slow
 def test_stream_events_follow_each_apis_types_and_order(site, monkeypatch):
     dictate(monkeypatch, TURN)
     body = {"model": "thinker", "stream": True, "max_tokens": 200}

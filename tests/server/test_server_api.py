@@ -81,6 +81,7 @@ def library(tiny):
         ({"seed": 1, "stop": [""], "grammar": "", "typical_p": 1.0, "audio": None, "tools": []}, {"seed": 1}),
     ],
 )
+@pytest.mark.slow
 def test_a_response_equals_the_librarys_plain_result(site, library, sent, meant):
     expected = library.chat(HELLO, **{"max_tokens": 16, **meant})
     answer = site.chat("fast", extra_body={"max_tokens": 16, **sent})
@@ -177,6 +178,7 @@ def test_every_spelling_of_a_constraint(site, field, pattern):
     assert re.fullmatch(pattern, text) if pattern else json.loads(text)["city"] in ("Oslo", "Lima")
 
 
+@pytest.mark.slow
 def test_200_constraints_across_drafters_and_seeds_are_valid_and_equal_plain(site):
     models, accepted = ("auto", "fast", "ngram", "suffix", "recycle"), Counter()
     for number, case in enumerate(cases(200)):
@@ -281,6 +283,7 @@ def test_reasoning_is_kept_apart_and_can_be_turned_off(site):
 
 
 @pytest.mark.real_model
+@pytest.mark.slow
 def test_the_example_agent(real_model, monkeypatch, capsys):
     with serving(
         {"small": settings(real_model("smollm2_135m"), {"method": "auto"}, context_length=1024)}
@@ -354,6 +357,7 @@ _VALUES = st.recursive(
 
 @hypothesis_settings(max_examples=150)
 @given(st.sampled_from([(CHAT, n) for n in fields.CHAT] + [(LEGACY, n) for n in fields.LEGACY]), _VALUES)
+@pytest.mark.slow
 def test_no_value_of_any_field_is_a_server_error(site, where, value):
     path, name = where
     good = {"messages": HELLO} if path == CHAT else {"prompt": "Hello"}

@@ -26,6 +26,8 @@ from server_support import (
 
 from localspec.server import connection, exchange, listen
 
+pytestmark = pytest.mark.slow
+
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
 
 

@@ -19,6 +19,8 @@ from tiny import THINKING
 
 from localspec.decode.request import Request
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
 FUNCTION = {"name": "f", "description": "d", "strict": True}
 TEXT = [{"type": "text", "text": "Hi"}]

@@ -185,6 +185,7 @@ def test_what_keeps_the_command_from_starting_is_one_line(tiny, tmp_path, monkey
     assert status == 1 and "pip install starlette uvicorn" in line
 
 
+@pytest.mark.slow
 def test_the_command_serves_tiers_and_ends_cleanly_on_sigterm(tiny, tmp_path):
     path = str(tiny(quant="q8_0"))
     tiers = {"default": "Lead", "router": {"path": "unknown"}, "My-Scribe": path, "Lead": path}
@@ -214,6 +215,7 @@ def test_the_command_serves_tiers_and_ends_cleanly_on_sigterm(tiny, tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_with_no_arguments_it_serves_what_is_stored_and_requests_download_nothing(hub, tiny):  # noqa: F811
     source = resolve("qwen3_8b").gguf  # its recommended draft is on the hub, but not stored
     hub.add(source.repo, {source.file: tiny(quant="q8_0")})

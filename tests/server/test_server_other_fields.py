@@ -40,6 +40,7 @@ def test_an_unknown_field_is_logged_once_and_the_request_answered(site, caplog, 
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_every_way_to_bound_or_switch_reasoning(site, route):
     bounded, off = digest(site, reasoning_budget=4), digest(site, enable_thinking=False)
     assert len({bounded, off, digest(site)}) == 3

@@ -2,7 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from server_support import serving, settings
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_restarted_server_resumes_conversations_that_ran_together(tiny, tmp_path):

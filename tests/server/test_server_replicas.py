@@ -15,6 +15,8 @@ import psutil
 import pytest
 from server_support import ENDLESS, HELLO, Site, wait_until
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples" / "replicas"
 # LiteLLM fetches these lists unless it is told to use its own copies.
 OFFLINE = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")

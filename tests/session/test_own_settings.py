@@ -58,6 +58,7 @@ def test_a_setting_that_cannot_be_used_gets_a_notice(tiny, caplog):
     assert len(caplog.messages) == 2 and "top_p" in caplog.text and "mirostat" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_checkpoints_generation_config_is_kept_in_its_conversion(tmp_path, monkeypatch):
     def defaults(model):
         with plain(model) as runner:
@@ -74,6 +75,7 @@ def test_a_checkpoints_generation_config_is_kept_in_its_conversion(tmp_path, mon
     assert list(defaults(old)[:2]) == found
 
 
+@pytest.mark.slow
 def test_a_modelfile(tiny, ollama):
     examples = [{"role": "user", "content": "Ahoy"}, {"role": "assistant", "content": "Arr"}]
     parameters = {"temperature": 0.9, "num_predict": 5, "num_ctx": 512, "seed": 4, "num_gpu": 3}

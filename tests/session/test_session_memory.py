@@ -101,6 +101,7 @@ def test_memory_does_not_choose_between_two_sets_of_rope_factors(tmp_path, free,
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces these limits")
 @pytest.mark.parametrize(("limit", "used"), [("RLIMIT_DATA", "data"), ("RLIMIT_AS", "vms")])
+@pytest.mark.slow
 def test_a_load_under_a_ulimit_works_or_is_refused(tiny, limit, used):
     program = f"""
 import psutil, resource, sys

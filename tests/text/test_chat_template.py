@@ -70,6 +70,7 @@ PIECES = st.lists(st.sampled_from(["<|im_end|>", "<s>", "<|im_", "end|>", " ", '
 
 @pytest.mark.parametrize("change", ["", "| trim", "| tojson"])
 @given(PIECES.map("".join))
+@pytest.mark.slow
 def test_protection_keeps_the_text_and_trusts_only_the_template(change, content):
     source = f"<s>{{{{ messages[0].content {change} }}}}<|im_end|>"
     protected = segments(source, user(content))
@@ -141,6 +142,7 @@ def test_bad_messages_are_named(messages, cause):
         ("{{ 9 ** (9 ** 7) > 0 }}", ModelFileError, "stopped"),
     ],
 )
+@pytest.mark.slow
 def test_template_faults_are_one_line(source, kind, cause):
     template = ChatTemplate(source, "", "")
     with pytest.raises(kind, match=cause) as caught:

@@ -52,6 +52,7 @@ def test_a_loss_that_no_repair_prevents_is_logged_once(puppets, caplog):
 
 
 @pytest.mark.parametrize("arguments", ['{"city": "Pa', "Pa", '["Pa"]', "Pa" + "[" * 500])
+@pytest.mark.slow
 def test_broken_arguments_do_not_block_the_next_turn(puppet, arguments):
     call = {"id": "a", "function": {"name": "weather", "arguments": arguments}}
     messages = [*said("user:Hi"), {"role": "assistant", "tool_calls": [call]}, *said("tool:Try again")]
@@ -157,6 +158,7 @@ def test_more_messages_than_tokens_are_refused_unread(puppets):
 
 
 @pytest.mark.parametrize("family", ["plain", "llama"])
+@pytest.mark.slow
 def test_work_grows_linearly_with_the_conversation(puppets, family):
     puppet = puppets(FAMILIES[family]._replace(markers=()), 10**6)
 

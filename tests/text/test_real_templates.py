@@ -102,6 +102,7 @@ AGENTS = [
 
 
 @pytest.mark.parametrize("shape", CHATS + AGENTS)
+@pytest.mark.slow
 def test_every_message_reaches_the_model(encoders, shape):
     messages, faults = conversation(shape), {}
     words = re.findall(r"Word\d+[xy]", json.dumps(messages))
@@ -124,6 +125,7 @@ def test_an_ordinary_chat_is_left_to_the_template(encoders):
         assert prompt(encoder, messages) == own, name
 
 
+@pytest.mark.slow
 def test_a_long_conversation_gets_the_repairs_that_all_of_it_needs(encoders, monkeypatch):
     rng = random.Random(0)
     usual = ["UA", "UCRA", "UCRCRCRCRCRCRCRA"]
@@ -148,6 +150,7 @@ def test_a_long_conversation_without_faults_is_rendered_once(encoders, monkeypat
     assert [size for size in sizes if size > 50] == [len(shape)] * 2
 
 
+@pytest.mark.slow
 def test_templates_that_are_not_for_chat_answer_or_refuse_in_one_line(templates):
     for name in filter(NOT_FOR_CHAT.search, templates):
         with pytest.raises(LocalSpecError, match=r"^The model's chat template [^\n]*$"):
@@ -191,6 +194,7 @@ _ENDS = re.compile(
 
 
 @pytest.mark.parametrize("kind", ["text", "control"])
+@pytest.mark.slow
 def test_a_call_as_the_template_writes_it_is_parsed(encoders, templates, puppets, kind):
     """The template is the witness: what it makes of a past call is what the model was trained to write."""
     arguments = {"offset": 3, "path": "a <b> c"}
@@ -328,6 +332,7 @@ _GEMMA = '<|tool_call>call:read{path:<|"|>a<|"|>}<tool_call|>'
 @pytest.mark.parametrize(
     "kind", [gguf.TokenType.USER_DEFINED, gguf.TokenType.CONTROL], ids=["text", "control"]
 )
+@pytest.mark.slow
 def test_what_real_models_write(templates, puppets, kind, name, reply, reasoning, text, calls):
     # llama.cpp ends a reply at gpt-oss's and Solar's <|end|> unless the vocabulary has their other ends.
     ends = ("<|return|>", "<|call|>") if "<|end|>" in reply else ()

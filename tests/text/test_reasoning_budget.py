@@ -50,6 +50,7 @@ def ramble(puppet, opening, words="x", **options):
     "kind", [gguf.TokenType.CONTROL, gguf.TokenType.USER_DEFINED], ids=["control", "text"]
 )
 @pytest.mark.parametrize(("signs", "block"), BLOCKS, ids=[signs[-1] for signs, _ in BLOCKS])
+@pytest.mark.slow
 def test_the_thought_ends_at_the_budget_and_an_answer_follows(puppets, signs, block, kind):
     puppet = puppets(family(signs, block, kind))
     results = {

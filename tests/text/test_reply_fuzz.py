@@ -57,6 +57,7 @@ def model(request, puppets):
     return puppets(Family("", CHATML, request.param, gguf.TokenType.CONTROL))
 
 
+@pytest.mark.slow
 def test_fuzz_whatever_the_grammar_allows_is_parsed(model):
     vocabulary, grammars = model.vocabulary, model.maker._grammars
     functions = _checked(grammars, json.dumps([each["function"] for each in TOOLS]))

@@ -79,6 +79,7 @@ def test_time_is_bounded(source, monkeypatch):
     ],
     ids=lambda source: source[-70:],
 )
+@pytest.mark.slow
 def test_memory_is_bounded(source, monkeypatch):
     monkeypatch.setattr(render_limits, "BASE_SECONDS", 600)
     program = Program(source)

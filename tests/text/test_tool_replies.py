@@ -36,6 +36,7 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
+@pytest.mark.slow
 def test_reasoning_text_and_several_calls(puppet):
     thought, preface = (
         think(puppet.style, "Use <tool_call>.\n\nYes."),
@@ -77,6 +78,7 @@ def test_auto_lets_the_model_answer_in_text(puppet, text):
 
 
 @pytest.mark.parametrize("family", ["hermes", "xml", "llama", "gemma", "glm", "plain"])
+@pytest.mark.slow
 def test_the_parts_do_not_depend_on_where_chunks_break(puppets, family):
     puppet = puppets(family)
     preface = "Well <t \n" * (puppet.style != "llama")
@@ -102,6 +104,7 @@ def test_the_parts_do_not_depend_on_where_chunks_break(puppets, family):
         assert parse([reply[at : at + 1] for at in range(end)]) == parse([reply[:end]])
 
 
+@pytest.mark.slow
 def test_tool_choice_and_parallel_calls(puppet):
     def allowed(calls, text="", **options):
         reply = think(puppet.style, "Hm") + text + (spell(puppet.style, calls) if calls else "")
@@ -124,6 +127,7 @@ def test_tool_choice_and_parallel_calls(puppet):
         assert not allowed([("weather", wrong)])
 
 
+@pytest.mark.slow
 def test_a_call_cut_by_max_tokens_says_length(puppet):
     reply = think(puppet.style, "Hm") + spell(puppet.style, PARIS)
     whole = result_of(puppet.say(reply, tools=TOOLS))
@@ -237,6 +241,7 @@ SCHEMAS = [
 
 
 @pytest.mark.parametrize("family", ["hermes", "xml", "gemma", "gemma-control", "glm-control", "python"])
+@pytest.mark.slow
 def test_whatever_the_model_wants_arguments_satisfy_the_schema(puppets, family):
     puppet, random = puppets(family), np.random.default_rng(5)
     closers = [FIRST_BYTE + byte for byte in b'"]}<|>/\n,'] + list(range(384, puppet.vocabulary.size))
@@ -278,6 +283,7 @@ def test_all_the_tools_of_a_request_share_one_limit_on_time(puppets, monkeypatch
         maker._parser(prompt, options, mode, functions)
 
 
+@pytest.mark.slow
 def test_the_largest_schemas_compile(puppets):
     nested = STRING
     for _ in range(12):

@@ -10,6 +10,8 @@ from tiny import EOS
 
 from localspec import Runner
 
+pytestmark = pytest.mark.slow
+
 TOOLS = [tool("set", ["n"], n={"enum": ["on", "off", 3]}), tool("get", ["all"], all={"type": "boolean"})]
 QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 

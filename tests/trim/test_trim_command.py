@@ -45,6 +45,7 @@ def kept(folder):
     return json.loads((folder / "out").read_text())["tokens"]
 
 
+@pytest.mark.slow
 def test_the_file_holds_the_special_and_the_most_frequent_tokens(trim, tiny, tmp_path):
     report = json.loads(
         trim("--data", "chats.jsonl", "--min-coverage", 0.6, "--coverage-weight", 0, "--json")

@@ -162,6 +162,7 @@ def test_where_blocks_end_makes_no_difference(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("shape", ["array", "one chat", "text"])
+@pytest.mark.slow
 def test_one_huge_line_is_never_held_whole(tmp_path, monkeypatch, shape):
     monkeypatch.setattr(records, "VALUE_LIMIT", 1 << 16)
     messages = [{"role": "assistant", "content": "word " * 200}] * 4000

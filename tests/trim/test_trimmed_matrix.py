@@ -12,7 +12,7 @@ from localspec import Runner
 from localspec.config.options import RequestOptions
 from localspec.drafters.base import Guess
 from localspec.drafters.draft_model import DraftModel
-from localspec.drafters.trimmed import DraftVocabulary, kept_rows, open_draft_vocabulary
+from localspec.drafters.trimmed import DraftVocabulary, open_draft_vocabulary
 from localspec.drafters.vocabulary_file import TokenTable
 from localspec.engine.knobs import Knobs
 from localspec.engine.llama import model_file
@@ -48,7 +48,7 @@ def check_kept_rows(model):
     """Rows are kept in any order, added and replaced, with one token or several."""
     order = np.random.default_rng(0).permutation(model.n_vocab).tolist()
     whole, kept = logits_of(model, 3), order[:37]
-    rows = kept_rows(model, kept, 20)
+    rows = model.keep_rows(kept, 20)
     rows.trim(True)
     assert_only(kept, logits_of(model), whole[2:])
     for place, token in zip([*range(37, 57), 0, 17, 56], order[37:], strict=False):
@@ -92,7 +92,7 @@ def test_a_head_that_is_not_repacked_or_ends_in_half_a_panel_on_three_threads(ti
 
 def test_a_place_or_token_out_of_range_is_refused(tiny):
     with opened(tiny()) as model:
-        rows = kept_rows(model, [5, 6], 2)
+        rows = model.keep_rows([5, 6], 2)
         for place, token in ((3, 7), (4, 7), (-1, 7), (2, N_VOCAB), (2, -1)):
             with pytest.raises(EngineError, match="Cannot keep"):
                 rows.keep(place, token)

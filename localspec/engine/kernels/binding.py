@@ -145,7 +145,7 @@ class Hook:
                 self.paths[name] = "repacked tiles" if repack else "mapped tiles"
             elif tuned and library().ls_expands(number):
                 self.paths[name] = "expanded tiles"
-                _engine().types[number].grid = _grid_of(name).ctypes.data
+                _engine().types[number].grid = grid_of(name).ctypes.data
         options = _REPACK * repack | _TILES * tuned | _LOCK * lock
         engine = ctypes.addressof(_engine())
         self.pointer: int | None = library().ls_hook_new(engine, instruction_sets().index(isa), options)
@@ -211,7 +211,7 @@ def read_memory(data: NDArray[np.uint8], streams: int, ahead: int) -> None:
 
 
 @cache
-def _grid_of(type_name: str) -> NDArray[np.int8]:
+def grid_of(type_name: str) -> NDArray[np.int8]:
     """The values of an IQ1, IQ2 or IQ3 type, in the form that grids.h reads."""
     from gguf import quants
 

@@ -46,17 +46,19 @@ class ModelFile(ABC):
         try:
             self._isa = None if stock_kernels or self.knobs.gpu_layers else binding.chosen_instruction_set()
             self._require_trial(stock_kernels)
-            settings = params.model_params(self.knobs, stock_kernels=not self._isa, load_mtp=load_mtp)
             with self.files.reading():
-                self.handle = load_model(self.path, settings)
-                self.vocabulary = Vocabulary(self.handle)
-            self.n_vocab = self.vocabulary.size
+                self._load()
             self.files.require_in_place(self.header.versions)  # llama.cpp opened them by their paths
             if slots:
                 self.start(slots)
         except BaseException:
             self.close()
             raise
+
+    def _load(self) -> None:
+        self.handle = load_model(self.path, params.model_params(self.knobs, not self._isa, self.load_mtp))
+        self.vocabulary = Vocabulary(self.handle)
+        self.n_vocab = self.vocabulary.size
 
     def start(self, slots: int) -> None:
         """Two files can be read at once, but hooks and contexts set up what the whole process shares."""

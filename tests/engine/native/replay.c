@@ -64,10 +64,7 @@ static float foreign_value(const ls_tensor *t, int64_t index, int64_t at[4]) {
     case OP_MUL: return *value(a, at) * *value(b, at);
     case OP_SQR: return *value(a, at) * *value(a, at);
     case OP_RELU: return *value(a, at) > 0 ? *value(a, at) : 0;
-    default:
-        return fprintf(stderr, "no stand-in for %s\n", op_name(t));
-        abort();
-        0;
+    default: fprintf(stderr, "no stand-in for %s\n", op_name(t)); abort();
     }
 }
 
@@ -83,7 +80,8 @@ static int graph_compute(void *graph, ls_plan *plan) {
 /* ---- Records ---- */
 
 static ls_tensor *tensor_at(uintptr_t number) {
-    return REQUIRE(number < MOST_TENSORS), number ? tensors + number : NULL;
+    REQUIRE(number < MOST_TENSORS);
+    return number ? tensors + number : NULL;
 }
 
 /* ggml's own struct with numbers in place of pointers, and then the name of its operation. */
