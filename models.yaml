@@ -74,6 +74,22 @@ models:
     safetensors:
       repo: HuggingFaceTB/SmolLM3-3B
 
+  granite3_1_1b_a400m:
+    description: Granite 3.1 1B-A400M Instruct, a small mixture of experts
+    architecture: granitemoe
+    licence: Apache-2.0
+    family: granite3_1
+    size: 1b
+    quant: q4_k_m
+    size_gb: 0.82
+    tokenizer: granite3
+    vocab_size: 49155
+    gguf: # its publisher offers none, so it is converted
+      repo: ibm-granite/granite-3.1-1b-a400m-instruct
+    safetensors:
+      repo: ibm-granite/granite-3.1-1b-a400m-instruct
+      revision: 0da7a48b0276d500ce5922fd2b33944091fc6c09
+
   all_minilm_l6_v2:
     description: all-MiniLM-L6-v2, which embeds text as 384 numbers
     architecture: bert

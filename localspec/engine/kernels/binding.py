@@ -25,6 +25,7 @@ NUMERICS = 3  # changes whenever a release changes the bits
 _TYPE_LIMIT = 64  # room in ls_engine
 _REPACK, _LOCK, _TILES = 1, 2, 4
 _FAILED_MEMORY, _FAILED_LOCK, _CANCELLED, _FAILED_OTHER, _DECLINED, _NOT_PORTABLE = 1, 2, 4, 8, 16, 32
+_FOREIGN = 64
 _F32, _F16 = 0, 1
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -46,6 +47,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_hook_prepare": (None, c_void_p, c_int, c_void_p),
     "ls_hook_reports": (c_int, c_void_p),
     "ls_hook_transfer": (None, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_bool),
+    "ls_settle_states": (None, c_void_p, c_int64),
     "ls_token_bytes": (c_size_t, c_void_p),
     "ls_run_nodes": (None, c_void_p, c_void_p, c_int),
     "ls_weigh": (None, c_void_p, c_int64, ctypes.c_float, ctypes.c_float, c_void_p),
@@ -126,13 +128,13 @@ class Hook:
     """The kernels' state for one context: repacked weights, the compiled pass and scratch memory.
 
     Of all its passes so far: `declined` says that a product or attention was left to llama.cpp, whose bits
-    depend on the batch, and `portable` that nothing ran whose bits depend on the CPU.
+    depend on the batch, `foreign` that any operation was, and `portable` that no bits depend on the CPU.
     """
 
     def __init__(self, isa: str, types: Iterable[str], *, fits_in_memory: bool, lock: bool) -> None:
         """`types` names the ggml types of the model's matrices."""
         self.isa = isa
-        self.lock_failed = self.declined = False
+        self.lock_failed = self.declined = self.foreign = False
         self.portable = True
         self.cancelled = self.failed = False  # in the last pass
         # Where the scalar definition is all that the CPU runs, ggml's dot products are much faster.
@@ -181,6 +183,7 @@ class Hook:
         self.lock_failed |= bool(reports & _FAILED_LOCK)
         self.cancelled, self.failed = bool(reports & _CANCELLED), bool(reports & _FAILED_OTHER)
         self.declined, self.portable = bool(reports & _DECLINED), not reports & (_DECLINED | _NOT_PORTABLE)
+        self.foreign = bool(reports & _FOREIGN)
         return bool(reports & _FAILED_MEMORY)
 
     def token_bytes(self) -> int:
@@ -195,6 +198,10 @@ class Hook:
             yield
         finally:
             library().ls_hook_transfer(self.pointer, None, 0, 0, 0, False)
+
+    def settle_states(self, rejected: int) -> None:
+        """Write the recurrent state that llama.cpp is about to read. With -1: it has replaced the state."""
+        library().ls_settle_states(self.pointer, rejected)
 
     def describe(self) -> dict[str, Any]:
         return {"isa": self.isa, "tensor_types": dict(self.paths)}

@@ -65,7 +65,7 @@ class LlamaModel(ModelFile):
         read_back = {"n_batch": lib.llama_n_batch(context), "n_ubatch": lib.llama_n_ubatch(context)}
         self.knobs = self.knobs.model_copy(update=read_back)
         self._batch = Batch(self.knobs.n_batch, 1 + self.max_branches)
-        self._slots = Slots(self.handle, context, slots, self.max_branches)
+        self._slots = Slots(self.handle, context, self.hook, slots, self.max_branches)
         self.cached, self.state = self._slots.cached, self._slots.state
         self.score([0], 1)
         if self.state and self.context_length > 1:

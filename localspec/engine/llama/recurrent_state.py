@@ -1,5 +1,6 @@
 """The state of a hybrid or recurrent model, as bytes that can be saved and put back."""
 
+from localspec.engine.kernels.binding import Hook
 import ctypes
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +21,11 @@ def keeps_state(model: Any) -> bool:
 class RecurrentState:
     """Implements `SavedStates` for a context's one sequence."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, hook: Hook | None) -> None:
+        self.rejected = 0  # of the last pass's tokens
         self.saved: dict[int, Bytes] = {}
         self.size = 0
-        self._context = context
+        self._context, self._settle = context, hook.settle_states if hook else lambda _: None
 
     def measure(self, add_token: Callable[[], object]) -> None:
         """Call with a token cached. A state that grows with the next one cannot be saved.
@@ -35,12 +37,18 @@ class RecurrentState:
         self.size = before * (before == lib.llama_state_seq_get_size_ext(self._context, 0, _RECURRENT_ONLY))
 
     def read(self) -> Bytes | None:
+        self._settle(self.rejected)
         state = np.empty(self.size, np.uint8)
         return state if self._call(lib.llama_state_seq_get_data_ext, state) else None
 
     def write(self, state: Bytes) -> bool:
         """Replace the context's state. After a failure it has none."""
+        self.replaced()
         return self._call(lib.llama_state_seq_set_data_ext, state)
+
+    def replaced(self) -> None:
+        self.rejected = 0
+        self._settle(-1)
 
     def go_back(self, length: int) -> int:
         """Load the latest saved state of at most `length` tokens, and return its length, or 0."""

@@ -1,5 +1,6 @@
 """What a context has cached: a sequence for each slot, and spare sequences for the branches of trees."""
 
+from localspec.engine.kernels.binding import Hook
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ class Slots:
     A hybrid or recurrent model has one slot, and a `state`.
     """
 
-    def __init__(self, model: Any, context: Any, slots: int, branches: int) -> None:
+    def __init__(self, model: Any, context: Any, hook: Hook | None, slots: int, branches: int) -> None:
         self.cached: list[list[int]] = [[] for _ in range(slots)]
         self._memory = lib.llama_get_memory(context)
         self._spare = list(range(slots, slots + branches))
@@ -37,7 +38,7 @@ class Slots:
         self._anchored = [0] * slots  # how many of each slot's tokens its anchor holds
         self._trees: dict[int, tuple[Part, list[Row]]] = {}
         self._window: int = lib.llama_model_n_swa(model)
-        self.state = RecurrentState(context) if keeps_state(model) else None
+        self.state = RecurrentState(context, hook) if keeps_state(model) else None
 
     def rows_of(self, part: Part) -> list[Row]:
         """Place a part after its slot's tokens. Follow with `commit`, or with `undo` if the pass fails."""
@@ -57,6 +58,8 @@ class Slots:
 
     def protect(self) -> None:
         """Call before each micro-batch: the anchors take the cells that have been added since."""
+        if self.state:
+            self.state.rejected = 0
         for slot, anchor in self._anchors.items():
             length = lib.llama_memory_seq_pos_max(self._memory, slot) + 1
             length = min(length, len(self.cached[slot])) if slot in self._trees else length
@@ -125,7 +128,9 @@ class Slots:
         A pass that failed has left some layers' states ahead of the others'.
         """
         memory = self._memory
+        state.rejected += lib.llama_memory_seq_pos_max(memory, 0) + 1 - length
         if failed or not length or not lib.llama_memory_seq_rm(memory, 0, length, -1):
+            state.replaced()
             length = state.go_back(length)
             if not (length and lib.llama_memory_seq_rm(memory, 0, length, -1)):
                 lib.llama_memory_clear(memory, True)

@@ -1,5 +1,6 @@
 """For each architecture: the GGUF metadata, and which stored tensor becomes which GGUF tensor."""
 
+from functools import partial
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,21 +10,14 @@ from localspec.errors import ModelFileError, brief
 from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, Stored, positive
 from localspec.models.convert.rope import rope_settings
 
-_TYPES = (
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "smollm3",
-    "gpt2",
-    "bert",
-)  # but for mistral, also GGUF's names
+# But for mistral, these are also GGUF's names.
+_TYPES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "granitemoe", "gpt2", "bert")
 _BUFFERS = re.compile(r".*\.(inv_freq|attn\.bias|attn\.masked_bias|position_ids)")
 _CHUNK_VALUES = 4 << 20
 _SIZES = (
     "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim",
-    "num_key_value_heads", "max_position_embeddings", "type_vocab_size",
-    "n_embd", "n_inner", "n_layer", "n_head", "n_positions",
+    "num_key_value_heads", "max_position_embeddings", "type_vocab_size", "num_local_experts",
+    "n_embd", "n_inner", "n_layer", "n_head", "n_positions", "num_experts_per_tok",
 )  # fmt: skip
 _MAX_SIZE, _MAX_TOKENS = 1 << 24, 1 << 21  # tables of these sizes are made before any tensor is checked
 
@@ -129,7 +123,18 @@ class _Mapper:
         else:
             self.layer("lm_head", "output", shape)
 
-    def _tensor(self, source: str, target: str, shape: tuple[int, ...], head: int, transposed: bool) -> None:
+    def experts(self, source: str, targets: list[str], shape: tuple[int, int, int]) -> None:
+        """Map a stack of experts, in which each has the rows of all `targets`, one after another."""
+        count, height, width = shape
+        stored = self._take(f"{source}.weight", (count, len(targets) * height, width))
+
+        def chunks(start: int) -> Iterator[Floats]:
+            return (stored.rows(expert, expert + 1)[0, start : start + height] for expert in range(count))
+
+        for number, target in enumerate(targets):
+            self.planned.append(Planned(f"{target}.weight", shape, stored.dtype, partial(chunks, number * height)))
+
+    def _take(self, source: str, shape: tuple[int, ...]) -> Stored:
         stored = self.unused.pop(source, None)
         if stored is None:
             raise ModelFileError(f"Cannot convert {self.name}: it lacks the tensor {source}.")
@@ -137,11 +142,15 @@ class _Mapper:
             raise ModelFileError(
                 f"Cannot convert {self.name}: {source} is {stored.dtype[:20]}, not a float type."
             )
-        if stored.shape != (shape[::-1] if transposed else shape):
+        if stored.shape != shape:
             raise ModelFileError(
                 f"Cannot convert {self.name}: {source} has the shape {brief(stored.shape)}, which "
                 "config.json does not imply."
             )
+        return stored
+
+    def _tensor(self, source: str, target: str, shape: tuple[int, ...], head: int, transposed: bool) -> None:
+        stored = self._take(source, shape[::-1] if transposed else shape)
 
         def chunks() -> Iterator[Floats]:
             if transposed:
@@ -157,7 +166,7 @@ class _Mapper:
 
 
 def _llama(config: dict[str, Any], mapper: _Mapper, architecture: str) -> dict[str, Any]:
-    """Also smollm3, qwen2, which adds biases, and qwen3, which adds norms of the queries and keys."""
+    """Also smollm3; qwen2, with biases; qwen3, with norms of queries and keys; and granitemoe, with experts."""
     width, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or heads
@@ -179,6 +188,13 @@ def _llama(config: dict[str, Any], mapper: _Mapper, architecture: str) -> dict[s
                 mapper.layer(f"{source}_norm", f"{new}.attn_{part}_norm", (head,))
         mapper.layer(f"{old}.self_attn.o_proj", f"{new}.attn_output", (width, heads * head), bias=is_llama)
         mapper.layer(f"{old}.post_attention_layernorm", f"{new}.ffn_norm", (width,))
+        if architecture == "granitemoe":
+            moe, count = f"{old}.block_sparse_moe", config["num_local_experts"]
+            mapper.layer(f"{moe}.router.layer", f"{new}.ffn_gate_inp", (count, width))
+            halves = [f"{new}.ffn_gate_exps", f"{new}.ffn_up_exps"]
+            mapper.experts(f"{moe}.input_linear", halves, (count, inner, width))
+            mapper.experts(f"{moe}.output_linear", [f"{new}.ffn_down_exps"], (count, width, inner))
+            continue
         for part, shape in (("gate", (inner, width)), ("up", (inner, width)), ("down", (width, inner))):
             mapper.layer(f"{old}.mlp.{part}_proj", f"{new}.ffn_{part}", shape, bias=is_llama)
     mapper.layer("norm", "output_norm", (width,))
@@ -195,6 +211,20 @@ def _llama(config: dict[str, Any], mapper: _Mapper, architecture: str) -> dict[s
         "attention.value_length": head,
         "attention.layer_norm_rms_epsilon": positive(config, "rms_norm_eps", 1e-6),
         **rope,
+        **(_granite(config) if architecture == "granitemoe" else {}),
+    }
+
+
+def _granite(config: dict[str, Any]) -> dict[str, Any]:
+    if config["num_experts_per_tok"] > config["num_local_experts"]:
+        raise ValueError("num_experts_per_tok is above num_local_experts")
+    return {
+        "expert_count": config["num_local_experts"],
+        "expert_used_count": config["num_experts_per_tok"],
+        "attention.scale": positive(config, "attention_multiplier", 1.0),
+        "embedding_scale": positive(config, "embedding_multiplier", 1.0),
+        "residual_scale": positive(config, "residual_multiplier", 1.0),
+        "logit_scale": positive(config, "logits_scaling", 1.0),
     }
 
 

@@ -103,6 +103,7 @@ static void copy_nodes(ls_program *p, ls_tensor **nodes, int count) {
         node->op = op_of(p, t);
         node->done = node->op <= OP_TRANSPOSE || ls_is_empty(t) || !(t->flags & (LS_FLAG_COMPUTE | LS_FLAG_OURS));
         node->readers = node->last_read = 0;
+        node->detail = NULL;
         t->view_src = copy_of(p, nodes, t->view_src);
         for (size_t s = 0; s < sizeof t->src / sizeof *t->src; s++) {
             t->src[s] = copy_of(p, nodes, t->src[s]);
@@ -146,7 +147,8 @@ void ls_compile(ls_program *p, ls_tensor **nodes, int count) {
         const bool ours = product               ? ls_compile_product(p, node) || ls_compile_rows(p, node)
                           : attention           ? ls_compile_attention(p, node)
                           : node->op == OP_ROPE ? ls_compile_rope(p, node)
-                                                : ls_compile_recurrent(p, node) || ls_compile_rows(p, node);
+                                                : ls_compile_delta(p, node) || ls_compile_recurrent(p, node) ||
+                                                      ls_compile_copies(p, node) || ls_compile_rows(p, node);
         if (hook->reports & LS_FAILED_MEMORY) return;
         if (!ours && (product || attention)) ls_report(hook, LS_DECLINED); /* ggml's depend on the batch */
         if (!ours) ls_compile_foreign(p, node);

@@ -73,7 +73,7 @@ void ls_hook_prepare(ls_hook *hook, int threads, const uint64_t *cancel) {
 int ls_hook_reports(ls_hook *hook) {
     if (hook->offered_count && !hook->has_trigger) ls_report(hook, LS_FAILED_OTHER); /* nothing ran them */
     const uint64_t reports = hook->reports;
-    hook->reports &= LS_DECLINED | LS_NOT_PORTABLE;
+    hook->reports &= LS_DECLINED | LS_NOT_PORTABLE | LS_FOREIGN;
     hook->offered_count = 0;
     hook->has_trigger = false;
     return (int)reports;

@@ -4,14 +4,15 @@
 #include "isa/isa.h"
 #include "os/pool.h"
 
-/* What Python hears of. Failures are cleared by the asking; the last two last as long as the hook. */
+/* What Python hears of. Failures are cleared by the asking; the last three last as long as the hook. */
 enum {
     LS_FAILED_MEMORY = 1,
     LS_FAILED_LOCK = 2,
     LS_CANCELLED = 4,
     LS_FAILED_OTHER = 8,
     LS_DECLINED = 16,
-    LS_NOT_PORTABLE = 32
+    LS_NOT_PORTABLE = 32,
+    LS_FOREIGN = 64
 };
 enum { LS_REPACK = 1, LS_LOCK = 2, LS_TILES = 4 }; /* options of ls_hook_new. Without tiles, ggml multiplies. */
 
@@ -29,6 +30,8 @@ typedef struct ls_record {
     int32_t *fresh;               /* the cell of each token of this pass */
     int64_t fresh_count;
     bool placed; /* whether the fresh cells have their positions yet */
+    float *log;  /* of a recurrent state: see delta.c */
+    int64_t logged, key_size;
 } ls_record;
 
 typedef struct ls_slab {
@@ -100,6 +103,9 @@ LS_API void ls_kept_use(ls_hook *hook, bool on);
 /* cells.c */
 LS_API size_t ls_token_bytes(ls_hook *hook);
 LS_API void ls_hook_transfer(ls_hook *hook, uint8_t *rows, int64_t start, int64_t stop, int64_t length, bool out);
+
+/* delta.c */
+LS_API void ls_settle_states(ls_hook *hook, int64_t rejected);
 
 /* logits.c */
 LS_API void ls_likeliest(const float *logits, int rows, int32_t size, int count, float reach, int32_t *ids,

@@ -9,6 +9,7 @@ typedef struct {
     ls_op op;
     bool done;              /* it needs no step: it is a view, or another step covers it */
     int readers, last_read; /* of its memory, through any view; llama.cpp reading it after the pass counts too */
+    void *detail;           /* that an earlier node has left for its step */
 } ls_node;
 
 typedef struct ls_step ls_step;
@@ -89,7 +90,15 @@ bool ls_compile_product(ls_program *p, ls_node *node);   /* product.c */
 bool ls_compile_attention(ls_program *p, ls_node *node); /* attention.c */
 bool ls_compile_rope(ls_program *p, ls_node *node);      /* rope.c */
 bool ls_compile_recurrent(ls_program *p, ls_node *node); /* recurrent.c */
+bool ls_compile_delta(ls_program *p, ls_node *node);     /* delta.c */
+bool ls_compile_copies(ls_program *p, ls_node *node);    /* copies.c */
 bool ls_compile_rows(ls_program *p, ls_node *node);      /* rows.c */
+
+/* recurrent.c */
+enum { LS_MOST_TAPS = 16 };
+void ls_find_decays(const ls_program *p, const float *rates, int64_t count, float step, float *decays, int64_t n);
+float *ls_state_after(const ls_tensor *node, const ls_tensor *x, int64_t item, int64_t token, int64_t size);
+float *ls_output_of(const ls_tensor *node, const ls_tensor *x, int64_t head, int64_t token, int64_t sequence);
 
 /* rows.c */
 ls_step *ls_add_rows(ls_program *p, const ls_node *node, ls_row *row, void *detail);

@@ -132,7 +132,9 @@ const uint8_t *ls_panels_of(ls_hook *hook, const ls_tensor *w) {
 
 void ls_free_records(ls_hook *hook) {
     for (size_t i = 0; i < hook->record_slots; i++) {
-        if (hook->records[i]) free(hook->records[i]->positions);
+        if (!hook->records[i]) continue;
+        free(hook->records[i]->positions);
+        free(hook->records[i]->log);
         free(hook->records[i]);
     }
     free(hook->records);

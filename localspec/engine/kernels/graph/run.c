@@ -56,7 +56,6 @@ static bool is_portable(const ls_program *p, const ls_node *node) {
     case OP_CONT:
     case OP_DUP:
     case OP_CONCAT:
-    case OP_FILL:
     case OP_REPEAT:
     case OP_PAD:
     case OP_SQR:
@@ -64,12 +63,11 @@ static bool is_portable(const ls_program *p, const ls_node *node) {
     case OP_NEG:
     case OP_GET_ROWS:
     case OP_SET_ROWS: return p->hook->engine->types[node->t.type].block == 1;
-    case OP_ARANGE: return ls_param(&node->t, 2) == 1; /* its step: then there is no product to round */
     default: return false;
     }
 }
 
 void ls_compile_foreign(ls_program *p, ls_node *node) {
-    if (!is_portable(p, node)) ls_report(p->hook, LS_NOT_PORTABLE);
+    ls_report(p->hook, is_portable(p, node) ? LS_FOREIGN : LS_FOREIGN | LS_NOT_PORTABLE);
     ls_add_step(p, node, (ls_step){.begin = run_foreign});
 }

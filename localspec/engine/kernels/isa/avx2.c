@@ -10,6 +10,7 @@ LS_TARGET_BEGIN("avx2,fma,f16c")
 
 #include "attend.h"
 #include "tile.h"
+#include "update.h"
 LS_TARGET_END
 
 const ls_isa ls_avx2 = LS_ISA("avx2");

@@ -10,6 +10,7 @@ LS_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512vl")
 
 #include "attend.h"
 #include "tile.h"
+#include "update.h"
 LS_TARGET_END
 
 const ls_isa ls_avx512 = LS_ISA("avx512");

@@ -12,6 +12,7 @@ LS_TARGET_BEGIN("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512vnni")
 
 #include "attend.h"
 #include "tile.h"
+#include "update.h"
 LS_TARGET_END
 
 const ls_isa ls_avx512_vnni = LS_ISA("avx512_vnni");

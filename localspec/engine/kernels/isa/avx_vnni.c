@@ -12,6 +12,7 @@ LS_TARGET_BEGIN("avx2,fma,f16c,avxvnni")
 
 #include "attend.h"
 #include "tile.h"
+#include "update.h"
 LS_TARGET_END
 
 const ls_isa ls_avx_vnni = LS_ISA("avx_vnni");

@@ -60,6 +60,14 @@ typedef struct {
     int count;
 } ls_panels;
 
+enum { LS_COLUMNS = 32 }; /* of a recurrent state, that are updated at once */
+
+/* One token of the delta rule. The correction and the results have a value for each column, the rest for each row. */
+typedef struct {
+    const float *decays, *key, *correction, *query, *next_key;
+    float *out, *recall; /* the new state's products with the query and with the next key */
+} ls_update;
+
 enum { LS_GRID_TOKENS = 4, LS_MOST_HELD = 8, LS_MOST_PANELS = 4 };
 
 typedef struct {
@@ -83,10 +91,13 @@ typedef struct {
     void (*activate)(const ls_activation *how, const float *x, const float *up, float *out,
                      int64_t n); /* `up` NULL: ones */
     void (*to_halves)(const float *x, uint16_t *halves, int64_t n);
+    /* n rows of a state decay and take in a token. With `to` NULL they only recall. */
+    void (*update)(const float *from, float *to, int64_t n, int64_t width, const ls_update *u);
 } ls_isa;
 
 #define LS_ISA(name) \
-    {name, HELD_TOKENS, HELD_PANELS, quantise, multiply, grid_rows, pack, multiply_mapped, attend, activate, to_halves}
+    {name, HELD_TOKENS,     HELD_PANELS, quantise, multiply,  grid_rows, \
+     pack, multiply_mapped, attend,      activate, to_halves, update}
 
 extern const ls_isa ls_scalar, ls_avx2, ls_avx_vnni, ls_avx512, ls_avx512_vnni, ls_neon, ls_neon_i8mm;
 

@@ -11,6 +11,7 @@ LS_TARGET_BEGIN("dotprod")
 
 #include "attend.h"
 #include "tile.h"
+#include "update.h"
 #ifdef __clang__
 LS_TARGET_END
 #endif

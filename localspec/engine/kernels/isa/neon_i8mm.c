@@ -12,6 +12,7 @@ LS_TARGET_BEGIN("dotprod,i8mm")
 
 #include "attend.h"
 #include "tile.h"
+#include "update.h"
 #ifdef __clang__
 LS_TARGET_END
 #endif

@@ -139,4 +139,18 @@ static void attend(const ls_attention *a) {
         for (int token = 0; token < a->tokens; token++) attend_one(a, head, token);
 }
 
-const ls_isa ls_scalar = {"scalar", 8, 1, quantise, multiply, NULL, NULL, NULL, attend, activate, to_halves};
+static void update(const float *from, float *to, int64_t n, int64_t width, const ls_update *u) {
+    for (int64_t j = 0; j < width; j++) {
+        float out = 0, recall = 0;
+        for (int64_t i = 0; i < n; i++) {
+            float state = from[i * width + j];
+            if (to) to[i * width + j] = state = fmaf(u->correction[j], u->key[i], state * u->decays[i]);
+            if (to) out = fmaf(state, u->query[i], out);
+            recall = fmaf(state, u->next_key[i], recall);
+        }
+        if (to) u->out[j] = out;
+        u->recall[j] = recall;
+    }
+}
+
+const ls_isa ls_scalar = {"scalar", 8, 1, quantise, multiply, NULL, NULL, NULL, attend, activate, to_halves, update};

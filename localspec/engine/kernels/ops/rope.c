@@ -31,6 +31,12 @@ static double pair_turning(const ls_tensor *rope, double turns) {
            (2 * ls_log(ls_param(rope, BASE)));
 }
 
+/* Under YaRN, llama.cpp multiplies a term by its inverse, both from the system's logf. What it means is 1. */
+static float magnitude_of(const ls_tensor *rope) {
+    const float given = ls_param(rope, MAGNITUDE);
+    return ls_param(rope, EXTENSION) != 0 && fabsf(given - 1) < 1e-6f ? 1 : given;
+}
+
 /* YaRN (arXiv 2309.00071) leaves fast pairs as they are, slows the slow ones, and blends those between. */
 static void find_frequencies(const ls_tensor *rope, table *to) {
     const int dims = rope->op_params[DIMS];
@@ -53,7 +59,7 @@ static void find_frequencies(const ls_tensor *rope, table *to) {
         to->frequencies[pair] =
             frequency / (rope->src[2] ? ((const float *)rope->src[2]->data)[pair] : 1) * (scale * (1 - kept) + kept);
     }
-    to->magnitude = (float)(ls_param(rope, MAGNITUDE) * (extension != 0 ? 1 - 0.1 * ls_log(scale) : 1));
+    to->magnitude = (float)(magnitude_of(rope) * (extension != 0 ? 1 - 0.1 * ls_log(scale) : 1));
 }
 
 /* Multimodal models give a token four positions. This is the one that turns a pair. */
@@ -149,8 +155,7 @@ bool ls_compile_rope(ls_program *p, ls_node *node) {
         rope->ne[0] > WIDEST)
         return false;
     if (factors && (factors->type != T_F32 || factors->ne[0] < params[DIMS] / 2)) return false;
-    if (ls_param(rope, EXTENSION) != 0)
-        ls_report(p->hook, LS_NOT_PORTABLE); /* llama.cpp finds its magnitude with the system's logf */
+    if (ls_param(rope, EXTENSION) != 0 && magnitude_of(rope) != 1) ls_report(p->hook, LS_NOT_PORTABLE);
     float *turns = table_for(p, node);
     ls_node *write = cache_write_of(p, node);
     if (write) {

@@ -248,6 +248,16 @@ ROW_FUNCTION(copy_row) {
     ls_write_row(p->hook, step->out->type, ROW(step->out->src[0]), ROW(step->out), step->out->ne[0]);
 }
 
+ROW_FUNCTION(count_up) {
+    for (int64_t i = 0; i < step->out->ne[0]; i++)
+        ((float *)ROW(step->out))[i] = ls_param(step->out, 0) + ls_param(step->out, 2) * (float)i;
+}
+
+ROW_FUNCTION(to_integers) {
+    for (int64_t i = 0; i < step->out->ne[0]; i++)
+        ((int32_t *)ROW(step->out))[i] = (int32_t)((const float *)ROW(step->out->src[0]))[i];
+}
+
 static ls_row *row_function(const ls_node *node) {
     const ls_tensor *t = &node->t, *a = t->src[0], *b = t->src[1];
     ls_activation how;
@@ -256,7 +266,9 @@ static ls_row *row_function(const ls_node *node) {
     if (node->op == OP_GET_ROWS)
         return t->type == T_F32 && ls_repacks(a->type) && a->nb[0] == (size_t)ls_format_of(a->type)->bytes ? get_row
                                                                                                            : NULL;
+    if (node->op == OP_ARANGE) return count_up;
     if (!a || !ls_has_float_rows(a)) return NULL;
+    if (node->op == OP_CPY && t->type == T_I32) return ls_same_shape(t, a) && t->nb[0] == 4 ? to_integers : NULL;
     if (node->op == OP_ARGSORT) return rank;
     if (node->op == OP_CPY || node->op == OP_CONT || node->op == OP_DUP)
         return ls_same_shape(t, a) && (ls_has_float_rows(t) || (t->type == T_F16 && t->nb[0] == 2)) ? copy_row : NULL;
