@@ -44,7 +44,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_likeliest": (None, c_void_p, c_int, c_int32, c_int, ctypes.c_float, c_void_p, c_void_p),
     "ls_each_token": (None, c_void_p, c_void_p, c_int32, c_void_p),
     "ls_hook_free": (None, c_void_p),
-    "ls_hook_prepare": (None, c_void_p, c_int, c_void_p),
+    "ls_hook_prepare": (None, c_void_p, c_int, c_bool, c_void_p),
     "ls_hook_reports": (c_int, c_void_p),
     "ls_hook_transfer": (None, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_bool),
     "ls_settle_states": (None, c_void_p, c_int64),
@@ -171,11 +171,11 @@ class Hook:
         finally:
             call("ggml_free")(arena)
 
-    def prepare(self, threads: int, cancel: ctypes.c_uint64) -> None:
+    def prepare(self, threads: int, far_ahead: bool, cancel: ctypes.c_uint64) -> None:
         """For the next pass, which stops early if `cancel` is set."""
         if not self.pointer:
             raise EngineError("The model is closed.")
-        library().ls_hook_prepare(self.pointer, threads, ctypes.addressof(cancel))
+        library().ls_hook_prepare(self.pointer, threads, far_ahead, ctypes.addressof(cancel))
 
     def ran_out_of_memory(self) -> bool:
         """Whether the last pass is void for lack of memory. Takes the rest of its report too."""

@@ -1,5 +1,6 @@
 """Runs a model's passes, on our kernels and threads where it has a hook, and raises their failures."""
 
+from localspec.engine.llama.read_pattern import ReadPattern
 import ctypes
 import time
 from collections.abc import Callable
@@ -29,6 +30,7 @@ class Passes:
 
     def set_threads(self, n_threads: int) -> None:
         self.threads = Threads(int(n_threads), logical_cores() if isinstance(n_threads, FirstCount) else None)
+        self._pattern = ReadPattern()
 
     def new_context(self, model: Any, settings: Any) -> Any:
         """A llama_context. With a hook llama.cpp gets one thread, so that OpenMP never starts."""
@@ -58,7 +60,7 @@ class Passes:
         """
         hook = self.hook
         if hook:
-            hook.prepare(self.threads.choose((rows, graph)), self._interrupted)
+            hook.prepare(self.threads.choose((rows, graph)), self._pattern.far_ahead, self._interrupted)
         started = time.perf_counter()
         with captured_errors() as errors:
             status = call()
@@ -73,6 +75,7 @@ class Passes:
             raise EngineError(f"The kernels cannot run a pass of {self._name}. Its file may be damaged.")
         if hook and timed:
             self.threads.observe((rows, graph), seconds)
+            self._pattern.observe((rows, graph), seconds)
 
     def interrupt(self, on: bool = True) -> None:
         """While on, passes end at once with CancelledError."""

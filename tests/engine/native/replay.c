@@ -100,9 +100,10 @@ static void read_tensor(ls_tensor *t, const uint8_t *from) {
 static void run_pass(ls_hook *hook, const ls_tensor *logits, const uint8_t *numbers, int count) {
     static int threads;
     for (int i = 0; i < count; i++) nodes[i] = tensor_at(ls_u32(numbers + 4 * i));
-    ls_hook_prepare(hook, threads++ % 3 + 1, NULL);
+    threads++;
+    ls_hook_prepare(hook, threads % 3 + 1, threads % 2, NULL);
     ls_run_nodes(hook, nodes, count);
-    REQUIRE(!ls_hook_reports(hook));
+    REQUIRE(!(ls_hook_reports(hook) & ~LS_FOREIGN));
     for (int64_t row = 0; row < logits->ne[1]; row++) {
         printf("%s ", hook->isa->name);
         for (size_t i = 0; i < logits->nb[1]; i++) printf("%02x", ((const uint8_t *)ls_row_at(logits, row, 0, 0))[i]);

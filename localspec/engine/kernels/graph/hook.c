@@ -65,7 +65,8 @@ void ls_hook_free(ls_hook *hook) {
     free(hook);
 }
 
-void ls_hook_prepare(ls_hook *hook, int threads, const uint64_t *cancel) {
+void ls_hook_prepare(ls_hook *hook, int threads, bool far_ahead, const uint64_t *cancel) {
+    hook->far_ahead = far_ahead;
     hook->threads = LS_MAX(1, LS_MIN(threads, LS_THREAD_LIMIT));
     hook->cancel = cancel;
 }

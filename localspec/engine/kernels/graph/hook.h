@@ -64,6 +64,7 @@ typedef struct {
     const ls_engine *engine;
     const ls_isa *isa;
     int options, threads;
+    bool far_ahead; /* how weights are read: see `measure` in product.c */
     int32_t custom_op;
     uint8_t custom_params[LS_CUSTOM_BYTES];
     uint64_t reports;
@@ -122,7 +123,7 @@ LS_API bool ls_layout_matches(const ls_tensor *probe, const ls_tensor *source, c
 LS_API ls_hook *ls_hook_new(const ls_engine *engine, int isa_index, int options);
 LS_API bool ls_hook_adopt(ls_hook *hook, const ls_tensor *custom);
 LS_API void ls_hook_free(ls_hook *hook);
-LS_API void ls_hook_prepare(ls_hook *hook, int threads, const uint64_t *cancel);
+LS_API void ls_hook_prepare(ls_hook *hook, int threads, bool far_ahead, const uint64_t *cancel);
 LS_API int ls_hook_reports(ls_hook *hook);
 LS_API const float *ls_final_states(const ls_hook *hook, int64_t rows, int64_t width);
 LS_API bool ls_offer(ls_tensor *node, bool ask, void *hook);

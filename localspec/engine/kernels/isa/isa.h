@@ -57,7 +57,7 @@ typedef struct {
 typedef struct {
     const uint8_t *first;
     size_t apart;
-    int count;
+    int count, ahead; /* bytes to prefetch */
 } ls_panels;
 
 enum { LS_COLUMNS = 32 }; /* of a recurrent state, that are updated at once */

@@ -10,12 +10,10 @@
 #include "blocks.h"
 
 enum { VECTORS = LS_PANEL / LANES, RUNS = 256 / LS_RUN };
-/* Much further ahead is slower: the processor's own prefetcher then does less. */
-enum { PREFETCH_BYTES = 768 * HELD_PANELS };
-
-/* Panels that share each load of an activation. Few tokens wait for memory anyway, and expanded rows come a panel at a
- * time. */
-LS_INLINE int held_panels(ls_format f, int tokens) { return tokens > 2 && f.type != T_EXPANDED ? HELD_PANELS : 1; }
+/* Panels that share each load of an activation, and whose chains of sums overlap. Expanded rows come one at a time. */
+LS_INLINE int held_panels(ls_format f, int tokens) {
+    return (tokens > 2 || !ls_is_float(f)) && f.type != T_EXPANDED ? HELD_PANELS : 1;
+}
 
 /* The held panels' vectors are numbered in one sequence. */
 #define EACH_VECTOR(v) LS_FOR(int v = 0; v < VECTORS * held_panels(f, tokens); v++)
@@ -102,10 +100,10 @@ LS_INLINE vi floor_pair(ls_format f, const uint8_t *block, int pair, int lane) {
     return byte_field(byte_pair(block + ls_group_scales_at(f), pair, lane), 4, 4, 0);
 }
 
-LS_INLINE void read_ahead(ls_format f, held_blocks blocks, int run, int tokens) {
+LS_INLINE void read_ahead(ls_format f, held_blocks blocks, int ahead, int run, int tokens) {
     LS_FOR(int i = 0; i < held_panels(f, tokens); i++)
         LS_FOR(int at = 0; at < ls_read_per_run(f); at += 64)
-            LS_PREFETCH((uintptr_t)blocks.at[i] + (size_t)(run * ls_read_per_run(f) + PREFETCH_BYTES + at));
+            LS_PREFETCH((uintptr_t)blocks.at[i] + (size_t)(run * ls_read_per_run(f) + ahead + at));
 }
 
 typedef vi held_sums[HELD_TOKENS][HELD_PANELS * VECTORS];
@@ -193,7 +191,7 @@ LS_INLINE void quantised_panels(ls_format f, ls_panels w, int64_t k, const ls_ru
                 const held_blocks blocks = blocks_from(w, panel);
                 held_sums own;
                 EACH_HELD(v, t) own[t][v] = vi_splat(0);
-                read_ahead(f, blocks, run, tokens);
+                read_ahead(f, blocks, w.ahead, run, tokens);
                 LS_FORGET(x); /* or it would keep, and spill, the activations from panel to panel */
                 held_sums *kept = sums + panel;
                 if (HELD_PANELS > 1) LS_FORGET(kept); /* these sums stay in memory: the dots need the registers */
@@ -227,7 +225,7 @@ LS_INLINE void float_panels(ls_format f, ls_panels w, int64_t k, const float *x,
                             float (*restrict out)[LS_PANEL]) {
     for (int64_t i = 0; i < k; i += LS_FLOAT_RUN, w.first += ls_read_per_run(f))
         EACH_PANEL(panel) {
-            read_ahead(f, blocks_from(w, panel), 0, tokens);
+            read_ahead(f, blocks_from(w, panel), w.ahead, 0, tokens);
             float_columns(f, blocks_from(w, panel), (int)LS_MIN(LS_FLOAT_RUN, k - i), x + i, k, tokens,
                           out + panel * tokens);
         }
@@ -279,6 +277,8 @@ static void multiply(int type, const ls_panels *w, int64_t k, const void *x, int
 LS_INLINE void mapped_panels(ls_format f, ls_panels w, size_t stride, int64_t k, const ls_run *x,
                              float (*restrict out)[LS_PANEL]) {
     const int tokens = 1, share = LS_PANEL * f.bytes / ls_runs(f);
+    const ls_format in_file = f;
+    f.type = T_EXPANDED; /* one panel at a time */
     _Alignas(64) uint8_t packed[LS_PANEL * 256];
     const held_blocks blocks = {{packed}};
     memset(out, 0, (size_t)w.count * sizeof *out);
@@ -289,7 +289,8 @@ LS_INLINE void mapped_panels(ls_format f, ls_panels w, size_t stride, int64_t k,
             EACH_VECTOR(v) sums[0][v] = vi_splat(0);
             LS_FORGET(x);
             EACH_VECTOR(v)
-                pack_block(f, (row_blocks){first_row + (size_t)LANE_OF(v) * stride + at, stride}, LANE_OF(v), packed);
+                pack_block(in_file, (row_blocks){first_row + (size_t)LANE_OF(v) * stride + at, stride}, LANE_OF(v),
+                           packed);
             LS_FOR(int run = 0; run < ls_runs(f); run++) {
                 fetch_next_panel(first_row, stride, LS_PANEL * at + (size_t)(run * share), share);
                 add_run(f, blocks, run, x + run, tokens, sums);

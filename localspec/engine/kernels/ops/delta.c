@@ -12,7 +12,8 @@
 
 #include "graph/program.h"
 
-enum { Q, K, V, GATE, BETA, STATE };            /* the node's sources */
+enum { Q, K, V, GATE, BETA, STATE };    /* the node's sources */
+enum { DECAYED_KEY = GATE + 1, PARTS }; /* of a token in scratch memory, after those, with decays for its gate */
 enum { DECAYS, KEY, CORRECTION, LOGGED_PARTS }; /* of a token in the log, each as long as a key */
 
 typedef struct {
@@ -42,9 +43,9 @@ static const float *replay(const ls_isa *isa, const ls_record *cache, int64_t he
     return from;
 }
 
-static const float *source_row(const ls_tensor *node, int source, int64_t item, int64_t token) {
+static const float *first_row(const ls_tensor *node, int source, int64_t item) {
     const ls_tensor *t = node->src[source], *v = node->src[V];
-    return ls_row_at(t, item % v->ne[1] % t->ne[1], token, item / v->ne[1] / (v->ne[3] / t->ne[3]));
+    return ls_row_at(t, item % v->ne[1] % t->ne[1], 0, item / v->ne[1] / (v->ne[3] / t->ne[3]));
 }
 
 static void run_head(ls_program *p, const ls_step *step, int64_t item, int thread) {
@@ -53,13 +54,22 @@ static void run_head(ls_program *p, const ls_step *step, int64_t item, int threa
     const ls_record *cache = own ? own->cache : NULL;
     const int64_t n = v->ne[0], tokens = v->ne[2], head = item % v->ne[1], sequence = item / v->ne[1];
     const bool logs = cache && cache->logged;
-    float *spare = ls_reserve(p->hook, p->hook->own + thread, (size_t)((LS_COLUMNS + 2 * tokens) * n) * sizeof(float));
+    float *spare =
+        ls_reserve(p->hook, p->hook->own + thread, (size_t)((LS_COLUMNS + PARTS * tokens) * n) * sizeof(float));
     if (!spare) return;
-    float *decays = spare + LS_COLUMNS * n, *decayed_keys = decays + tokens * n;
+    /* A head's rows lie far apart, and would push each other out of the cache. */
+    float *inputs = spare + LS_COLUMNS * n;
+    for (int source = Q; source <= V; source++) {
+        const uint8_t *row = (const uint8_t *)first_row(node, source, item);
+        for (int64_t token = 0; token < tokens; token++, row += node->src[source]->nb[2])
+            memcpy(inputs + (token * PARTS + source) * n, row, (size_t)n * sizeof(float));
+    }
+    const float *gates = first_row(node, GATE, item), *betas = first_row(node, BETA, item);
     for (int64_t token = 0; token < tokens; token++) {
-        const float *key = source_row(node, K, item, token);
-        ls_find_decays(p, source_row(node, GATE, item, token), node->src[GATE]->ne[0], 1, decays + token * n, n);
-        for (int64_t i = 0; i < n; i++) decayed_keys[token * n + i] = key[i] * decays[token * n + i];
+        float *own_inputs = inputs + token * PARTS * n, *decays = own_inputs + GATE * n;
+        ls_find_decays(p, gates + (size_t)token * node->src[GATE]->nb[2] / sizeof(float), node->src[GATE]->ne[0], 1,
+                       decays, n);
+        for (int64_t i = 0; i < n; i++) own_inputs[DECAYED_KEY * n + i] = own_inputs[K * n + i] * decays[i];
     }
     const float *whole = cache ? state_in(cache, own->row, head)
                                : (const float *)ls_row_at(node->src[STATE], 0, 0, sequence) + head * n * n;
@@ -70,29 +80,28 @@ static void run_head(ls_program *p, const ls_step *step, int64_t item, int threa
             *kept = cache ? state_in(cache, logs, head) + first * n : NULL;
         const float *from = whole + first * n;
         if (cache) from = replay(p->hook->isa, cache, head, first, own->replayed, from, kept);
-        p->hook->isa->update(from, NULL, n, width, &(ls_update){.next_key = decayed_keys, .recall = recall});
+        p->hook->isa->update(from, NULL, n, width,
+                             &(ls_update){.next_key = inputs + DECAYED_KEY * n, .recall = recall});
         for (int64_t token = 0; token < tokens; token++) {
-            const float *value = source_row(node, V, item, token) + first, beta = *source_row(node, BETA, item, token);
+            const float *in = inputs + token * PARTS * n, *next = token + 1 < tokens ? in + PARTS * n : in;
+            const float *value = in + V * n + first,
+                        beta = betas[(size_t)token * node->src[BETA]->nb[2] / sizeof(float)];
             float *to = !cache ? ls_state_after(node, v, item, token, n * n) + first * n : logs && token ? spare : kept;
             float *out = ls_output_of(node, v, head, token, sequence) + first;
             for (int64_t j = 0; j < width; j++) correction[j] = (value[j] - recall[j]) * beta;
-            const ls_update update = {decays + token * n,
-                                      source_row(node, K, item, token),
-                                      correction,
-                                      source_row(node, Q, item, token),
-                                      decayed_keys + LS_MIN(token + 1, tokens - 1) * n,
-                                      out,
-                                      recall};
+            float sums[LS_COLUMNS];
+            const ls_update update = {in + GATE * n,          in + K * n, correction, in + Q * n,
+                                      next + DECAYED_KEY * n, sums,       recall};
             p->hook->isa->update(from, to, n, width, &update);
-            for (int64_t j = 0; j < width; j++) out[j] *= scale;
+            for (int64_t j = 0; j < width; j++) out[j] = sums[j] * scale;
             if (logs && token)
                 memcpy(logged(cache, head, token - 1, CORRECTION) + first, correction, (size_t)width * sizeof(float));
             from = to;
         }
     }
     for (int64_t token = 1; logs && token < tokens; token++) {
-        memcpy(logged(cache, head, token - 1, DECAYS), decays + token * n, (size_t)n * sizeof(float));
-        memcpy(logged(cache, head, token - 1, KEY), source_row(node, K, item, token), (size_t)n * sizeof(float));
+        memcpy(logged(cache, head, token - 1, DECAYS), inputs + (token * PARTS + GATE) * n, (size_t)n * sizeof(float));
+        memcpy(logged(cache, head, token - 1, KEY), inputs + (token * PARTS + K) * n, (size_t)n * sizeof(float));
     }
 }
 

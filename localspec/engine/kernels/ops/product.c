@@ -9,10 +9,11 @@
 #include "graph/program.h"
 
 enum { MEMBERS = 4 };
-enum { BATCH = 64 };            /* tokens that pass a panel while it is in the cache */
-enum { ITEM_BYTES = 16 << 10 }; /* of weights: enough to hide the cost of taking an item */
-enum { DIRECT_TOKENS = 16 };    /* the most for which gridded rows are not expanded */
-enum { ITEMS_PER_THREAD = 4 };  /* the fewest that share a step out evenly */
+enum { BATCH = 64 };                         /* tokens that pass a panel while it is in the cache */
+enum { ITEM_BYTES = 16 << 10 };              /* of weights: enough to hide the cost of taking an item */
+enum { DIRECT_TOKENS = 16 };                 /* the most for which gridded rows are not expanded */
+enum { ITEMS_PER_THREAD = 4 };               /* the fewest that share a step out evenly */
+enum { NEAR_BYTES = 768, FAR_BYTES = 4096 }; /* to prefetch */
 enum { ROUNDED_PER_ITEM = 8192 };
 
 typedef enum { REPACKED, MAPPED, GRIDDED, IN_PLACE } path;
@@ -55,7 +56,8 @@ typedef struct {
     /* In a pass */
     entry *entries; /* grouped by the matrix that they meet */
     batch *batches;
-    int streams;
+    int64_t *places; /* the entry of each row of the result */
+    int streams, ahead;
     int64_t entry_count, batch_count, items_per_batch;
 } products;
 
@@ -87,16 +89,19 @@ static void add_batches(products *all, int held, int64_t matrix, int64_t first, 
 
 static bool list_entries(ls_program *p, const ls_tensor *node, products *all) {
     const int64_t rows = ls_rows(node), matrices = node->src[0]->ne[2] * node->src[0]->ne[3];
-    all->entries = ls_reserve(
-        p->hook, &p->lists, (size_t)rows * (sizeof(entry) + sizeof(batch)) + (size_t)(matrices + 2) * sizeof(int64_t));
+    all->entries = ls_reserve(p->hook, &p->lists,
+                              (size_t)rows * (sizeof(entry) + sizeof(batch) + sizeof(int64_t)) +
+                                  (size_t)(matrices + 2) * sizeof(int64_t));
     if (!all->entries) return false;
     all->batches = (batch *)(all->entries + rows);
-    int64_t *ends = memset(all->batches + rows, 0, (size_t)(matrices + 2) * sizeof *ends), at[4] = {0};
+    all->places = (int64_t *)(all->batches + rows);
+    int64_t *ends = memset(all->places + rows, 0, (size_t)(matrices + 2) * sizeof *ends), at[4] = {0};
     for (int placing = 0; placing < 2; placing++) { /* a counting sort */
         for (at[3] = 0; at[3] < node->ne[3]; at[3]++)
             for (at[2] = 0; at[2] < node->ne[2]; at[2]++)
                 for (at[1] = 0; at[1] < node->ne[1]; at[1]++) {
                     const int64_t matrix = matrices == 1 && !all->experts ? 0 : matrix_of(node, all->experts, at);
+                    if (placing) all->places[(at[3] * node->ne[2] + at[2]) * node->ne[1] + at[1]] = ends[matrix];
                     if (placing) memcpy(all->entries[ends[matrix]++].at, at, sizeof at);
                     else ends[matrix + 1]++;
                 }
@@ -108,7 +113,12 @@ static bool list_entries(ls_program *p, const ls_tensor *node, products *all) {
     return true;
 }
 
-static int64_t entries_per_item(const ls_step *step) { return LS_CEIL(ROUNDED_PER_ITEM, step->node->t.src[1]->ne[0]); }
+/* A token's experts all take the same activations. */
+static int64_t rows_alike(const ls_tensor *node) { return node->src[1]->ne[1] == 1 ? node->ne[1] : 1; }
+
+static int64_t rows_per_item(const ls_tensor *node) {
+    return LS_CEIL(ROUNDED_PER_ITEM, node->src[1]->ne[0]) * rows_alike(node);
+}
 
 static int64_t begin_rounding(ls_program *p, ls_step *step) {
     products *all = step->detail;
@@ -122,28 +132,46 @@ static int64_t begin_rounding(ls_program *p, ls_step *step) {
     uint8_t *activations = ls_reserve(p->hook, &p->activations, bytes);
     if (!activations) return 0;
     for (int i = 0; i < all->count; i++) all->members[i].activations = activations + starts[i];
-    return LS_CEIL(all->entry_count, entries_per_item(step));
+    return LS_CEIL(ls_rows(&step->node->t), rows_per_item(&step->node->t));
+}
+
+static ls_run *runs_of(const products *all, const member *m, int64_t i) {
+    const int64_t part = all->entries[i].part;
+    return (ls_run *)(m->activations + (size_t)part * m->token_bytes) + (i - part);
+}
+
+/* Entry `i`, or a copy of entry `alike` if that is not negative. */
+static void round_entry(const ls_hook *hook, const products *all, const member *m, const ls_tensor *x, int64_t i,
+                        int64_t alike) {
+    const ls_type *types = hook->engine->types;
+    const entry *e = all->entries + i;
+    const float *row = ls_repeated_row(x, e->at);
+    uint8_t *own = m->activations + (size_t)i * m->token_bytes;
+    if (!m->format) {
+        types[types[m->weights->type].dot_type].from_float(row, own, x->ne[0]);
+    } else if (ls_is_float(*m->format)) {
+        memcpy(own, row, m->token_bytes);
+    } else if (alike < 0) {
+        hook->isa->quantise(m->format, row, x->ne[0], runs_of(all, m, i), e->part_tokens);
+    } else {
+        ls_run *to = runs_of(all, m, i), *from = runs_of(all, m, alike);
+        const int64_t to_step = e->part_tokens, from_step = all->entries[alike].part_tokens;
+        for (int64_t run = 0; run < x->ne[0] / LS_RUN; run++) to[run * to_step] = from[run * from_step];
+    }
 }
 
 static void round_entries(ls_program *p, const ls_step *step, int64_t item, int thread) {
     const products *all = step->detail;
-    const ls_tensor *x = step->node->t.src[1];
-    const ls_type *types = p->hook->engine->types;
-    for (int64_t i = item * entries_per_item(step); i < LS_MIN((item + 1) * entries_per_item(step), all->entry_count);
-         i++) {
-        const entry *e = all->entries + i;
-        const float *row = ls_repeated_row(x, e->at);
-        if (all->norm.row) all->norm.row(p, &all->norm, e->at, thread);
-        for (const member *m = all->members; m < all->members + all->count; m++) {
-            uint8_t *own = m->activations + (size_t)i * m->token_bytes;
-            if (m->form != m - all->members) continue;
-            if (!m->format) types[types[m->weights->type].dot_type].from_float(row, own, x->ne[0]);
-            else if (ls_is_float(*m->format)) memcpy(own, row, m->token_bytes);
-            else
-                p->hook->isa->quantise(m->format, row, x->ne[0],
-                                       (ls_run *)(m->activations + (size_t)e->part * m->token_bytes) + (i - e->part),
-                                       e->part_tokens);
-        }
+    const ls_tensor *node = &step->node->t;
+    const int64_t first = item * rows_per_item(node), end = LS_MIN(first + rows_per_item(node), ls_rows(node));
+    for (int64_t row = first, alike = -1; row < end; row++) {
+        const int64_t i = all->places[row];
+        if (row % rows_alike(node) == 0) alike = -1;
+        if (i >= all->entry_count) continue; /* it meets no expert */
+        if (all->norm.row) all->norm.row(p, &all->norm, all->entries[i].at, thread);
+        for (const member *m = all->members; m < all->members + all->count; m++)
+            if (m->form == m - all->members) round_entry(p->hook, all, m, node->src[1], i, alike);
+        alike = i;
     }
 }
 
@@ -155,10 +183,12 @@ static const uint8_t *first_panel(const member *m, int64_t matrix) {
 }
 
 /* Size the items, for the whole output matrix or for the rows of it that are kept (kept_rows.c).
- * An item has panels from several streams of its matrix, each of which the next item continues. */
+ * An item has panels from several streams of its matrix, each of which the next item continues.
+ * Some CPUs read four streams fastest with a short prefetch, and others two with a long one. */
 static void measure(const ls_hook *hook, products *all) {
     int64_t panels = 0;
-    all->streams = LS_MOST_PANELS;
+    all->streams = hook->far_ahead ? LS_MOST_PANELS / 2 : LS_MOST_PANELS;
+    all->ahead = hook->far_ahead ? FAR_BYTES : NEAR_BYTES * hook->isa->held_panels;
     all->items_per_batch = 0;
     for (member *m = all->members; m < all->members + all->count; m++) {
         if (m->weights == hook->kept.weights) {
@@ -262,7 +292,7 @@ static bool pack_in_passing(ls_hook *hook, const products *all, const batch *b, 
             ls_pack_panel(hook->isa, w->type, first_row, w->nb[1], rows, w->ne[0], room + (size_t)i * bytes);
         else ls_expand_panel(w->type, hook->engine->types[w->type].grid, first_row, w->nb[1], rows, w->ne[0], room);
     }
-    from->weights = (ls_panels){room, bytes, from->weights.count};
+    from->weights = (ls_panels){room, bytes, from->weights.count, 0};
     return from->expanded = true;
 }
 
@@ -316,7 +346,7 @@ static void multiply_item(ls_program *p, const ls_step *step, int64_t item, int 
         while (index + (count - 1) * m->stream_panels >= m->panel_count) count--;
         for (int side = 0; side <= all->gated; side++) {
             const ls_panels weights = {first_panel(m + side, b->matrix) + (size_t)index * m[side].stride,
-                                       (size_t)m->stream_panels * m[side].stride, count};
+                                       (size_t)m->stream_panels * m[side].stride, count, all->ahead};
             sides[side] = (panel){m + side, weights, (int)LS_MIN(LS_PANEL, m->height - index * LS_PANEL), false};
             if (!pack_in_passing(p->hook, all, b, sides + side, index, side, thread)) return;
         }

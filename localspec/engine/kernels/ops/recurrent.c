@@ -5,7 +5,7 @@
  */
 #include "graph/program.h"
 
-enum { CHANNELS = 256 };
+enum { CHANNELS = 512, TOKENS = 32 };
 
 /* A row of a state decays and takes in `amount` of `in`. Returns its product with `out`. */
 static float advance_row(const float *from, float *to, const float *decay, const float *in, float amount,
@@ -57,18 +57,23 @@ static void scan(ls_program *p, const ls_step *step, int64_t item, int thread) {
     }
 }
 
-/* Each channel's short causal convolution along the tokens. */
+/* Each channel's short causal convolution along the tokens, and the SiLU after it if that is fused. */
 static void convolve(ls_program *p, const ls_step *step, int64_t item, int thread) {
-    const ls_tensor *node = step->out, *input = node->src[0], *taps = node->src[1];
-    const int64_t first = item * CHANNELS, count = LS_MIN(CHANNELS, node->ne[0] - first);
+    const ls_tensor *node = &step->node->t, *input = node->src[0], *taps = node->src[1];
+    const int64_t across = LS_CEIL(node->ne[0], CHANNELS), first = item % across * CHANNELS,
+                  start = item / across * TOKENS;
+    const int64_t count = LS_MIN(CHANNELS, node->ne[0] - first), tap_count = taps->ne[0];
     const size_t apart = input->nb[1] / sizeof(float); /* 1 if copies.c has laid it out by token */
     float weights[LS_MOST_TAPS][CHANNELS];
-    for (int64_t i = 0; i < taps->ne[0]; i++)
-        for (int64_t c = 0; c < count; c++) weights[i][c] = ((const float *)ls_row_at(taps, first + c, 0, 0))[i];
+    const float *given = ls_row_at(taps, first, 0, 0);
+    for (int64_t c = 0; c < count && tap_count == 4; c++) /* the usual count, which a compiler turns with shuffles */
+        LS_FOR(int i = 0; i < 4; i++) weights[i][c] = given[4 * c + i];
+    for (int64_t i = 0; i < tap_count && tap_count != 4; i++)
+        for (int64_t c = 0; c < count; c++) weights[i][c] = given[c * tap_count + i];
     for (int64_t sequence = 0; sequence < node->ne[2]; sequence++)
-        for (int64_t token = 0; token < node->ne[1]; token++) {
+        for (int64_t token = start; token < LS_MIN(start + TOKENS, node->ne[1]); token++) {
             float sums[CHANNELS] = {0};
-            for (int64_t i = 0; i < taps->ne[0]; i++) {
+            for (int64_t i = 0; i < tap_count; i++) {
                 const uint8_t *row =
                     (const uint8_t *)ls_row_at(input, first, sequence, 0) + (size_t)(token + i) * input->nb[0];
                 const float *x = (const float *)row;
@@ -77,7 +82,9 @@ static void convolve(ls_program *p, const ls_step *step, int64_t item, int threa
                 else
                     for (int64_t c = 0; c < count; c++) sums[c] += x[(size_t)c * apart] * weights[i][c];
             }
-            memcpy((float *)ls_row_at(node, token, sequence, 0) + first, sums, (size_t)count * sizeof(float));
+            float *out = (float *)ls_row_at(step->out, token, sequence, 0) + first;
+            if (step->out == node) memcpy(out, sums, (size_t)count * sizeof(float));
+            else p->hook->isa->activate(&(ls_activation){.kind = LS_SWISH, .slope = 1}, sums, NULL, out, count);
         }
 }
 
@@ -87,7 +94,13 @@ bool ls_compile_recurrent(ls_program *p, ls_node *node) {
     if (!convolves && node->op != OP_SSM_SCAN) return false;
     for (int i = convolves; i < 6 && t->src[i]; i++)
         if (!ls_has_float_rows(t->src[i])) return false;
-    if (convolves) ls_add_step(p, node, (ls_step){.run = convolve, .items = LS_CEIL(t->ne[0], CHANNELS)});
-    else ls_add_step(p, node, (ls_step){.run = scan, .items = t->src[1]->ne[1] * t->src[1]->ne[3]});
+    if (!convolves) return ls_add_step(p, node, (ls_step){.run = scan, .items = t->src[1]->ne[1] * t->src[1]->ne[3]});
+    ls_node *silu = ls_sole_reader(p, node);
+    ls_step *step = ls_add_step(
+        p, node, (ls_step) { .run = convolve, .items = LS_CEIL(t->ne[0], CHANNELS) * LS_CEIL(t->ne[1], TOKENS) });
+    if (silu && silu->op == OP_SILU && silu->t.data == t->data && ls_same_shape(&silu->t, t)) {
+        step->out = &silu->t;
+        silu->done = true;
+    }
     return true;
 }

@@ -6,6 +6,7 @@
 
 #include "graph/program.h"
 
+enum { FEW = 32 };           /* places of a ranking, for which insertion beats sorting */
 enum { ITEM_VALUES = 8192 }; /* a few microseconds, below which a second thread gains nothing */
 
 #define ROW(t) ls_row_at(t, at[1], at[2], at[3])
@@ -194,18 +195,75 @@ static int ascending(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* The lower index wins a tie. */
+/* The lower index wins a tie. `detail`, if any, is the widest view that is read of the result. */
 ROW_FUNCTION(rank) {
-    const ls_tensor *t = step->out;
+    const ls_tensor *t = step->out, *read = step->detail ? step->detail : t;
     const float *x = ROW(t->src[0]);
-    uint64_t *keys = ls_reserve(p->hook, p->hook->own + thread, (size_t)t->ne[0] * sizeof *keys);
+    const int64_t n = t->ne[0], wanted = read->ne[0];
+    uint64_t *keys = ls_reserve(p->hook, p->hook->own + thread, (size_t)n * sizeof *keys);
     if (!keys) return;
-    for (int64_t i = 0; i < t->ne[0]; i++) {
+    for (int64_t i = 0; i < n; i++) {
         const uint32_t bits = ls_u32(x + i), order = bits >> 31 ? ~bits : bits | 0x80000000u;
-        keys[i] = (uint64_t)(t->op_params[0] ? ~order : order) << 32 | (uint64_t)i;
+        const uint64_t key = (uint64_t)(t->op_params[0] ? ~order : order) << 32 | (uint64_t)i;
+        int64_t place = wanted > FEW ? i : LS_MIN(i, wanted);
+        for (; wanted <= FEW && place && key < keys[place - 1]; place--) keys[place] = keys[place - 1];
+        keys[place] = key;
     }
-    qsort(keys, (size_t)t->ne[0], sizeof *keys, ascending);
-    for (int64_t i = 0; i < t->ne[0]; i++) ((int32_t *)ROW(t))[i] = (int32_t)(uint32_t)keys[i];
+    if (wanted > FEW) qsort(keys, (size_t)n, sizeof *keys, ascending);
+    for (int64_t i = 0; i < wanted; i++) ((int32_t *)ROW(t))[i] = (int32_t)(uint32_t)keys[i];
+}
+
+/* A router reads only the first few of its ranking. NULL if anything else may be read. */
+static ls_tensor *widest_read(const ls_program *p, const ls_node *node) {
+    ls_tensor *widest = NULL;
+    if (node->last_read >= p->node_count) return NULL;
+    for (const ls_node *later = node + 1; later <= p->nodes + node->last_read; later++)
+        for (size_t s = 0; s < sizeof later->t.src / sizeof *later->t.src && !later->done; s++) {
+            ls_tensor *read = later->t.src[s];
+            if (!read || ls_root(read) != &node->t) continue;
+            if (read->view_offs || memcmp(read->nb, node->t.nb, 2 * sizeof *read->nb)) return NULL;
+            if (!widest || read->ne[0] > widest->ne[0]) widest = read;
+        }
+    return widest && widest->ne[0] <= node->t.ne[0] ? widest : NULL;
+}
+
+/* A token's experts, each times its weight, and summed in order. `step->node` is the product. */
+static void mix_experts(ls_program *p, const ls_step *step, int64_t token, int thread) {
+    const ls_tensor *results = step->node->t.src[0], *weights = step->node->t.src[1];
+    float *restrict y = ls_row_at(step->out, token, 0, 0);
+    for (int64_t expert = 0, n = results->ne[0]; expert < results->ne[1]; expert++) {
+        const float *x = ls_row_at(results, expert, token, 0),
+                    weight = *(const float *)ls_row_at(weights, expert, token, 0);
+        if (expert)
+            for (int64_t i = 0; i < n; i++) y[i] += x[i] * weight;
+        else
+            for (int64_t i = 0; i < n; i++) y[i] = x[i] * weight;
+    }
+}
+
+static bool is_expert_view(const ls_tensor *view, const ls_tensor *t, int64_t expert) {
+    return view->data == ls_row_at(t, expert, 0, 0) && view->ne[0] == t->ne[0] && view->nb[1] == t->nb[2] &&
+           ls_rows(view) == t->ne[2] && view->ne[1] == t->ne[2];
+}
+
+static bool compile_mixture(ls_program *p, ls_node *product) {
+    const ls_tensor *t = &product->t, *weights = t->src[1];
+    if (product->op != OP_MUL || t->ne[1] < 2 || product->readers != t->ne[1] || t->ne[3] != 1 || t->view_src)
+        return false;
+    if (weights->ne[0] != 1 || weights->ne[1] != t->ne[1] || weights->ne[2] != t->ne[2]) return false;
+    ls_node *sum = ls_next_node(p, product);
+    if (!sum || sum->op != OP_ADD || !is_expert_view(sum->t.src[0], t, 0)) return false;
+    for (int64_t expert = 1;; expert++) {
+        if (!is_expert_view(sum->t.src[1], t, expert)) return false;
+        if (expert == t->ne[1] - 1) break;
+        const ls_node *before = sum;
+        if (!(sum = ls_sole_reader(p, before)) || sum->op != OP_ADD || sum->t.src[0] != &before->t) return false;
+    }
+    if (!ls_has_float_rows(&sum->t) || !ls_may_overwrite(&sum->t, t->src[0]) || !ls_may_overwrite(&sum->t, weights))
+        return false;
+    for (ls_node *each = product + 1; each <= sum; each++) each->done = true;
+    ls_add_step(p, product, (ls_step){.run = mix_experts, .items = t->ne[2]})->out = &sum->t;
+    return true;
 }
 
 /* ---- Copies ---- */
@@ -296,6 +354,7 @@ bool ls_compile_rows(ls_program *p, ls_node *node) {
     ls_row *row = ls_can_set_rows(p, node) ? set_row : row_function(node);
     if (row == set_row) ls_track_write(p, node);
     if (row == ls_normalise) compile_norm(p, node);
-    else if (row) ls_add_rows(p, node, row, NULL);
+    else if (row && !(row == combine && compile_mixture(p, node)))
+        ls_add_rows(p, node, row, row == rank ? widest_read(p, node) : NULL);
     return row != NULL;
 }
