@@ -301,7 +301,7 @@ models:
     size_gb: 2.5
     tokenizer: qwen3
     vocab_size: 151936
-    draft: qwen3_0_6b
+    draft: qwen3_0_6b:q4_0
     gguf:
       repo: Qwen/Qwen3-4B-GGUF
       file: Qwen3-4B-Q4_K_M.gguf
@@ -322,6 +322,10 @@ models:
     gguf:
       repo: Qwen/Qwen3-0.6B-GGUF
       file: Qwen3-0.6B-Q8_0.gguf
+    quants:
+      q4_0:
+        repo: unsloth/Qwen3-0.6B-GGUF
+        file: Qwen3-0.6B-Q4_0.gguf
     safetensors:
       repo: Qwen/Qwen3-0.6B
 
@@ -368,7 +372,7 @@ models:
     size_gb: 13.6
     tokenizer: gemma4
     vocab_size: 262144
-    draft: gemma4_e2b_q4
+    draft: mtp_a4b
     gguf:
       repo: unsloth/gemma-4-26B-A4B-it-GGUF
       file: gemma-4-26B-A4B-it-UD-IQ4_XS.gguf
@@ -383,7 +387,7 @@ models:
     size_gb: 8.19
     tokenizer: gemma4
     vocab_size: 262144
-    draft: gemma4_e2b_q4
+    draft: mtp_e4b
     gguf:
       repo: unsloth/gemma-4-E4B-it-GGUF
       file: gemma-4-E4B-it-Q8_0.gguf
@@ -398,6 +402,7 @@ models:
     size_gb: 5.05
     tokenizer: gemma4
     vocab_size: 262144
+    draft: mtp_e2b
     gguf:
       repo: unsloth/gemma-4-E2B-it-GGUF
       file: gemma-4-E2B-it-Q8_0.gguf
@@ -412,7 +417,7 @@ models:
     size_gb: 4.8
     tokenizer: gemma4
     vocab_size: 262144
-    draft: gemma4_e2b_q4
+    draft: mtp_e4b
     gguf:
       repo: unsloth/gemma-4-E4B-it-GGUF
       file: gemma-4-E4B-it-UD-Q4_K_XL.gguf
@@ -427,6 +432,7 @@ models:
     size_gb: 3.2
     tokenizer: gemma4
     vocab_size: 262144
+    draft: mtp_e2b
     gguf:
       repo: unsloth/gemma-4-E2B-it-GGUF
       file: gemma-4-E2B-it-UD-Q4_K_XL.gguf
@@ -441,7 +447,7 @@ models:
     size_gb: 4.22
     tokenizer: gemma4
     vocab_size: 262144
-    draft: gemma4_e2b_qat
+    draft: mtp_e4b_qat
     gguf:
       repo: unsloth/gemma-4-E4B-it-qat-GGUF
       file: gemma-4-E4B-it-qat-UD-Q4_K_XL.gguf
@@ -456,6 +462,7 @@ models:
     size_gb: 2.62
     tokenizer: gemma4
     vocab_size: 262144
+    draft: mtp_e2b_qat
     gguf:
       repo: unsloth/gemma-4-E2B-it-qat-GGUF
       file: gemma-4-E2B-it-qat-UD-Q4_K_XL.gguf
@@ -470,7 +477,7 @@ models:
     size_gb: 3.2
     tokenizer: gemma4
     vocab_size: 262144
-    draft: gemma4_e2b_qat_mobile
+    draft: mtp_e4b_qat
     gguf:
       repo: unsloth/gemma-4-E4B-it-qat-mobile-GGUF
       file: gemma-4-E4B-it-qat-UD-Q2_K_XL.gguf
@@ -485,6 +492,7 @@ models:
     size_gb: 2.1
     tokenizer: gemma4
     vocab_size: 262144
+    draft: mtp_e2b_qat
     gguf:
       repo: unsloth/gemma-4-E2B-it-qat-mobile-GGUF
       file: gemma-4-E2B-it-qat-UD-Q2_K_XL.gguf
@@ -511,7 +519,40 @@ models:
       repo: unsloth/gemma-4-E2B-it-GGUF
       file: mtp-gemma-4-E2B-it.gguf
 
-  # Hybrid models. They run, but without speculation.
+  mtp_a4b:
+    description: The multi-token prediction head of Gemma 4 26B-A4B; not a model of its own
+    architecture: gemma4-assistant
+    licence: Apache-2.0
+    size_gb: 0.46
+    tokenizer: gemma4
+    vocab_size: 262144
+    gguf:
+      repo: unsloth/gemma-4-26B-A4B-it-GGUF
+      file: mtp-gemma-4-26B-A4B-it.gguf
+
+  mtp_e4b_qat:
+    description: The multi-token prediction head of Gemma 4 E4B QAT; not a model of its own
+    architecture: gemma4-assistant
+    licence: Apache-2.0
+    size_gb: 0.06
+    tokenizer: gemma4
+    vocab_size: 262144
+    gguf:
+      repo: unsloth/gemma-4-E4B-it-qat-GGUF
+      file: mtp-gemma-4-E4B-it.gguf
+
+  mtp_e2b_qat:
+    description: The multi-token prediction head of Gemma 4 E2B QAT; not a model of its own
+    architecture: gemma4-assistant
+    licence: Apache-2.0
+    size_gb: 0.06
+    tokenizer: gemma4
+    vocab_size: 262144
+    gguf:
+      repo: unsloth/gemma-4-E2B-it-qat-GGUF
+      file: mtp-gemma-4-E2B-it.gguf
+
+  # Hybrid models. They speculate only with `--hybrid rollback`.
   qwen3_5_0_8b:
     description: Qwen3.5 0.8B
     architecture: qwen35
@@ -584,6 +625,50 @@ models:
     gguf:
       repo: unsloth/Qwen3.6-35B-A3B-GGUF
       file: Qwen3.6-35B-A3B-UD-IQ3_XXS.gguf
+
+  qwen3_5_2b_mtp:
+    description: Qwen3.5 2B, 4-bit, with its MTP layer for `--hybrid rollback`
+    architecture: qwen35
+    licence: Apache-2.0
+    quant: q4_k_xl
+    size_gb: 1.3
+    tokenizer: qwen3.5
+    vocab_size: 248320
+    gguf:
+      repo: unsloth/Qwen3.5-2B-MTP-GGUF
+
+  qwen3_5_4b_mtp:
+    description: Qwen3.5 4B, 4-bit, with its MTP layer for `--hybrid rollback`
+    architecture: qwen35
+    licence: Apache-2.0
+    quant: q4_k_xl
+    size_gb: 2.8
+    tokenizer: qwen3.5
+    vocab_size: 248320
+    gguf:
+      repo: unsloth/Qwen3.5-4B-MTP-GGUF
+
+  qwen3_5_9b_mtp:
+    description: Qwen3.5 9B, 4-bit, with its MTP layer for `--hybrid rollback`
+    architecture: qwen35
+    licence: Apache-2.0
+    quant: q4_k_xl
+    size_gb: 5.9
+    tokenizer: qwen3.5
+    vocab_size: 248320
+    gguf:
+      repo: unsloth/Qwen3.5-9B-MTP-GGUF
+
+  qwen3_6_a3b_mtp:
+    description: Qwen3.6 35B-A3B, 4-bit, with its MTP layer for `--hybrid rollback`
+    architecture: qwen35moe
+    licence: Apache-2.0
+    quant: q4_k_xl
+    size_gb: 23
+    tokenizer: qwen3.5
+    vocab_size: 248320
+    gguf:
+      repo: unsloth/Qwen3.6-35B-A3B-MTP-GGUF
 
   nemotron3_nano_4b:
     description: Nemotron 3 Nano 4B

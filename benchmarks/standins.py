@@ -1,4 +1,4 @@
-"""Writes a popular model at its full size, with random weights: right for time and memory, and for nothing else.
+"""Writes a popular model at its full size with random weights, which is right for time and memory alone.
 
 Weights have the types of Q4_K_M. Experts are chosen almost at random, which is their worst case.
 """
@@ -41,7 +41,11 @@ def six_bits(layer, layers):
 def attention(width, queries, keys, values_type, gated=False):
     """Tensors are {name: (type, *shape)}. A bare number is a norm's size."""
     cached = {"attn_k": ("Q4_K", keys, width), "attn_v": (values_type, keys, width)} if keys else {}
-    return {"attn_q": ("Q4_K", queries * (1 + gated), width), "attn_output": ("Q4_K", width, queries), **cached}
+    return {
+        "attn_q": ("Q4_K", queries * (1 + gated), width),
+        "attn_output": ("Q4_K", width, queries),
+        **cached,
+    }
 
 
 def feed_forward(width, inner, down, suffix="", experts=(), kind="Q4_K"):
@@ -81,7 +85,11 @@ def qwen3_5(layers, mtp, width, kv_heads, inner, experts=0):
             block |= feed_forward(width, inner, finer)
         blocks.append(block)
     keys = attention_keys(width, 16, kv_heads, 256) | {"feed_forward_length": inner}
-    keys |= {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0], "full_attention_interval": 4}
+    keys |= {
+        "rope.dimension_count": 64,
+        "rope.dimension_sections": [11, 11, 10, 0],
+        "full_attention_interval": 4,
+    }
     keys |= {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.inner_size": 4096}
     keys |= {"ssm.group_count": 16, "ssm.time_step_rank": 32}
     ends = {"token_embd": ("Q4_K" if experts else "Q6_K", 248320, width), "output_norm": width}
@@ -101,12 +109,16 @@ def gemma4(windowed, width, heads, inner, cached):
     for n, has_window in enumerate(windowed):
         size, finer = 256 if has_window else 512, six_bits(n, len(windowed))
         block = dict.fromkeys(("attn_norm", "ffn_norm", "post_attention_norm", "post_ffw_norm"), width)
-        block |= {"attn_q_norm": size, "layer_output_scale": 1} | ({"attn_k_norm": size} if n < cached else {})
+        block |= {"attn_q_norm": size, "layer_output_scale": 1} | (
+            {"attn_k_norm": size} if n < cached else {}
+        )
         block |= attention(width, heads * size, 2 * size * (n < cached), finer)
         blocks.append(block | feed_forward(width, inner, finer))
     keys = attention_keys(width, heads, 2, 512) | {"feed_forward_length": inner}
     keys |= {"attention.sliding_window": 512, "attention.sliding_window_pattern": windowed}
-    keys |= dict.fromkeys(("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"), 256)
+    keys |= dict.fromkeys(
+        ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"), 256
+    )
     keys["attention.shared_kv_layers"] = len(windowed) - cached
     return keys, {"token_embd": ("Q6_K", 262144, width), "output_norm": width, "rope_freqs": 256}, blocks
 
@@ -134,7 +146,11 @@ def gpt_oss_20b(layers, mtp):
     block = {"attn_norm": 2880, "post_attention_norm": 2880, "attn_sinks": 64, **matrices}
     block |= {f"{name}.bias": ("F32", *shape[:-1]) for name, (_, *shape) in matrices.items()}
     keys = attention_keys(2880, 64, 8, 64) | {"attention.sliding_window": 128, "rope.freq_base": 150000.0}
-    keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 4096}
+    keys |= {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 32.0,
+        "rope.scaling.original_context_length": 4096,
+    }
     keys |= {"feed_forward_length": 2880, "expert_feed_forward_length": 2880}
     keys |= {"expert_count": 32, "expert_used_count": 4}
     ends = dict.fromkeys(("token_embd", "output"), ("Q8_0", 201088, 2880)) | {"output_norm": 2880}
@@ -175,13 +191,17 @@ def vocabulary(size):
     tokens += [f"Ġw{number:x}" for number in range(size - len(tokens))]
     keys = {"model": "gpt2", "pre": "qwen2", "tokens": tokens, "merges": ["q q"], "add_bos_token": False}
     keys |= {"token_type": [3, 3, 3] + [1] * (size - 3), "bos_token_id": 0, "eos_token_id": 2}
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": CHATML}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {
+        "tokenizer.chat_template": CHATML
+    }
 
 
 def write(name, path, layers=None, mtp=False):
     architecture, keys, tensors, blocks = MODELS[name](layers, mtp)
     tensors |= {f"blk.{n}.{part}": spec for n, block in enumerate(blocks) for part, spec in block.items()}
-    metadata = {f"{architecture}.{key}": value for key, value in (keys | {"block_count": len(blocks)}).items()}
+    metadata = {
+        f"{architecture}.{key}": value for key, value in (keys | {"block_count": len(blocks)}).items()
+    }
     table = []
     for part, spec in tensors.items():
         kind, *shape = ("F32", spec) if isinstance(spec, int) else spec

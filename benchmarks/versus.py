@@ -25,20 +25,25 @@ QUESTIONS = ["Explain how a bicycle's gears work.", "Why do leaves change colour
 class Worker:
     """Answers one JSON request a line. It uses only what both checkouts have."""
 
-    def open_model(self, path):
+    def open_model(self, path, snapshots=0):
         from localspec.engine.knobs import Knobs
-        from localspec.engine.llama.model import LlamaModel
 
-        self.model = LlamaModel(Path(path), Knobs(context_length=1024), 32)
+        try:
+            from localspec.engine import LlamaModel
+        except ImportError:  # the release has no facade
+            from localspec.engine.model import LlamaModel
+
+        self.model = LlamaModel(Path(path), Knobs(context_length=4096), 32, snapshots=snapshots)
 
     def time_pass(self, cached, rows, outputs):
         """The median of as many as fit in a turn."""
         model, times = self.model, []
         tokens = [(7919 * i + 13) % model.n_vocab for i in range(cached + rows)]
-        if len(model.tokens) < cached:
-            model.score(tokens[len(model.tokens) : cached], 0)
         while sum(times) < TURN_SECONDS:
-            model.rollback(cached)
+            if not (model.state and cached):  # a hybrid cannot undo a whole pass, so it goes on
+                model.rollback(cached)
+            if len(model.tokens) < cached:
+                model.score(tokens[len(model.tokens) : cached], 0)
             started = time.perf_counter()
             model.score(tokens[cached:], outputs)
             times.append(time.perf_counter() - started)
@@ -104,8 +109,9 @@ def report(what, pairs):
 
 def passes(given, path, draft):
     with workers(given.other) as ask:
-        ask("open_model", path)
-        for rows in map(int, given.rows.split(",")):
+        counts = [int(rows) for rows in given.rows.split(",")]
+        ask("open_model", path, max(counts) - 1)
+        for rows in counts:
             report(f"{rows} rows", [ask("time_pass", CACHED, rows, rows) for _ in range(given.repeats)])
 
 

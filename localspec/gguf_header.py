@@ -100,6 +100,31 @@ class Header:
         return sum(tensor.n_bytes for tensor in self.tensors)
 
     @property
+    def table_bytes(self) -> int:
+        """Of the weights, those in tables of which a token only looks up its own row."""
+        sizes = {tensor.name: tensor.n_bytes for tensor in self.tensors}
+        embeddings = sizes.get("token_embd.weight", 0) * ("output.weight" in sizes)
+        return embeddings + sizes.get("per_layer_token_embd.weight", 0)
+
+    @property
+    def expert_bytes(self) -> tuple[int, float]:
+        """Of all the experts of an ordinary pass, and the share of them that a token uses."""
+        size = sum(each.n_bytes for each in self._trunk if "_exps." in each.name)
+        return size, min(self.count("expert_used_count") / (self.count("expert_count") or 1), 1.0) or 1.0
+
+    @property
+    def bytes_per_token(self) -> int:
+        """Of the weights that a pass of one token reads."""
+        experts, used = self.expert_bytes
+        return sum(each.n_bytes for each in self._trunk) - self.table_bytes - int(experts * (1 - used))
+
+    @property
+    def _trunk(self) -> list[Tensor]:
+        layers, extra = self.count("block_count"), self.count("nextn_predict_layers")
+        mtp = tuple(f"blk.{layers - 1 - n}." for n in range(min(extra, len(self.tensors))))
+        return [tensor for tensor in self.tensors if not tensor.name.startswith(mtp)]
+
+    @property
     def matrix_types(self) -> list[str]:
         return sorted({tensor.type for tensor in self.tensors if len(tensor.shape) > 1})
 

@@ -123,7 +123,7 @@ def _random_weights(shapes):
         values = random.standard_normal(shape, np.float32)
         is_gain = len(shape) == 1 and name.endswith("weight")
         weights[name] = (
-            1 + 0.2 * values if is_gain else values * (0.3 if len(shape) == 1 else shape[1] ** -0.5)
+            1 + 0.2 * values if is_gain else values * (0.3 if len(shape) == 1 else shape[-1] ** -0.5)
         )
     return weights
 
@@ -154,6 +154,11 @@ def _llama_shapes(config):
     linear |= {"self_attn.o": (width, q), "mlp.gate": (inner, width), "mlp.up": (inner, width)}
     linear |= {"mlp.down": (width, inner)}
     for layer in (f"model.layers.{n}" for n in range(config["num_hidden_layers"])):
+        if experts := config.get("num_local_experts"):
+            linear = {name: shape for name, shape in linear.items() if "mlp" not in name}
+            moe = {"input_linear": (experts, 2 * inner, width), "output_linear": (experts, width, inner)}
+            moe["router.layer"] = experts, width
+            shapes |= {f"{layer}.block_sparse_moe.{name}.weight": shape for name, shape in moe.items()}
         for name, shape in linear.items():
             shapes[f"{layer}.{name}_proj.weight"] = shape
             wanted = config.get("mlp_bias" if "mlp" in name else "attention_bias")

@@ -86,6 +86,7 @@ def write_model(
     writer.add_file_type(file_type(quant))
     writer.add_block_count(net.n_layer)
     add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+    add[str] = writer.add_string
     for key, value in net.keys.items():
         add[type(value)](f"{arch}.{key}", value)
     for key, value in metadata:

@@ -121,6 +121,16 @@ def _qwen3moe(net):
         _experts(net, block)
 
 
+def _granitemoe(net):
+    net.keys |= {"logit_scale": 0.5, "residual_scale": 0.75, "embedding_scale": 1.5, "attention.scale": 0.125}
+    _ends(net)
+    for block in net.blocks():
+        _attention(net, block)
+        net.norm(f"{block}.ffn_norm")
+        _experts(net, block)
+    net.keys["feed_forward_length"] = net.keys.pop("expert_feed_forward_length")
+
+
 def _phi3(net):
     _ends(net)
     for block in net.blocks():
@@ -131,6 +141,8 @@ def _phi3(net):
 
 
 def _gpt_oss(net):
+    scaling = {"type": "yarn", "factor": 32.0, "original_context_length": 64}
+    net.keys |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
     _alternate_windows(net)
     _ends(net)
     for block in net.blocks():
@@ -221,9 +233,9 @@ def _mamba(net):
         net.matrix(f"{block}.ssm_out", net.n_embd, inner, gain=2.0)
 
 
-def _qwen35(net):
+def _qwen35(net, state=32, experts=False):
     """A hybrid: even layers are gated delta nets, odd layers attend through a gate."""
-    state, key_heads, value_heads, kernel = 32, 2, 4, 4
+    key_heads, value_heads, kernel = 2, 4, 4
     values = state * value_heads
     mixed, rotated = 2 * state * key_heads + values, net.head_size // 2
     net.keys |= {
@@ -254,6 +266,13 @@ def _qwen35(net):
             net.matrix(f"{block}.ssm_out", net.n_embd, values, gain=2.0)
         _feed_forward(net, block)
         net.tensors[f"{block}.post_attention_norm.weight"] = net.tensors.pop(f"{block}.ffn_norm.weight")
+        if experts:  # the dense layer becomes the shared expert
+            _experts(net, block)
+            net.keys["expert_shared_feed_forward_length"] = net.n_ff
+            net.floats(f"{block}.ffn_gate_inp_shexp.weight", net.n_embd)
+            for name in (f"{block}.ffn_{part}" for part in ("gate", "up", "down")):
+                net.tensors[f"{name}_shexp.weight"] = net.tensors.pop(f"{name}.weight")
+                net.matrices.add(f"{name}_shexp.weight")
 
 
 def _nemotron_h(net):
@@ -330,6 +349,7 @@ TRANSFORMERS = {
     "qwen2": lambda net: _dense(net, bias=True),
     "qwen3": lambda net: _dense(net, qk_norm=_QK_GAIN),
     "qwen3moe": _qwen3moe,
+    "granitemoe": _granitemoe,
     "gemma2": _gemma2,
     "gemma3": _gemma3,
     "gemma4": _gemma4,
@@ -337,5 +357,10 @@ TRANSFORMERS = {
     "gpt-oss": _gpt_oss,
 }
 WINDOWED = ("gemma2", "gemma3", "gemma4", "gpt-oss")
-HYBRIDS = {"qwen35": _qwen35, "lfm2": _lfm2, "nemotron_h": _nemotron_h}
+HYBRIDS = {
+    "qwen35": _qwen35,
+    "qwen35moe": lambda net: _qwen35(net, 72, experts=True),
+    "lfm2": _lfm2,
+    "nemotron_h": _nemotron_h,
+}
 BUILDERS = TRANSFORMERS | HYBRIDS | {"mamba": _mamba, "bert": _bert, "dream": _dense}

@@ -11,11 +11,13 @@ from pathlib import Path
 
 import numpy as np
 
+from localspec.cache.checkpoints import checkpoint
 from localspec.engine import Knobs, LlamaModel, on_engine_thread, read_memory
 from localspec.errors import ConfigError
 
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 PROMPT_TOKENS = 512
+_MOST_SNAPSHOTS = 32
 _PROBE_BYTES = 1 << 30  # far more than any cache holds
 _SETTLE_SECONDS = 0.02  # for the other engine's threads to stop spinning
 _PATTERNS = ((1, 0), (1, 1024), (4, 0), (4, 512), (8, 512))  # streams at once, and how far ahead to prefetch
@@ -81,8 +83,14 @@ def measure_passes(
         )
     knobs = knobs.model_copy(update={"context_length": max(max(cached) + max(rows), knobs.context_length)})
 
+    snapshots = min(max(rows), _MOST_SNAPSHOTS, max(knobs.n_batch - 1, 1)) - 1  # to undo a hybrid's rows
+
     def open_model(stock: bool) -> "closing[LlamaModel]":
-        return closing(on_engine_thread(lambda: LlamaModel(path, knobs, max(rows), stock_kernels=stock)))
+        return closing(
+            on_engine_thread(
+                lambda: LlamaModel(path, knobs, max(rows), stock_kernels=stock, snapshots=snapshots)
+            )
+        )
 
     with open_model(False) as ours, open_model(True) as stock:
         limit = ReadLimit(ours.knobs.n_threads)
@@ -95,23 +103,30 @@ def measure_passes(
         prompt, lengths = None, sorted(set(cached))
         if lengths[-1] >= PROMPT_TOKENS:
             prompt = Timing.of(0, PROMPT_TOKENS, [both(0, PROMPT_TOKENS, 1)])
-        filled = min(len(ours.tokens), lengths[-1])
-        _timed(ours, filled, tokens[filled : lengths[-1]], 0)
-        if ours.tokens:  # reading them again would take the stock kernels minutes
-            on_engine_thread(lambda: stock.copy_cache_from(ours))
-        for length in reversed(lengths):  # longest first: the others only roll back
+        for length in lengths:
+            on_engine_thread(partial(_fill, ours, stock, tokens[:length]), ours.interrupt)
             pairs: dict[int, list[list[float]]] = {count: [] for count in rows}
             for repeat in range(repeats):
                 advance(len(passes) // len(pairs) * repeats + repeat, len(lengths) * repeats)
                 limit.measure()
                 for count in pairs:
                     pairs[count].append(both(length, count, count))
-            passes = [Timing.of(length, count, timings) for count, timings in pairs.items()] + passes
+            passes += [Timing.of(length, count, timings) for count, timings in pairs.items()]
         advance(1, 1)
         bytes_read = {length: ours.bytes_read(length) for length in lengths}
         return PassReport(
             ours.kernel_paths()["isa"], ours.knobs.n_threads, limit.best, bytes_read, passes, prompt
         )
+
+
+def _fill(ours: LlamaModel, stock: LlamaModel, tokens: list[int]) -> None:
+    ours.rollback(len(tokens))
+    ours.score(tokens[len(ours.tokens) :], 0)
+    stock.rollback(0)
+    checkpoint(ours)
+    if tokens:  # reading them again would take the stock kernels minutes
+        stock.copy_cache_from(ours)
+        checkpoint(stock)
 
 
 def _timed(model: LlamaModel, cached: int, tokens: list[int], rows: int) -> float:

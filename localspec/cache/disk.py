@@ -163,6 +163,8 @@ class DiskCache:
                 continue
             if longer := self._longer(entry):
                 rows[at] = longer
+            elif entry.start < self._model.whole_from(slot):
+                return False
             elif self._fits(entry.stop) and self.files.has_room(len(entry.tokens) * self._token_bytes):
                 data = self._model.export_rows(slot, entry.start, entry.stop)
                 self.files.write(entry, data.reshape(-1), rows[:at])

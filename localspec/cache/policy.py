@@ -29,11 +29,13 @@ class PromptCache:
     def __init__(self, target: Loaded, disk: DiskCache | None) -> None:
         self._target, self._disk = target, disk
         self._saves_states = bool(target.state and target.state.size)
+        self._needs_marks = self._saves_states or bool(target.header.count("attention.sliding_window"))
         self._marks: dict[int, _Marks] = {}  # by slot
 
     def begin(self, slot: int, tokens: list[int]) -> None:
         """Before a request's first pass: its slot gets any longer prefix that is on disk."""
-        marks = self._marks[slot] = self._find_marks(tokens) if self._saves_states else _Marks(0, 0)
+        marks = self._marks[slot] = self._find_marks(tokens) if self._needs_marks else _Marks(0, 0)
+        self._target.keep_windows(slot, (marks.first, marks.last))
         if self._disk:
             self._disk.restore(slot, tokens[:-1])
         marks.seen = len(self._target.cached[slot])

@@ -1,6 +1,7 @@
 """`localspec pull`, `list` and `rm`: the models on this machine."""
 
 import dataclasses
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -43,17 +44,21 @@ def pull(
         path = found.checkpoint.files[0].parent
     else:
         path = fetch(ref, progress)
-        _pull_draft(ref, progress)
+        _pull_draft(ref, path, progress)
     terminal.write(f"{path}\n")
 
 
-def _pull_draft(target: "ModelRef", progress: Progress) -> None:
-    """A registry key comes with the draft that "auto" would use for it."""
-    from localspec.heads import judge, obtain
+def _pull_draft(target: "ModelRef", path: Path, progress: Progress) -> None:
+    """A registry key comes with the draft that "auto" would use for it, and any model with its own head."""
+    from localspec.gguf_header import read_header
+    from localspec.heads import bundled, judge, obtain
     from localspec.models.fetch import fetch
     from localspec.models.universal_draft import suitable_draft
 
-    if not target.entry or target.entry.path:
+    header = read_header(path)
+    if not (target.entry and target.entry.draft):
+        bundled.fetch_published_head(target, header, progress)
+    if not target.entry or target.entry.path or bundled.has_own_layers(header) or bundled.head_beside(header):
         return
     try:
         draft = suitable_draft(target)

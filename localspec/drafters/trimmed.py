@@ -3,9 +3,10 @@
 import logging
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from localspec.engine.protocol import Loaded, Logits
 from localspec.errors import IncompatibleError, ModelFileError
 from localspec.gguf_header import Header, Tensor
 
+if TYPE_CHECKING:
+    from localspec.engine import HeadContext
+
 log = logging.getLogger("localspec")
 
 # Chosen on the replies of SmolLM2 1.7B to the built-in prompts, with 135M as the draft.
@@ -25,6 +29,8 @@ _AUTO_LEAST_TOKENS, _AUTO_LEAST_SAVING = 16_000, 0.1  # of the bytes that a step
 _RANKED, _RANKED_ROWS = 8, 8  # the target's best tokens to add, from the first rows of a pass
 _FIRST_MISSING, _FIRST_MEMORY, _MEMORY = 0.02, 24, 48  # passes in a running mean: at first, and at most
 _MISSING_PER_SAVING, _LEAST_LIMIT = 1 / 3, 0.05  # missing 1% of the mass costs about as much as 3% of a step
+_HEAD_LEAST_SHARE, _HEAD_FIXED, _HEAD_ROOM = 0.04, 16_384, 4096
+_MATRICES = {"output.weight", "token_embd.weight"}
 _USUAL_DOUBT = 0.27  # the mean of 1 - confidence
 
 
@@ -37,7 +43,7 @@ class DraftVocabulary:
 
     def __init__(
         self,
-        draft: Loaded,
+        draft: "Loaded | HeadContext",
         fixed: Sequence[int],
         room: int,
         limit: float,
@@ -53,7 +59,6 @@ class DraftVocabulary:
         self._ceiling = np.full(self._size, -np.inf, np.float32)
         self._ceiling[list(fixed)] = np.inf
         self._guesses = self._trimmed_guesses = 0
-        self._rows.trim(True)
 
     def __contains__(self, token: int) -> bool:
         return token in self.fixed or token in self._added
@@ -100,6 +105,14 @@ class DraftVocabulary:
         self._trimmed_guesses += trimmed
         return trimmed
 
+    @contextmanager
+    def step(self) -> Iterator[bool]:
+        """As `start_step`, for a head that shares the target's matrix, which must then be whole again."""
+        try:
+            yield self.start_step()
+        finally:
+            self._rows.trim(False)
+
     def close_gaps(self, logits: Logits) -> None:
         """Restore minus infinity in a trimmed pass's gaps, which a soft cap after the matrix lifts."""
         np.minimum(logits, self._ceiling, out=logits)
@@ -145,6 +158,22 @@ def open_draft_vocabulary(
         if choice != "auto":
             log.warning("%s The draft vocabulary %s is not used.", error, choice)
         return None
+
+
+def open_head_vocabulary(head: "HeadContext", target: Loaded) -> DraftVocabulary | None:
+    """For a head whose output matrix costs a real share of the target's pass."""
+    names = {tensor.name for tensor in head.header.tensors}
+    has_matrix = names & {"output.weight"} or head.header.architecture != "eagle3"
+    matrix = output_matrix(head.header if has_matrix and names & _MATRICES else target.header)
+    own = "d2t" in names or any(name.endswith("shared_head_head.weight") for name in names)
+    if own or head.n_vocab < _AUTO_LEAST_TOKENS or matrix.n_bytes < _HEAD_LEAST_SHARE * target.bytes_read(0):
+        return None
+    table = TokenTable(target.header)
+    common = range(int(table.size * _AUTO_SHARE))
+    fixed = sorted({*common[:_HEAD_FIXED], *table.special})
+    with suppress(IncompatibleError):
+        return DraftVocabulary(head, fixed, _HEAD_ROOM, _MISSING_PER_SAVING / 2, "auto", common)
+    return None
 
 
 def output_matrix(header: Header) -> Tensor:

@@ -30,7 +30,7 @@ from .llama.model import LlamaModel, require_model_trial
 from .llama.model_file import ModelFile, graph_facts
 from .llama.params import (
     EMBEDDING_CONTEXT,
-    cache_bytes_per_token,
+    cache_bytes,
     has_gpu,
     least_context,
     longest_context,
@@ -69,7 +69,7 @@ __all__ = [
     "NUMERICS", "ROLL_BACK", "SELFTEST_ROWS", "WITHOUT_CACHE", "EmbeddingModel", "FinalTap", "FirstCount",
     "Floats", "GrammarTokens", "Graph", "GraphKind", "HeadContext", "Knobs", "LayerTap", "LlamaModel",
     "ModelFile", "Network", "NextnTap", "Ranked", "Spelling", "StockLlama", "Tensor", "Tokenizer",
-    "Vocabulary", "Watch", "added_tokens", "aligned", "begin_exit", "cache_bytes_per_token", "can_mix_rows",
+    "Vocabulary", "Watch", "added_tokens", "aligned", "begin_exit", "cache_bytes", "can_mix_rows",
     "can_move_cache", "can_roll_back", "chosen_instruction_set", "encode_rows", "end_if_exiting",
     "exponentials", "file_type", "graph_facts", "has_gpu", "is_engine_thread", "later", "least_context",
     "libraries", "likeliest", "logarithms", "longest_context", "meanwhile", "on_engine_thread", "quantize",

@@ -23,6 +23,7 @@ LLAMA_MAX_LAYERS = 512  # it aborts beyond this
 
 OBJECT_BYTES = 32  # that ggml keeps before each tensor
 CONTEXT_STEP = 256  # a cache's cells are rounded up to this
+STATE_MAGIC = 0xAF143CD8  # starts a sequence's saved state
 ABORTED = 2  # the status of a pass that its callback has ended
 ALLOCATE_SLOT, CLEAR_SLOT = 1, 9  # in ggml_backend_buffer_type_i and ggml_backend_buffer_i, which are private
 
@@ -41,16 +42,20 @@ LAYER_INPUTS = frozenset({  # their graphs give the input of any layer
     "llama", "qwen3", "qwen3moe", "qwen3vl", "gemma4", "gpt-oss", "granite", "granitemoe", "granite_swa",
     "minicpm", "hunyuan-dense", "hunyuan_vl", "minimax-m2", "minimax-m3", "mimo2", "mistral-large4", "flint",
     "k2-horizon", "maion-coder", "muse-glimmer", "muse-spark", "sensenova_u1",
+    "bailingmoe3", "clover_moe", "lfm2", "lfm2moe", "lfm3", "nemotron_h", "nemotron_h_moe", "qwen35",
+    "qwen35moe",
 })  # fmt: skip
 LAST_OUTPUT = frozenset({"gpt-oss"})  # these also give the output of their last layer, before the final norm
 ASSISTANT = "gemma4-assistant"  # a separate MTP head, which attends to the cache of a gemma4 target
 MTP_LAYERS = frozenset({
     "cohere2moe", "deepseek2", "deepseek32", "glm-dsa", "glm4moe", "hy_v3", "mellum", "mimo2", "step35",
-    "xing4_0",
+    "xing4_0", "qwen35", "qwen35moe",
 })  # fmt: skip
 MTP_SEVERAL = frozenset({"step35", "mimo2", "hy_v3"})  # the other graphs abort on a second MTP layer
 MTP_LATENT = frozenset({"deepseek2", "deepseek32", "glm-dsa", "xing4_0"})  # they have only latent attention
-MTP_OUTPUT_STATES = frozenset({ASSISTANT, "step35", "mimo2"})  # they give the states of output rows only
+MTP_OUTPUT_STATES = frozenset({ASSISTANT, "step35", "mimo2"})  # they give only the output rows' states
+SCALE_BY_LOG = frozenset({"deepseek2", "deepseek32", "glm-dsa", "xing4_0"})  # with YaRN, by the system's logf
+WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2}  # every nth layer has no window
 
 # Pre-tokenizers. Most use `std::regex`, which takes stack for each character of a match, and a few backtrack.
 # A rule is a name for some characters, their class, the longest run of them, and what must follow the run.

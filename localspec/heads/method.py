@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from localspec.drafters.base import CostlyDrafter
+from localspec.drafters.trimmed import DraftVocabulary
 from localspec.errors import EngineError
 from localspec.gguf_header import Header
 from localspec.heads.published import HeadCheckpoint
@@ -35,6 +36,10 @@ class Head:
     def drafter(self, slot: int) -> CostlyDrafter:
         """The drafter for a slot of the target: always the same, since it alone knows the slot's cache."""
         return self._drafters[slot]
+
+    def trim(self) -> DraftVocabulary | None:
+        """Compute only the likely rows of its output matrix from now on, if that pays."""
+        return None
 
     def interrupt(self, on: bool = True) -> None:
         """While on, its work ends at once with CancelledError."""

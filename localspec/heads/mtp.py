@@ -56,7 +56,7 @@ def check_file(head: Header, target: Header) -> int:
         raise IncompatibleError(f"llama.cpp cannot run the MTP layers of {head.shards[0].name}.")
     for layer in range(trunk_layers(head), trunk_layers(head) + heads):
         block = f"blk.{layer}"
-        dense = architecture == "mimo2" or (
+        dense = architecture in ("mimo2", "qwen35") or (
             architecture in MTP_SEVERAL and f"{block}.ffn_gate_inp.weight" not in names
         )
         needed = ["nextn.eh_proj", "nextn.enorm", "nextn.hnorm", *(_DENSE if dense else _EXPERTS)]

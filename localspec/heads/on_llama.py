@@ -4,6 +4,7 @@ import time
 from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from localspec.drafters.base import Guess
+from localspec.drafters.trimmed import DraftVocabulary, open_head_vocabulary
 from localspec.engine import GraphKind, HeadContext, Knobs, LlamaModel
 from localspec.engine.protocol import Logits, Part, States, Tap, common_prefix
 from localspec.errors import EngineError, ModelFileError
@@ -37,6 +39,8 @@ class FeedbackDrafter(LearnedDrafter):
     ) -> None:
         self.name, self.step_seconds = name, step_seconds
         self._context, self._target, self._slot = context, target, slot
+        self.vocabulary: DraftVocabulary | None = None
+        self._offered = 0  # the request's tokens that it has been given
         self._tokens: list[int] = []  # those that the states belong to
         self._positions: list[int] = []  # of the states, rising; there may be gaps
         self._states: list[States] = []
@@ -55,7 +59,7 @@ class FeedbackDrafter(LearnedDrafter):
         """How many of the target's states it can use."""
 
     def begin(self, prompt: Sequence[int]) -> None:
-        self._failed = False
+        self._failed, self._offered = False, 0
         self._forget(common_prefix(self._tokens, prompt))
         self._tokens = list(prompt)
 
@@ -82,15 +86,26 @@ class FeedbackDrafter(LearnedDrafter):
         if self.unread(tokens, pending) is None:
             return None
         self._follow(tokens)
-        with self._surviving():
+        vocabulary = self.vocabulary
+        if vocabulary:
+            vocabulary.add(tokens[self._offered :])
+            self._offered = len(tokens)
+        with self._surviving(), vocabulary.step() if vocabulary else nullcontext() as trimmed:
             for depth in range(len(pending) + 1):  # other drafters' tokens have no state yet
                 path = tuple(pending[:depth])
                 if depth == len(pending) or path not in self._after:
                     if not (result := self._step(tokens, path)):
                         return None
                     logits, self._after[path] = result
-            return Guess(*sampler.guess(logits, pending))
+            guess = Guess(*sampler.guess(logits, pending))
+            if not (vocabulary and trimmed):
+                return guess
+            return vocabulary.discount(guess) if guess.token in vocabulary else None
         return None
+
+    def observe(self, contexts: Sequence[tuple[int, ...]], logits: Logits) -> None:
+        if self.vocabulary:
+            self.vocabulary.observe(logits)
 
     def _follow(self, tokens: list[int]) -> None:
         self._tokens += tokens[len(self._tokens) :]
@@ -203,6 +218,8 @@ class LlamaHead(Head):
     Making one empties the target's first slot. A target takes one head in its life.
     """
 
+    _drafters: Sequence[FeedbackDrafter]
+
     def __init__(
         self,
         name: str,
@@ -214,13 +231,13 @@ class LlamaHead(Head):
         drafter: type[FeedbackDrafter] = CachedDrafter,
     ) -> None:
         _check_tokens(header, target.header)
-        self._target = target
+        self._target, self._first_position = target, int(kind.shares_cache)
         self._context = HeadContext(header, target, knobs, kind)
         super().__init__(self._context, header.architecture)
         self.depth = self._context.heads if kind.heads > 1 else None
         try:
             target.tap = tap()
-            seconds = self._time_step(1 if kind.shares_cache else 0)
+            seconds = self._time_step()
         except BaseException:
             self.close()
             raise
@@ -228,7 +245,15 @@ class LlamaHead(Head):
             drafter(name, self._context, target, slot, seconds) for slot in range(len(target.cached))
         ]
 
-    def _time_step(self, position: int) -> float:
+    def trim(self) -> DraftVocabulary | None:
+        if vocabulary := open_head_vocabulary(self._context, self._target):
+            with vocabulary.step():
+                seconds = self._time_step()
+            for drafter in self._drafters:
+                drafter.vocabulary, drafter.step_seconds = vocabulary, seconds
+        return vocabulary
+
+    def _time_step(self) -> float:
         """The seconds of one step. The first run of each head repacks its weights."""
         target, context = self._target, self._context
         target.rollback(0)
@@ -239,7 +264,7 @@ class LlamaHead(Head):
             states = context.inputs(states)
             for sequence in [*range(context.heads), *[0] * _TIMINGS]:
                 started = time.perf_counter()
-                context.run(sequence, position, [0], states)
+                context.run(sequence, self._first_position, [0], states)
                 seconds.append(time.perf_counter() - started)
         except EngineError as error:
             raise ModelFileError(f"Cannot use the head: {error}") from error

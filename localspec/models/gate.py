@@ -20,6 +20,7 @@ from localspec.models import tokenizer_match
 from localspec.models.ref import ModelRef
 
 _POOLINGS = LLAMA_POOLING_TYPE_MEAN, LLAMA_POOLING_TYPE_CLS, LLAMA_POOLING_TYPE_LAST
+_HYBRID = "its recurrent state cannot be rolled back when a drafted token is rejected"
 _IS_HEAD = "is a draft head ({}), which cannot run as a model of its own"
 
 
@@ -84,15 +85,15 @@ def judge(target: Facts, draft: Facts | None = None, *, any_tokenizer: bool = Fa
 
 
 def with_rollback(target: Facts, wanted: bool, judged: Callable[[Facts], Verdict]) -> Verdict:
-    """`judged(target)`, with rollback if that is `wanted`. A refusal names the flag if it would lift it."""
+    """`judged(target)`, with rollback if that is `wanted`. Otherwise the refusal names the flag."""
     if target.architecture not in ROLL_BACK:
         return judged(target)
-    allowed = judged(replace(target, rolls_back=True))
-    if wanted:
-        return allowed
-    refused = judged(target)
-    remedy = " With --hybrid rollback it keeps snapshots of that state, and can speculate."
-    return replace(refused, reason=refused.reason + remedy * allowed.ok)
+    verdict = judged(replace(target, rolls_back=wanted))
+    if wanted or _HYBRID not in verdict.reason:
+        return verdict
+    return replace(
+        verdict, reason=f"{verdict.reason} It runs plainly unless --hybrid rollback turns speculation on."
+    )
 
 
 def _unknown(name: str) -> Verdict:
@@ -190,10 +191,7 @@ def _cannot_speculate(model: Facts) -> str | None:
     traits = engine.traits(model.architecture)
     if traits and (traits.hybrid or traits.recurrent) and not model.rolls_back:
         kind = "hybrid" if traits.hybrid else "recurrent"
-        return (
-            f"is a {kind} model ({model.architecture}): its recurrent state cannot be rolled back "
-            "when a drafted token is rejected"
-        )
+        return f"is a {kind} model ({model.architecture}): {_HYBRID}"
     return None
 
 

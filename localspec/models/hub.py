@@ -120,7 +120,7 @@ def _download_huge(repo: str, file: RemoteFile, progress: Progress) -> None:
 
     class Reporter(tqdm):
         def __init__(self, **_: Any) -> None:
-            super().__init__(disable=True)
+            super().__init__(disable=True)  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
             self.n += int(n or 0)

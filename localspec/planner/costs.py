@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Timing = tuple[int, int, float]  # rows, cached tokens, seconds
 
+Experts = tuple[float, float]  # their share of what one row reads, and the share of them that it uses
+
 # In units of a one-row pass, with spreads that are wide since CPUs and weight types differ. The first rows
 # are priced low: a price that is too low corrects itself, and one that is too high is never paid.
 _PRIOR, _PRIOR_SPREAD = np.array(
@@ -26,6 +28,7 @@ _PRIOR, _PRIOR_SPREAD = np.array(
 ).T
 TERMS = len(_PRIOR)
 _BULK = 16
+_NEW_EXPERTS = 0.5  # of those that rows would add if each chose alone: neighbours agree, and it errs low
 _NOISE, _LEAST_NOISE, _NOISE_MEMORY = 0.08, 0.04, 32  # of one timing, relative to it; timings
 _DRIFT = 0.01  # of the machine's speed from one pass to the next
 _OUTLIER = 2.5  # standard deviations at which a timing is clipped: a stall says little about the next pass
@@ -39,11 +42,23 @@ def _features(rows: int, cached: int) -> tuple[float, ...]:
     return 1.0, extra, *early, max(extra - _BULK, 0), length, extra * length
 
 
+def _of_experts(share: float, used: float) -> NDArray[np.float64]:
+    """The coefficients for the experts that further rows bring in, each of which must be read."""
+    rows = np.arange(1, 2 * _BULK)
+    added = _NEW_EXPERTS * share * ((1 - (1 - used) ** rows) / used - 1)
+    fitted: NDArray[np.float64] = np.zeros(TERMS)
+    features = np.array([_features(n, 0)[1:-2] for n in rows.tolist()])
+    fitted[1:-2] = np.linalg.lstsq(features, added, rcond=None)[0]
+    return fitted
+
+
 class Costs:
     """A Kalman filter over a few coefficients, so that every timing informs every row count."""
 
-    def __init__(self, one_row_seconds: float, timings: Iterable[Timing] = ()) -> None:
-        self._start(_PRIOR * one_row_seconds, _PRIOR_SPREAD * one_row_seconds)
+    def __init__(
+        self, one_row_seconds: float, timings: Iterable[Timing] = (), experts: Experts = (0, 1)
+    ) -> None:
+        self._start((_PRIOR + _of_experts(*experts)) * one_row_seconds, _PRIOR_SPREAD * one_row_seconds)
         self._noise = _NOISE**2  # a variance
         self._outliers = 0  # in a row; negative if they were too fast
         for timing in timings:

@@ -10,7 +10,7 @@ from localspec.drafters.base import CostlyDrafter, Drafter, Guess
 from localspec.engine.protocol import Part, Scored
 from localspec.planner.budget import Budget
 from localspec.planner.calibration import Calibration, Candidate
-from localspec.planner.costs import Costs, Timing
+from localspec.planner.costs import Costs, Experts, Timing
 from localspec.planner.draft import CONTEXT, Decoding, Draft, Node
 from localspec.planner.ledger import RISK, Ledger
 
@@ -56,10 +56,11 @@ class Planner:
         *,
         timings: Sequence[Timing] = (),
         vetted: bool = False,
+        experts: Experts = (0, 1),
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.teams, self.limits, self._clock = teams, limits, clock
-        self.costs = Costs(pass_seconds, timings)
+        self.costs = Costs(pass_seconds, timings, experts)
         self._free = [[d for d in team if not isinstance(d, CostlyDrafter)] for team in teams]
         self._costly = [d for team in teams for d in team if isinstance(d, CostlyDrafter)]
         self.budget = Budget(self._costly[0].step_seconds, clock) if self._costly else None

@@ -7,7 +7,7 @@ from pathlib import Path
 from localspec.config.methods import UNIVERSAL
 from localspec.errors import ConfigError, IncompatibleError, LocalSpecError
 from localspec.gguf_header import read_header
-from localspec.heads import ORDINARY, judge, may_be_in_target, require_runnable, resolve_head
+from localspec.heads import ORDINARY, bundled, judge, may_be_in_target, require_runnable, resolve_head
 from localspec.models.fetch import fetch, local_path
 from localspec.models.long_jobs import Progress
 from localspec.models.ref import ModelRef
@@ -24,8 +24,13 @@ def fetched(plan: Plan, progress: Progress | None = None) -> Plan:
         return plan
     plan = _admitted(plan)
     provisional = plan.speculate and not plan.present
-    path, source = fetch(plan.settings.target.ref, progress), None
+    ref, source = plan.settings.target.ref, None
+    was_here, path = local_path(ref), fetch(ref, progress)
     require_runnable(path, or_embed=True)
+    if not was_here and plan.speculate and not plan.asked_for and plan.settings.speculative.recommend_draft:
+        if not plan.draft or is_universal(plan.draft.ref):
+            bundled.fetch_published_head(ref, read_header(path), progress)
+        plan = plan.with_bundled_head()
     try:
         source = _source(plan, path, progress) if plan.speculate else None
     except LocalSpecError as error:
@@ -68,7 +73,7 @@ def _admitted(plan: Plan) -> Plan:
 
 def _source(plan: Plan, target: Path, progress: Progress | None) -> Source | None:
     speculative, draft = plan.settings.speculative, plan.draft
-    if not draft and not may_be_in_target(speculative.method):
+    if not draft and not (plan.own_layers or may_be_in_target(speculative.method)):
         return None
     head = resolve_head(plan.judgement[1], draft.ref if draft else None, target, progress)
     name = (draft or plan.settings.target).ref.name
@@ -85,7 +90,13 @@ def _source(plan: Plan, target: Path, progress: Progress | None) -> Source | Non
 def _hint_at_draft(plan: Plan) -> None:
     """The universal draft is never downloaded unasked for a model that is here, so say once how to."""
     speculative, target = plan.settings.speculative, plan.settings.target
-    if not plan.speculate or plan.draft or plan.asked_for or not speculative.recommend_draft:
+    if (
+        not plan.speculate
+        or plan.draft
+        or plan.own_layers
+        or plan.asked_for
+        or not speculative.recommend_draft
+    ):
         return
     draft = None if target.knobs.gpu_layers else suitable_draft(target.ref)
     if draft and is_universal(draft) and not local_path(draft) and first_hint():

@@ -26,6 +26,10 @@ def estimate(plan: Plan, free: int) -> Memory:
     return _estimate(plan, *_shape(plan, free)[:2]) if _headers(plan) else Memory()
 
 
+def mapped_bytes(plan: Plan) -> int:
+    return sum(header.weight_bytes for header in _headers(plan))
+
+
 def fitted(plan: Plan, free: int) -> Plan:
     """A fetched plan with its context, slots and `repack` settled for `free` bytes, or a refusal."""
     settings, (context, slots, source) = plan.settings, _shape(plan, free)

@@ -21,7 +21,7 @@ from localspec.machine import free_bytes, room_under_ulimit
 from localspec.models.long_jobs import Progress, silent
 from localspec.session.embedding import EmbeddingSession
 from localspec.session.fetching import fetched
-from localspec.session.fitting import estimate, fitted
+from localspec.session.fitting import fitted, mapped_bytes
 from localspec.session.plan import Plan
 from localspec.session.session import Session
 
@@ -43,11 +43,15 @@ def _load(given: Plan, report: Progress) -> Session:
         try:
             plan = plan if plan.embeds else _tried(plan)
             on_engine_thread(lambda: made.append(_open(plan)))
-        except IncompatibleError as error:  # some faults of a head show only with the target's weights
-            has_head = plan.source and plan.source.method not in DRAFT_MODELS
-            if not has_head or plan.settings.speculative.on_incompatible == "error":
+        except (IncompatibleError, ModelFileError) as error:  # some faults of a head show only when it runs
+            if isinstance(error, ReplacedError) or not plan.source or plan.source.method in DRAFT_MODELS:
                 raise
-            plan = plan.plainly(str(error))
+            may_go_plain = (
+                isinstance(error, IncompatibleError) and plan.settings.speculative.on_incompatible == "plain"
+            )
+            if plan.asked_for and not may_go_plain:
+                raise
+            plan = plan.without_recommended_draft(str(error)) or plan.plainly(str(error))
             on_engine_thread(lambda: made.append(_open(plan)))
         report("load", size, size)
         return made[0]
@@ -57,7 +61,7 @@ def _load(given: Plan, report: Progress) -> Session:
 
 
 def _fitted_here(plan: Plan) -> Plan:
-    free, limit = free_bytes(), room_under_ulimit(estimate(plan, 0).weights)
+    free, limit = free_bytes(), room_under_ulimit(mapped_bytes(plan))
     try:
         return fitted(plan, free if limit is None else min(free, limit))
     except ConfigError as error:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from localspec.cache.checkpoints import room_for
-from localspec.engine import Knobs, cache_bytes_per_token
+from localspec.engine import Knobs, cache_bytes
 from localspec.gguf_header import Array, Header
 
 AGENT_CONTEXT, LONG_CONTEXT = 32768, 65536  # an agent's first prompt fits the one, and a long task the other
@@ -67,8 +67,8 @@ def of_model(
     state *= recurrent_layers
     states = 1 + snapshots + room_for(state)
     return Memory(
-        weights=header.weight_bytes,
-        caches=int(cells * cache_bytes_per_token(knobs, header)) + states * state,
+        weights=header.weight_bytes - header.table_bytes,  # those stay in their file
+        caches=slots * cache_bytes(knobs, header, context) + states * state,
         working=_FIXED + tokenizer + cells * _CELL + rows * row + 4 * _LOGIT_ROWS * length("tokens"),
     )
 

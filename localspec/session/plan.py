@@ -1,6 +1,7 @@
 """What a runner will load. `Plan.of`, `fetching.fetched` and `fitting.fitted` each return a new plan."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +10,12 @@ from typing import NamedTuple
 from localspec.config.methods import UNIVERSAL
 from localspec.config.settings import ModelSettings, RunnerSettings
 from localspec.engine import Knobs
+from localspec.errors import ModelFileError
 from localspec.gguf_header import read_header
-from localspec.heads import ORDINARY, identify, judge
+from localspec.heads import ORDINARY, bundled, identify, judge
 from localspec.models.fetch import local_path
 from localspec.models.gate import Facts, Verdict, embeds
-from localspec.models.ref import ModelRef
+from localspec.models.ref import ModelRef, resolve
 from localspec.models.universal_draft import is_universal
 from localspec.planner.tuning import Timing, in_force
 
@@ -36,6 +38,7 @@ class Plan:
     speculate: bool
     timings: tuple[Timing, ...]
     tuned_file: Path | None
+    own_layers: bool = False  # "auto" drafts with the MTP layers in the target's file
     # Settled by fetching:
     file: Path | None = None
     source: Source | None = None
@@ -48,9 +51,23 @@ class Plan:
     def of(cls, settings: RunnerSettings) -> "Plan":
         """With the stored tuning and the choice of a draft. It uses no network."""
         tuned = in_force(settings)
-        return cls(
-            tuned.settings, tuned.draft, settings.speculative.method != "none", tuned.timings, tuned.file
-        )
+        speculate = settings.speculative.method != "none"
+        return cls(tuned.settings, tuned.draft, speculate, tuned.timings, tuned.file).with_bundled_head()
+
+    def with_bundled_head(self) -> "Plan":
+        """Under "auto", a head that came with the target beats an absent draft, and the universal one."""
+        speculative, target = self.settings.speculative, self.settings.target
+        better = self.draft and local_path(self.draft.ref) and not is_universal(self.draft.ref)
+        path = local_path(target.ref)
+        if self.asked_for or better or not (self.speculate and speculative.recommend_draft and path):
+            return self
+        with suppress(ModelFileError):  # which loading reports
+            header = read_header(path)
+            if bundled.has_own_layers(header):
+                return replace(self, draft=None, own_layers=True)
+            if head := bundled.head_beside(header):
+                return replace(self, draft=ModelSettings(ref=resolve(head), knobs=speculative.draft_knobs))
+        return self
 
     @property
     def path(self) -> Path:
@@ -73,6 +90,7 @@ class Plan:
         speculative, target = self.settings.speculative, self.settings.target.ref
         draft = self.draft.ref if self.draft else None
         stated = speculative.method if speculative.method_given else None
+        stated = bundled.METHOD if self.own_layers else stated
         verdict = judge(target, draft, stated, self.may_roll_back)
         if not verdict.ok and speculative.method == "auto" and draft and is_universal(draft):
             return judge(target, draft, UNIVERSAL, self.may_roll_back), UNIVERSAL
@@ -101,15 +119,15 @@ class Plan:
 
     def without_recommended_draft(self, reason: str) -> "Plan | None":
         """With a notice. None if the draft was asked for, or there is none."""
-        if not self.draft or self.asked_for:
+        if not (self.draft or self.own_layers) or self.asked_for:
             return None
         log.warning("The recommended draft model is not used. %s", reason)
-        return replace(self, draft=None, source=None)
+        return replace(self, draft=None, source=None, own_layers=False)
 
     def plainly(self, reason: str) -> "Plan":
         """Without speculation, with a notice."""
         log.warning("%s Running without speculation.", reason)
-        return replace(self, speculate=False, draft=None, source=None, snapshots=0)
+        return replace(self, speculate=False, draft=None, source=None, own_layers=False, snapshots=0)
 
 
 def _is_present(draft: ModelRef) -> bool:

@@ -217,6 +217,7 @@ class Session:
             facts["draft"] = describe_model(speculator.model, source.name) | {"vocabulary": trimmed}
         elif speculator and source and speculator.head:
             facts["head"] = {"name": source.name, "path": str(source.path), **speculator.head.describe()}
+            facts["head"]["vocabulary"] = speculator.vocabulary and speculator.vocabulary.describe()
         return facts
 
 

@@ -95,6 +95,8 @@ class Speculator:
                     self._bridge = Bridge(self.model, target)
                     if kept != "auto":  # that cut loses it as many guesses as the quicker step is worth
                         self.vocabulary = open_draft_vocabulary(kept, self.model, self.model)
+                if self.vocabulary:
+                    self.vocabulary.start_step()
                 # A stall here would make the draft look too slow to try.
                 self._step_seconds = min(_one_row_seconds(self.model) for _ in range(2))
             elif source:
@@ -106,6 +108,7 @@ class Speculator:
     def _open_head(self, source: Source) -> None:
         head = self.head = open_head(source.method, source.path, self._target, source.knobs)
         speculative = self._settings.speculative
+        self.vocabulary = head.trim() if speculative.draft_vocab == "auto" else None
         if head.depth and self.depth > head.depth:
             if speculative.length_given or speculative.token_tree:
                 log.warning("%s predicts at most %d tokens, not %d.", source.name, head.depth, self.depth)
@@ -141,8 +144,12 @@ class Speculator:
             context_length=target.context_length,
             busy=speculative.disable_by_batch_size,
         )
+        size, used = target.header.expert_bytes
+        experts = size * used / max(target.header.bytes_per_token, 1), used
         vetted = speculative.draft is None  # it is recommended, tuned or the target's own
-        return Planner(teams, self._pass_seconds, limits, timings=self._timings, vetted=vetted)
+        return Planner(
+            teams, self._pass_seconds, limits, timings=self._timings, vetted=vetted, experts=experts
+        )
 
     def recall(self, planner: Planner) -> None:
         """Start a planner from what earlier processes learned. `close` stores what it adds."""

@@ -58,9 +58,12 @@ def test_the_summary():
 
 
 @pytest.mark.slow
-def test_passes(tiny, monkeypatch):
+@pytest.mark.parametrize("arch", ["llama", "qwen35moe"])
+def test_passes(tiny, monkeypatch, arch):
     monkeypatch.setattr("localspec.bench.pass_costs._PROBE_BYTES", 1 << 20)
-    report = report_of("bench", "-m", tiny(), "--threads", 1, "--passes", "--rows", "1,4", "--cached", "16,0")
+    report = report_of(
+        "bench", "-m", tiny(arch), "--threads", 1, "--passes", "--rows", "1,4", "--cached", "16,0"
+    )
     assert [(row["cached"], row["rows"]) for row in report["rows"]] == [(0, 1), (0, 4), (16, 1), (16, 4)]
     assert all(row["ours"] > 0 and row["stock"] > 0 for row in report["rows"])
 

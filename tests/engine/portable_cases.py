@@ -40,6 +40,8 @@ CASES = {  # architecture, weights, key cache, value cache
     "lfm2 q8_0 f16 f16": NARROW,
     "mamba f16 f16 f16": NARROW,
     "qwen35 q4_0 f16 f16": NARROW,
+    "qwen35moe q8_0 f16 f16": NARROW,
+    "granitemoe q4_0 f16 f16": NARROW,
     "nemotron_h q5_0 f16 f16": NARROW,
     "llama q4_k_m q8_0 q8_0": WIDE,
     "llama q3_k_m f16 f16": WIDE,

@@ -111,12 +111,12 @@ def test_a_model_too_large_to_repack_is_still_row_invariant(tiny, monkeypatch):
         assert in_pieces(model, [1, 2, 9, 33]).tobytes() == in_pieces(model, []).tobytes()
 
 
-@pytest.mark.parametrize("arch", ["mamba", "lfm2", "qwen35", "nemotron_h"])
+@pytest.mark.parametrize("arch", ["mamba", "lfm2", "qwen35", "qwen35moe", "nemotron_h"])
 def test_recurrent_layers_are_ours_and_agree_with_stock(tiny, arch):
     with opened(tiny(arch)) as ours, opened(tiny(arch), stock=True) as stock:
         together, expected = in_pieces(ours, []), in_pieces(stock, [])
         assert in_pieces(ours, [1, 17, 1, 2]).tobytes() == together.tobytes()
-        assert ours.hook.portable
+        assert ours.hook.portable and not ours.hook.foreign
     assert np.abs(together - expected).mean() < 2e-3 * expected.std()
 
 

@@ -69,6 +69,7 @@ def test_numbers():
         numbers[f"LLAMA_FTYPE_{'ALL' if quant == 'f32' else 'MOSTLY'}_{quant.upper()}"] = file_type(quant)
     holds([f"{name} == {number}" for name, number in numbers.items()], "llama.h")
     context = text("src/llama-context.cpp")
+    assert f"io_magic = {pinned.STATE_MAGIC:#x};" in context
     assert f"GGML_PAD(cparams.n_ctx, {pinned.CONTEXT_STEP})" in context
     assert set(re.findall(r"case GGML_STATUS_ABORTED: +return +(\d+)", context)) == {str(pinned.ABORTED)}
 
@@ -145,6 +146,9 @@ def test_architectures(graphs):
     assert having("t_h_nextn") - having("graph_mtp") >= pinned.LAST_OUTPUT | {pinned.ASSISTANT}
     assert having("graph_mtp") >= pinned.MTP_LAYERS >= pinned.MTP_OUTPUT_STATES - {pinned.ASSISTANT}
     assert pinned.MTP_LAYERS - having("n_layer_nextn == 1") == pinned.MTP_SEVERAL
+    assert having(r"logf\(") == pinned.SCALE_BY_LOG
+    for name, period in pinned.WINDOW_PERIODS.items():
+        assert re.search(rf"swa_\w+( = |\(\w+, ){period}\b", graphs[name]), name
     assert pinned.MTP_LAYERS & having("MTP requires MLA") == pinned.MTP_LATENT
 
 

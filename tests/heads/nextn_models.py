@@ -17,8 +17,8 @@ WINDOW = 12
 IDS = "eagle_aux_hidden_state_layer_ids"
 
 
-def new_net(layers, width=WIDTH, seed=5):
-    net = Net(seed, 0.0, N_VOCAB, layers, width, HEADS, KV_HEADS, SIZE, 128, 2048, WINDOW)
+def new_net(layers, width=WIDTH, seed=5, pad=0):
+    net = Net(seed, 0.0, N_VOCAB + pad, layers, width, HEADS, KV_HEADS, SIZE, 128, 2048, WINDOW)
     net.keys = {
         "context_length": 2048,
         "embedding_length": width,
@@ -34,7 +34,7 @@ def new_net(layers, width=WIDTH, seed=5):
     return net
 
 
-def write_gguf(path, architecture, keys, tensors, quant="f32", variant=None) -> Path:
+def write_gguf(path, architecture, keys, tensors, quant="f32", variant=None, pad=0) -> Path:
     """A key set to None is left out. Tensors that are not float64 or float32 keep their type."""
     writer = gguf.GGUFWriter(path, architecture)
     add = {
@@ -47,12 +47,12 @@ def write_gguf(path, architecture, keys, tensors, quant="f32", variant=None) -> 
     for key, value in keys.items():
         if value is not None:
             add[type(value)](f"{architecture}.{key}", value)
-    add_vocabulary(writer, 0, False, variant)
+    add_vocabulary(writer, pad, False, variant)
     for name, tensor in tensors.items():
         if tensor is not None and tensor.dtype not in (np.float32, np.float64):
             writer.add_tensor(name, tensor)
         elif tensor is not None:
-            is_matrix = tensor.ndim > 1 and "gate_inp" not in name
+            is_matrix = tensor.ndim > 1 and "gate_inp" not in name and "conv1d" not in name
             kind = tensor_type(quant if is_matrix else "f32", name, tensor.shape[-1])
             writer.add_tensor(name, encode(tensor, kind), raw_dtype=kind)
     writer.write_header_to_file()
@@ -149,14 +149,27 @@ def mtp_model(architecture, heads=1):
     return net.keys, net.tensors
 
 
+def qwen35_with_mtp(architecture="qwen35", net=None):
+    """Two layers, and an MTP layer, which is of the kind that attends."""
+    net = net or new_net(4)
+    BUILDERS[architecture](net)
+    for name in [name for name in net.tensors if name.startswith("blk.2.")]:
+        del net.tensors[name]
+    net.matrix("blk.3.nextn.eh_proj", WIDTH, 2 * WIDTH)
+    for name, mean in (("enorm", 1.0), ("hnorm", 1.0), ("shared_head_norm", 4.0)):
+        net.floats(f"blk.3.nextn.{name}.weight", WIDTH, mean=mean, spread=0.3 * mean)
+    tensors = {name.replace("blk.3.", "blk.2."): values for name, values in net.tensors.items()}
+    return net.keys | {"block_count": 3, "nextn_predict_layers": 1}, tensors
+
+
 def without_trunk(tensors):
     return {name: values for name, values in tensors.items() if not name.startswith(("blk.0.", "blk.1."))}
 
 
-def assistant():
+def assistant(pad=0):
     """The keys and tensors of an assistant for tiny("gemma4", window=WINDOW, **SMALL)."""
     width = 32
-    net = new_net(4, width)
+    net = new_net(4, width, pad=pad)
     BUILDERS["gemma4"](net)  # its last two layers have no keys or values, as an assistant's have none
     tensors = {
         name: net.tensors[f"{name}"]

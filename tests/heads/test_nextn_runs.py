@@ -42,6 +42,21 @@ def assistant(folder, tiny):
     return tiny("gemma4", window=models.WINDOW, quant="q8_0", **models.SMALL), {"model": str(head)}
 
 
+def qwen35(folder, tiny, architecture="qwen35", pad=0):
+    made = models.qwen35_with_mtp(architecture, models.new_net(4, pad=pad))
+    path = models.write_gguf(folder / "model.gguf", architecture, *made, "q8_0", pad=pad)
+    return path, {"method": "mtp", "hybrid": "rollback"}
+
+
+def qwen35moe(folder, tiny):
+    return qwen35(folder, tiny, "qwen35moe")
+
+
+def eagle3_on_qwen35(folder, tiny):
+    config = eagle3(folder, tiny)[1] | {"hybrid": "rollback"}
+    return tiny("qwen35", n_layer=models.LAYERS, quant="q4_0", **models.SMALL), config
+
+
 def replies(path, config, n_parallel=1):
     def ask(request):
         prompt, options = request
@@ -54,13 +69,13 @@ def replies(path, config, n_parallel=1):
         return list(pool.map(ask, REQUESTS))
 
 
-@pytest.mark.parametrize("pair", [eagle3, inside, several, assistant])
+@pytest.mark.parametrize("pair", [eagle3, inside, several, assistant, qwen35, qwen35moe, eagle3_on_qwen35])
 def test_replies_equal_plain_ones_to_the_bit(tmp_path, tiny, pair):
     path, config = pair(tmp_path, tiny)
     plain = [(each.token_ids, each.logits_digest) for each in replies(path, {"method": "none"})]
     chain = {"adaptive": False, "num_speculative_tokens": 3}
     tree = {"adaptive": False, "speculative_token_tree": "[(0,), (1,), (0, 0), (0, 1), (1, 0), (0, 0, 0)]"}
-    for fields, n_parallel in ((chain, 1), (tree, 2), ({}, 1)):
+    for fields, n_parallel in ((chain, 1), ({}, 1), *[(tree, 2)] * ("hybrid" not in config)):
         results = replies(path, config | fields, n_parallel)
         assert [(each.token_ids, each.logits_digest) for each in results] == plain
         if fields:
@@ -68,6 +83,28 @@ def test_replies_equal_plain_ones_to_the_bit(tmp_path, tiny, pair):
             assert 0 < accepted < sum(each.stats.spec_draft_token_num for each in results)
 
 
-def test_a_hybrid_target_is_refused(tiny):
-    with pytest.raises(IncompatibleError, match="hybrid"):
-        Runner(tiny("hybrid"), speculative_config={"method": "mtp"})
+@pytest.mark.parametrize("pair", [qwen35, eagle3_on_qwen35])
+def test_a_hybrid_target_is_refused_unless_asked(tmp_path, tiny, pair):
+    path, config = pair(tmp_path, tiny)
+    del config["hybrid"]
+    with pytest.raises(IncompatibleError, match="runs plainly unless --hybrid rollback"):
+        Runner(path, speculative_config=config)
+
+
+@pytest.mark.parametrize("family", ["qwen35", "gemma4"])
+def test_a_trimmed_head_leaves_the_targets_matrix_whole(tmp_path, tiny, family):
+    pad = 20_000
+    if family == "qwen35":
+        path, config = qwen35(tmp_path, tiny, pad=pad)
+    else:
+        made = models.assistant(pad)
+        config = {
+            "model": str(models.write_gguf(tmp_path / "h.gguf", "gemma4-assistant", *made, "q8_0", pad=pad))
+        }
+        path = tiny("gemma4", window=models.WINDOW, quant="q8_0", pad_vocab=pad, **models.SMALL)
+    config |= {"adaptive": False, "num_speculative_tokens": 3}
+    plain, drafted = (replies(path, each) for each in ({"method": "none"}, config))
+    assert [each.logits_digest for each in drafted] == [each.logits_digest for each in plain]
+    with Runner(path, speculative_config=config, n_threads=1) as runner:
+        assert runner.generate(PROMPT, max_tokens=4).stats.spec_draft_token_num
+        assert runner.describe()["head"]["vocabulary"]["trimmed_steps"] > 0

@@ -121,11 +121,19 @@ def _llama(config, weights, tokens, states=False):
         first, second = np.split(x, 2, axis=-1)
         return gain * np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
+    def experts(h, name):
+        scores = linear(h, f"{name}.router.layer")
+        shares = np.exp(scores) * (scores >= np.sort(scores)[:, [-config["num_experts_per_tok"]]])
+        gate, up = np.split(h @ weights[f"{name}.input_linear.weight"].transpose(0, 2, 1), 2, -1)
+        each = gate / (1 + np.exp(-gate)) * up @ weights[f"{name}.output_linear.weight"].transpose(0, 2, 1)
+        return np.einsum("te,etw->tw", shares / shares.sum(-1, keepdims=True), each)
+
     size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    residual, sharper = config.get("residual_multiplier", 1), config.get("attention_multiplier", size**-0.5)
     frequencies, gain = _frequencies(config, size)
     angles = np.arange(len(tokens))[:, None, None] * frequencies
     cos, sin = np.cos(angles), np.sin(angles)
-    x = weights["model.embed_tokens.weight"][tokens]
+    x = weights["model.embed_tokens.weight"][tokens] * config.get("embedding_multiplier", 1)
     for number, has_rope in enumerate(config.get("no_rope_layers", [1] * config["num_hidden_layers"])):
         layer = f"model.layers.{number}"
         h = norm(x, f"{layer}.input_layernorm")
@@ -134,11 +142,14 @@ def _llama(config, weights, tokens, states=False):
             q, k = norm(q, f"{layer}.self_attn.q_norm"), norm(k, f"{layer}.self_attn.k_norm")
         if has_rope:
             q, k = rotate(q), rotate(k)
-        x = x + linear(_attend(q, k, v), f"{layer}.self_attn.o_proj")
+        x = x + residual * linear(_attend(q * sharper * size**0.5, k, v), f"{layer}.self_attn.o_proj")
         h = norm(x, f"{layer}.post_attention_layernorm")
+        if "num_local_experts" in config:
+            x = x + residual * experts(h, f"{layer}.block_sparse_moe")
+            continue
         gate, up = linear(h, f"{layer}.mlp.gate_proj"), linear(h, f"{layer}.mlp.up_proj")
         x = x + linear(gate * (1 + np.tanh(gate / 2)) / 2 * up, f"{layer}.mlp.down_proj")
-    x = norm(x, "model.norm")
+    x = norm(x, "model.norm") / config.get("logits_scaling", 1)
     return x if states else linear(x, "model.embed_tokens" if config["tie_word_embeddings"] else "lm_head")
 
 

@@ -37,6 +37,8 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 SMOLLM3 = {"num_hidden_layers": 5, "no_rope_layers": [1, 1, 1, 0, 1]}
+GRANITE = {"num_local_experts": 5, "num_experts_per_tok": 2, "logits_scaling": 6.0}
+GRANITE |= {"attention_multiplier": 0.1, "embedding_multiplier": 12.0, "residual_multiplier": 0.22}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
@@ -70,6 +72,7 @@ def stored_files(home):
         ("qwen3", {"rope_scaling": {**YARN, "attention_factor": 1.5}, "tie_word_embeddings": True}),
         ("smollm3", {**SMOLLM3, "tie_word_embeddings": True, "dtype": "BF16"}),
         ("smollm3", {**SMOLLM3, "rope_scaling": YARN}),
+        ("granitemoe", {**GRANITE, "tie_word_embeddings": True}),
         ("gpt2", {}),
     ],
     ids=str,

@@ -136,3 +136,10 @@ def test_a_chance_converges_on_what_is_accepted():
     for step in range(400):
         calibration.learn(calibration.candidates(guesses), truth=int(step % 10 in (0, 3, 7)))
     assert calibration.candidates(guesses)[0].chance == pytest.approx(0.3, abs=0.06)
+
+
+def test_a_row_is_priced_higher_the_more_experts_it_brings_in():
+    extra = [
+        Costs(1.0, experts=experts).seconds(4, 0) for experts in ((0, 1), (0.6, 1), (0.6, 0.25), (0.6, 0.03))
+    ]
+    assert extra[0] == pytest.approx(extra[1]) and extra[1] < extra[2] < extra[3]

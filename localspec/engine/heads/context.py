@@ -9,6 +9,7 @@ import numpy as np
 
 from localspec.engine import pinned
 from localspec.engine.kernels import binding
+from localspec.engine.kernels.kept_rows import KeptRows
 from localspec.engine.knobs import Knobs
 from localspec.engine.llama import params
 from localspec.engine.llama.model import LlamaModel
@@ -172,6 +173,10 @@ class HeadContext:
         self._passes.run(
             len(states), lambda: lib.llama_process(self._context, kind, batch), timed=tokens is not None
         )
+
+    def keep_rows(self, tokens: Sequence[int], room: int) -> KeptRows:
+        """The hook may be the target's, so they must be used only for the length of a `run`."""
+        return KeptRows(self._hook, self.path.name, self.n_vocab, tokens, room)
 
     def interrupt(self, on: bool = True) -> None:
         self._passes.interrupt(on)

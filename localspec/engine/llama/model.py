@@ -15,7 +15,8 @@ from localspec.engine.llama.batch import Batch, Row
 from localspec.engine.llama.model_file import ModelFile, for_trial, graph_facts
 from localspec.engine.llama.passes import floats_at
 from localspec.engine.llama.recurrent_state import RecurrentState, keeps_state
-from localspec.engine.llama.slots import Slots, count_anchors
+from localspec.engine.llama.slots import Slots
+from localspec.engine.llama.windows import count_anchors
 from localspec.engine.native import lib
 from localspec.engine.protocol import Bytes, Logits, Model, Part, Scored, States, Tap
 from localspec.errors import EngineError, ModelFileError
@@ -66,6 +67,7 @@ class LlamaModel(ModelFile):
         self.knobs = self.knobs.model_copy(update=read_back)
         self._batch = Batch(self.knobs.n_batch, 1 + self.max_branches)
         self._slots = Slots(self.handle, context, self.hook, slots, self.max_branches)
+        self._frees_cells = bool(self.hook) and params.frees_cells(self.knobs)
         self.cached, self.state = self._slots.cached, self._slots.state
         self.score([0], 1)
         if self.state and self.context_length > 1:
@@ -86,7 +88,7 @@ class LlamaModel(ModelFile):
         return self.score_parts([Part(0, tokens, rows)])[0].logits
 
     def score_parts(self, parts: Sequence[Part]) -> list[Scored]:
-        self._check(parts)
+        self._prepare(parts)
         try:
             with self.files.reading():
                 logits, states = self._run([row for part in parts for row in self._slots.rows_of(part)])
@@ -103,7 +105,7 @@ class LlamaModel(ModelFile):
             row, state = row + part.rows, state + count
         return scored
 
-    def _check(self, parts: Sequence[Part]) -> None:
+    def _prepare(self, parts: Sequence[Part], free: bool = True) -> None:
         if not self.context:
             raise EngineError("The model is closed.")
         fits = sum(part.rows for part in parts) <= self.max_rows
@@ -111,6 +113,8 @@ class LlamaModel(ModelFile):
             cached = len(self.cached[slot])
             if not (fits and 0 <= rows <= len(tokens) <= self.context_length - cached):
                 raise EngineError(f"Cannot score {len(tokens)} tokens for {rows} rows after {cached}.")
+            if self._frees_cells and free:
+                self._slots.free_behind_window(slot)
 
     def _run(self, rows: list[Row]) -> tuple[Logits, States | None]:
         """The logits of the output rows, and the states that the tap wants, a micro-batch at a time."""
@@ -148,7 +152,7 @@ class LlamaModel(ModelFile):
         A hybrid ends up at its latest saved state.
         """
         length, rows = len(self.cached[slot]), np.empty((stop - start, self.token_bytes), np.uint8)
-        if not (0 <= start < stop <= length and rows.size):
+        if not (self.whole_from(slot) <= start < stop <= length and rows.size):
             raise EngineError(f"Cannot copy tokens {start} to {stop} out of the cache of {self.path.name}.")
         self._move(slot, [0], rows, start, out=True)
         self.rollback(length, slot)
@@ -168,7 +172,7 @@ class LlamaModel(ModelFile):
         llama.cpp's own saved states list cells in the cache's order, which hides their positions.
         """
         assert self.hook
-        self._check([part := Part(slot, tokens, 0)])
+        self._prepare([part := Part(slot, tokens, 0)], free=not out)
         try:
             with self.hook.moving(rows, start, len(self.cached[slot]), out):
                 self._decode(self._slots.rows_of(part), 0, timed=False)
@@ -176,6 +180,14 @@ class LlamaModel(ModelFile):
             self._slots.undo(slot)
             raise
         self._slots.commit(part)
+
+    def whole_from(self, slot: int) -> int:
+        """The position from which the slot still has the cells of its windowed layers."""
+        return max((stop for _, stop in self._slots.windows.freed[slot]), default=0)
+
+    def keep_windows(self, slot: int, lengths: Sequence[int]) -> None:
+        """Let a windowed model roll back to these lengths, however far it goes on."""
+        self._slots.windows.marks[slot] = lengths
 
     def keep_branch(self, slot: int, last: int) -> None:
         self._slots.keep_branch(slot, last)
@@ -192,14 +204,10 @@ class LlamaModel(ModelFile):
 
     def bytes_read(self, cached: int) -> int:
         """What one row reads: the weights that it uses, and `cached` cells like those held now."""
-        sizes = {tensor.name: tensor.n_bytes for tensor in self.header.tensors}
-        used, experts = (self.header.count(f"expert_{key}count") or 1 for key in ("used_", ""))
-        lookups = ["per_layer_token_embd.weight"] + ["token_embd.weight"] * ("output.weight" in sizes)
-        weights = sum(
-            n * used // experts if "_exps." in name else n for name, n in sizes.items() if name not in lookups
-        )
+        held = lib.llama_state_seq_get_size(self.context, 0)
+        state = self.state.size if self.state else 0
         return int(
-            weights + lib.llama_state_seq_get_size(self.context, 0) * cached // max(len(self.tokens), 1)
+            self.header.bytes_per_token + state + max(held - state, 0) * cached // max(len(self.tokens), 1)
         )
 
     def copy_cache_from(self, other: "LlamaModel") -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from localspec.engine import pinned
 from localspec.engine.isolation.watch import Watch
 from localspec.engine.kernels import binding
 from localspec.engine.kernels.kept_rows import KeptRows
@@ -38,7 +39,9 @@ class ModelFile(ABC):
         self.header = read_header(self.path)
         self.knobs = params.settle(knobs, self.header, self.path.name)
         self.context_length, self.load_mtp = self.knobs.context_length, load_mtp
-        self.repack = self.header.weight_bytes < free_bytes() if repack is None else repack
+        self.repack = (
+            self.header.weight_bytes - self.header.table_bytes < free_bytes() if repack is None else repack
+        )
         self.files = Watch(self.header.shards)
         self.hook: binding.Hook | None = None
         self.handle: Any = None  # llama_model
@@ -86,7 +89,9 @@ class ModelFile(ABC):
     @property
     def portable(self) -> bool:
         """Whether its bits so far are the same on every CPU."""
-        return bool(self.hook and self.hook.portable)
+        header = self.header
+        scaled = header.architecture in pinned.SCALE_BY_LOG and header.setting("rope.scaling.type") == "yarn"
+        return bool(self.hook and self.hook.portable and not scaled)
 
     def kernel_paths(self) -> dict[str, Any]:
         """Which code multiplies each type of matrix in the file, and which attends."""

@@ -7,9 +7,10 @@ from typing import Any
 
 from localspec.engine import ggml, pinned
 from localspec.engine.knobs import FirstCount, Knobs
+from localspec.engine.llama.windows import most_cells
 from localspec.engine.native import lib
 from localspec.errors import ConfigError
-from localspec.gguf_header import Header
+from localspec.gguf_header import Array, Header
 from localspec.machine import physical_cores
 
 log = logging.getLogger("localspec")
@@ -60,22 +61,40 @@ def _key_sizes(header: Header) -> list[int]:
     return [header.count("attention.key_length") or usual, header.count("attention.key_length_swa")]
 
 
-def cache_bytes_per_token(knobs: Knobs, header: Header) -> float:
-    """From the widths of the key and value projections. Layers of any other kind count as nothing."""
+def frees_cells(knobs: Knobs) -> bool:
+    """Whether cells behind a window are freed. llama.cpp's own attention sums them in the cache's order."""
+    return knobs.flash_attn and not knobs.gpu_layers
+
+
+def cache_bytes(knobs: Knobs, header: Header, context: int) -> int:
+    """Of a full slot, from the widths of the key and value projections. Other layers count as nothing."""
     shapes = {tensor.name: tensor.shape for tensor in header.tensors if len(tensor.shape) == 2}
-    shared = header.count("attention.shared_kv_layers")
     blocks = [name.removesuffix("output.weight") for name in shapes if name.endswith(".attn_output.weight")]
     blocks.sort(key=lambda block: (len(block), block))
-    width = 0.0
-    for block in blocks[: len(blocks) - shared]:
+    window, values = header.count("attention.sliding_window"), 0.0
+    short = min(context, most_cells(window, knobs.n_batch)) if window and frees_cells(knobs) else context
+    cached = blocks[: len(blocks) - header.count("attention.shared_kv_layers")]
+    for block, windowed in zip(cached, _windowed(header, len(blocks)), strict=False):
+        cells = short if windowed else context
         if keys := shapes.get(f"{block}k.weight"):
-            width += (keys[1] + shapes.get(f"{block}v.weight", keys)[1]) / 2
+            values += cells * (keys[1] + shapes.get(f"{block}v.weight", keys)[1]) / 2
         elif latent := shapes.get(f"{block}kv_a_mqa.weight"):  # keys and values in one
-            width += latent[1] / 2
+            values += cells * latent[1] / 2
         elif fused := shapes.get(f"{block}qkv.weight"):
-            width += (fused[1] - shapes[f"{block}output.weight"][0]) / 2
+            values += cells * (fused[1] - shapes[f"{block}output.weight"][0]) / 2
     sizes = (ggml.row_bytes(kind, _CACHE_BLOCK) or 0 for kind in (knobs.cache_type_k, knobs.cache_type_v))
-    return width * sum(sizes) / _CACHE_BLOCK
+    return int(values * sum(sizes) / _CACHE_BLOCK)
+
+
+def _windowed(header: Header, layers: int) -> list[bool]:
+    """Which layers have a window, if all layers attend and the file or its architecture says so."""
+    pattern = header.setting(
+        "attention.sliding_window_pattern", pinned.WINDOW_PERIODS.get(header.architecture)
+    )
+    if isinstance(pattern, Array) and len(pattern) == layers:
+        return list(map(bool, pattern.read()))
+    period = pattern if type(pattern) is int and pattern > 0 and header.count("block_count") == layers else 1
+    return [layer % period < period - 1 for layer in range(layers)]
 
 
 def trained_context(header: Header) -> int:
@@ -122,6 +141,7 @@ def model_params(knobs: Knobs, stock_kernels: bool, load_mtp: bool) -> Any:
     params = lib.llama_model_default_params()
     params.n_gpu_layers, params.load_mtp = knobs.gpu_layers, load_mtp
     params.load_mode = pinned.LLAMA_LOAD_MODE_MMAP_MLOCK if knobs.use_mlock else pinned.LLAMA_LOAD_MODE_MMAP
+    params.lazy_mode = lib.LLAMA_LAZY_MODE_ON  # or a table of which each token needs one row is read whole
     params.split_mode = getattr(lib, f"LLAMA_SPLIT_MODE_{knobs.split_mode.upper()}")
     params.main_gpu = knobs.main_gpu
     params.use_extra_bufts = stock_kernels  # llama.cpp's own repacking, which our kernels cannot read
@@ -144,7 +164,7 @@ def context_params(knobs: Knobs, max_rows: int, slots: int, branches: int) -> An
     params.rope_freq_base, params.rope_freq_scale = knobs.rope_freq_base, knobs.rope_freq_scale
     params.offload_kqv = knobs.offload_kqv
     params.op_offload = bool(knobs.gpu_layers)
-    params.swa_full = True  # a smaller window cache forgets cells that a rollback needs
+    params.swa_full = True  # windows.py frees cells itself, and those that are never used take no memory
     params.kv_unified = True
     params.no_perf = True
     return params

@@ -1,6 +1,5 @@
 """Runs a model's passes, on our kernels and threads where it has a hook, and raises their failures."""
 
-from localspec.engine.llama.read_pattern import ReadPattern
 import ctypes
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from localspec.engine import ggml, pinned
 from localspec.engine.kernels import binding
 from localspec.engine.knobs import FirstCount
 from localspec.engine.llama.lazy_cache import lazy_cache
+from localspec.engine.llama.read_pattern import ReadPattern
 from localspec.engine.llama.thread_count import Threads
 from localspec.engine.native import captured_errors, lib, reason
 from localspec.errors import CancelledError, ConfigError, EngineError

@@ -1,12 +1,12 @@
 """The state of a hybrid or recurrent model, as bytes that can be saved and put back."""
 
-from localspec.engine.kernels.binding import Hook
 import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from localspec.engine.kernels.binding import Hook
 from localspec.engine.native import captured_errors, lib
 from localspec.engine.protocol import Bytes
 

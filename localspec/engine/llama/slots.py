@@ -1,25 +1,15 @@
 """What a context has cached: a sequence for each slot, and spare sequences for the branches of trees."""
 
-from localspec.engine.kernels.binding import Hook
 from collections.abc import Sequence
 from typing import Any
 
-from localspec.engine import pinned
+from localspec.engine.kernels.binding import Hook
 from localspec.engine.llama.batch import Row, chain_rows, count_branches, tree_rows
 from localspec.engine.llama.recurrent_state import RecurrentState, keeps_state
+from localspec.engine.llama.windows import Windows
 from localspec.engine.native import lib
 from localspec.engine.protocol import Bytes, Part
 from localspec.errors import EngineError
-
-
-def count_anchors(model: Any, slots: int, branches: int) -> int:
-    """A windowed model's slots each get an anchor, a second sequence, while there are enough.
-
-    llama.cpp reuses any cell behind a sliding window that only one sequence holds, even with swa_full, and a
-    rollback or a shared prefix may need it. A cell that the anchor holds too is safe.
-    """
-    windowed = lib.llama_model_n_swa(model) and not keeps_state(model)
-    return min(slots, pinned.LLAMA_MAX_SEQ - slots - branches) if windowed else 0
 
 
 class Slots:
@@ -32,12 +22,8 @@ class Slots:
         self.cached: list[list[int]] = [[] for _ in range(slots)]
         self._memory = lib.llama_get_memory(context)
         self._spare = list(range(slots, slots + branches))
-        self._anchors = {
-            slot: slots + branches + slot for slot in range(count_anchors(model, slots, branches))
-        }
-        self._anchored = [0] * slots  # how many of each slot's tokens its anchor holds
+        self.windows = Windows(model, context, slots, branches)
         self._trees: dict[int, tuple[Part, list[Row]]] = {}
-        self._window: int = lib.llama_model_n_swa(model)
         self.state = RecurrentState(context, hook) if keeps_state(model) else None
 
     def rows_of(self, part: Part) -> list[Row]:
@@ -60,12 +46,13 @@ class Slots:
         """Call before each micro-batch: the anchors take the cells that have been added since."""
         if self.state:
             self.state.rejected = 0
-        for slot, anchor in self._anchors.items():
+        for slot in self.windows.anchored_slots:
             length = lib.llama_memory_seq_pos_max(self._memory, slot) + 1
-            length = min(length, len(self.cached[slot])) if slot in self._trees else length
-            if length > self._anchored[slot]:
-                lib.llama_memory_seq_cp(self._memory, slot, anchor, self._anchored[slot], length)
-                self._anchored[slot] = length
+            self.windows.anchor(slot, min(length, len(self.cached[slot])) if slot in self._trees else length)
+
+    def free_behind_window(self, slot: int) -> None:
+        if slot not in self._trees:
+            self.windows.free_behind(slot, len(self.cached[slot]))
 
     def commit(self, part: Part) -> None:
         if part.parents is None:
@@ -96,6 +83,7 @@ class Slots:
             self.rollback(0, slot)
             lib.llama_memory_seq_cp(self._memory, source, slot, -1, len(self.cached[source]))
             self.cached[slot][:] = self.cached[source]
+            self.windows.freed[slot] = list(self.windows.freed[source])
         self.rollback(length, slot)
 
     def adopt(self, tokens: Sequence[int], state: Bytes) -> None:
@@ -112,13 +100,11 @@ class Slots:
         memory = self._memory
         if self.state:
             length = self._rewind(self.state, length, failed)
-        elif not lib.llama_memory_seq_rm(memory, slot, length, -1) or self._lacks_window(slot, length):
+        elif not lib.llama_memory_seq_rm(memory, slot, length := self.windows.reachable(slot, length), -1):
             lib.llama_memory_seq_rm(memory, slot, -1, -1)
             length = 0
         del self.cached[slot][length:]
-        if self._anchored[slot] > length:
-            lib.llama_memory_seq_rm(memory, self._anchors[slot], length, -1)
-            self._anchored[slot] = length
+        self.windows.cut(slot, length)
         if lib.llama_memory_seq_pos_max(memory, slot) != length - 1:
             raise EngineError(f"llama.cpp did not roll back to {length} tokens.")
 
@@ -137,12 +123,6 @@ class Slots:
                 length = 0
         state.forget_after(length)
         return length
-
-    def _lacks_window(self, slot: int, length: int) -> bool:
-        """Whether llama.cpp has reused cells that are needed, which it can where a slot has no anchor."""
-        if not self._window:
-            return False
-        return not 0 <= lib.llama_memory_seq_pos_min(self._memory, slot) <= max(0, length - self._window + 1)
 
     def _free_branches(self, slot: int) -> None:
         tree = self._trees.pop(slot, None)

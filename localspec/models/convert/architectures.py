@@ -1,9 +1,9 @@
 """For each architecture: the GGUF metadata, and which stored tensor becomes which GGUF tensor."""
 
-from functools import partial
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from localspec.errors import ModelFileError, brief
@@ -132,7 +132,9 @@ class _Mapper:
             return (stored.rows(expert, expert + 1)[0, start : start + height] for expert in range(count))
 
         for number, target in enumerate(targets):
-            self.planned.append(Planned(f"{target}.weight", shape, stored.dtype, partial(chunks, number * height)))
+            self.planned.append(
+                Planned(f"{target}.weight", shape, stored.dtype, partial(chunks, number * height))
+            )
 
     def _take(self, source: str, shape: tuple[int, ...]) -> Stored:
         stored = self.unused.pop(source, None)
@@ -166,7 +168,7 @@ class _Mapper:
 
 
 def _llama(config: dict[str, Any], mapper: _Mapper, architecture: str) -> dict[str, Any]:
-    """Also smollm3; qwen2, with biases; qwen3, with norms of queries and keys; and granitemoe, with experts."""
+    """Also smollm3; qwen2, with biases; qwen3, with norms of queries and keys; granitemoe, with experts."""
     width, inner, vocab = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or heads

@@ -105,7 +105,9 @@ def _least_bytes(weights: int, quant: str) -> int:
 
 def _type_of(tensor: Planned, wanted: str | None) -> str:
     """llama.cpp adds or multiplies element by element only in F32. A router is small, and decisive."""
-    if len(tensor.shape) == 1 or tensor.name.endswith(("position_embd.weight", "token_types.weight", "gate_inp.weight")):
+    if len(tensor.shape) == 1 or tensor.name.endswith(
+        ("position_embd.weight", "token_types.weight", "gate_inp.weight")
+    ):
         return "F32"
     return wanted or tensor.stored_as
 

@@ -26,57 +26,6 @@ static int usage(void *b) { return ((buffer *)b)->usage; }
 static void *base(void *b) { return ((buffer *)b)->base; }
 static size_t bytes(void *b) { return ((buffer *)b)->bytes; }
 
-/* ---- The operations that the kernels leave to ggml, which only move floats or round once ---- */
-
-static ls_tensor *foreign;
-
-static void *context_new(ls_context_params params) { return params.memory; }
-static void context_free(void *context) {}
-static void *graph_new(void *context, size_t count, bool gradients) { return context; }
-static void graph_add(void *graph, ls_tensor *node) { foreign = node; }
-static ls_plan graph_plan(const void *graph, int threads, void *pool) {
-    return (ls_plan){.threads = threads, .pool = pool};
-}
-
-static void place_of(const ls_tensor *t, int64_t index, int64_t at[4]) {
-    for (int axis = 0; axis < 4; index /= t->ne[axis++]) at[axis] = index % t->ne[axis];
-}
-
-/* A smaller tensor repeats. Integers are only ever moved, so they can pass for floats. */
-static float *value(const ls_tensor *t, const int64_t at[4]) {
-    REQUIRE(t->type == T_F32 || t->type == T_I32);
-    return (float *)((uint8_t *)ls_repeated_row(t, at) + (size_t)(at[0] % t->ne[0]) * t->nb[0]);
-}
-
-static float foreign_value(const ls_tensor *t, int64_t index, int64_t at[4]) {
-    const ls_tensor *a = t->src[0], *b = t->src[1];
-    const int axis = t->op_params[0];
-    switch ((ls_op)(uintptr_t)t->extra) {
-    case OP_CPY:
-    case OP_CONT:
-    case OP_DUP: place_of(a, index, at); return *value(a, at);
-    case OP_CONCAT: return at[axis] < a->ne[axis] ? *value(a, at) : (at[axis] -= a->ne[axis], *value(b, at));
-    case OP_GET_ROWS:
-        return *value(a, (int64_t[]){at[0], ls_u32(value(b, (int64_t[]){at[1], at[2], at[3], 0})), at[2], at[3]});
-    case OP_REPEAT: return *value(a, at);
-    case OP_FILL: return ls_param(t, 0);
-    case OP_ADD: return *value(a, at) + *value(b, at);
-    case OP_MUL: return *value(a, at) * *value(b, at);
-    case OP_SQR: return *value(a, at) * *value(a, at);
-    case OP_RELU: return *value(a, at) > 0 ? *value(a, at) : 0;
-    default: fprintf(stderr, "no stand-in for %s\n", op_name(t)); abort();
-    }
-}
-
-static int graph_compute(void *graph, ls_plan *plan) {
-    for (int64_t index = 0, at[4]; index < foreign->ne[0] * ls_rows(foreign); index++) {
-        place_of(foreign, index, at);
-        float *to = value(foreign, at);
-        *to = foreign_value(foreign, index, at);
-    }
-    return 0;
-}
-
 /* ---- Records ---- */
 
 static ls_tensor *tensor_at(uintptr_t number) {
@@ -103,7 +52,7 @@ static void run_pass(ls_hook *hook, const ls_tensor *logits, const uint8_t *numb
     threads++;
     ls_hook_prepare(hook, threads % 3 + 1, threads % 2, NULL);
     ls_run_nodes(hook, nodes, count);
-    REQUIRE(!(ls_hook_reports(hook) & ~LS_FOREIGN));
+    REQUIRE(!ls_hook_reports(hook));
     for (int64_t row = 0; row < logits->ne[1]; row++) {
         printf("%s ", hook->isa->name);
         for (size_t i = 0; i < logits->nb[1]; i++) printf("%02x", ((const uint8_t *)ls_row_at(logits, row, 0, 0))[i]);
@@ -140,8 +89,7 @@ int main(int count, char **arguments) {
     static uint8_t recording[32 << 20];
     const size_t size = fread(recording, 1, sizeof recording, stdin);
     REQUIRE(size < sizeof recording);
-    engine = (ls_engine){op_name,       64,    context_new, context_free, graph_new, graph_add, graph_plan,
-                         graph_compute, usage, buffer_name, base,         bytes,     {{0}}};
+    engine = (ls_engine){op_name, 64, NULL, NULL, NULL, NULL, NULL, NULL, usage, buffer_name, base, bytes, {{0}}};
     for (int isa = 0; ls_isa_name(isa); isa++)
         if (is_wanted(isa, count, arguments)) replay(isa, recording, recording + size);
     return 0;
