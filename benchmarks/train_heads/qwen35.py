@@ -13,8 +13,8 @@ from torch import nn
 from transformers import Qwen3_5TextConfig, Qwen3_5TextModel
 
 sys.path[:0] = [str(Path(__file__).parents[2] / folder) for folder in ("tests", "tests/heads")]
-import nextn_models as models
-from tiny_vocab import FIRST_BYTE, N_VOCAB
+import nextn_models as models  # noqa: E402
+from tiny_vocab import FIRST_BYTE, N_VOCAB  # noqa: E402
 
 STEPS, BATCH, LENGTH, DEPTH = 900, 16, 40, 2
 NAMES = {
@@ -35,13 +35,18 @@ NAMES = {
 
 
 def trunk(layer_types):
-    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}
+    rope = {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [4, 2, 2],
+    }
     return Qwen3_5TextModel(
         Qwen3_5TextConfig(
             vocab_size=N_VOCAB, hidden_size=64, intermediate_size=128, num_hidden_layers=len(layer_types),
             layer_types=layer_types, num_attention_heads=4, num_key_value_heads=2, head_dim=32,
-            linear_key_head_dim=32, linear_value_head_dim=32, linear_num_key_heads=2, linear_num_value_heads=2,
-            rms_norm_eps=1e-5, rope_parameters=rope, use_cache=False, initializer_range=0.08,
+            linear_key_head_dim=32, linear_value_head_dim=32, linear_num_key_heads=2, use_cache=False,
+            linear_num_value_heads=2, rms_norm_eps=1e-5, rope_parameters=rope, initializer_range=0.08,
         )
     )  # fmt: skip
 
@@ -77,7 +82,10 @@ def phrases(count):
 def tensors_of(model):
     """With a GGUF's names. transformers keeps a norm's gain less one, and the logarithm of a decay."""
     found = {"token_embd": model.body.embed_tokens.weight, "output": model.output.weight}
-    found |= {"output_norm": model.body.norm.weight + 1, "blk.2.nextn.shared_head_norm": model.head.norm.weight + 1}
+    found |= {
+        "output_norm": model.body.norm.weight + 1,
+        "blk.2.nextn.shared_head_norm": model.head.norm.weight + 1,
+    }
     found |= {f"blk.2.nextn.{name}": getattr(model, name).weight for name in ("enorm", "hnorm", "eh_proj")}
     for number, layer in enumerate([*model.body.layers, *model.head.layers]):
         for old, new in NAMES.items():
@@ -96,7 +104,9 @@ def main(path):
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, total_steps=STEPS)
     for _ in range(STEPS):
         tokens = phrases(BATCH)
-        losses = [nn.functional.cross_entropy(each.mT, tokens[:, n + 1 :]) for n, each in enumerate(model(tokens))]
+        losses = [
+            nn.functional.cross_entropy(each.mT, tokens[:, n + 1 :]) for n, each in enumerate(model(tokens))
+        ]
         optimiser.zero_grad()
         sum(losses).backward()
         optimiser.step()
