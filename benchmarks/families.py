@@ -20,7 +20,7 @@ from localspec import Runner
 from localspec.engine import Knobs, LlamaModel
 from localspec.heads import mtp
 
-PROMPT, DECODED = 256, 24
+PROMPT, DECODED = 128, 32
 # Accepted over drafted tokens, by the length of a draft: llama.cpp's pull requests 22673 and 23398.
 ACCEPTED = {"qwen35": {1: 0.88, 2: 0.82, 3: 0.71, 4: 0.64}, "gemma4": {3: 0.68}}
 
@@ -33,9 +33,10 @@ def seconds(model, rows, outputs):
 
 
 def peer(given):
-    flags = f"-p {PROMPT} -n {DECODED} -r 1 -rtr 1 -o json -t {psutil.cpu_count(logical=False)}".split()
+    threads = psutil.cpu_count(logical=False)
+    flags = f"-p {PROMPT} -n {DECODED} -r 1 -rtr 1 -o json -t {threads}".split()
     turns = []
-    with closing(LlamaModel(given.model, Knobs(context_length=1024), 1)) as model:
+    with closing(LlamaModel(given.model, Knobs(context_length=1024, n_threads=threads), 1)) as model:
         for _ in range(DECODED):
             seconds(model, 1, 1)
         for _ in range(given.repeats):

@@ -122,7 +122,7 @@ def _qwen3moe(net):
 
 
 def _granitemoe(net):
-    net.keys |= {"logit_scale": 0.5, "residual_scale": 0.75, "embedding_scale": 1.5, "attention.scale": 0.125}
+    net.keys |= {"logit_scale": 0.5, "residual_scale": 1.25, "embedding_scale": 0.5, "attention.scale": 0.125}
     _ends(net)
     for block in net.blocks():
         _attention(net, block)

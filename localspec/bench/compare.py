@@ -10,6 +10,7 @@ from localspec.bench.workloads import Prompt
 from localspec.config.methods import MODEL_FREE
 from localspec.config.options import RequestOptions
 from localspec.config.validation import did_you_mean
+from localspec.decode.request import Request
 from localspec.errors import ConfigError
 from localspec.session.session import Session
 from localspec.text.prompt import Messages
@@ -51,10 +52,14 @@ def default_modes(loaded: Session, with_server: bool = False) -> list[str]:
     return [*others, "plain"] + [loaded.describe()["method"]] * bool(loaded.methods)
 
 
+def first_request(loaded: Session, prompt: Prompt, options: RequestOptions) -> Request:
+    return loaded.request(_messages(prompt.turns[:1], [], options), options)
+
+
 def check_prompts(loaded: Session, prompts: Sequence[Prompt], options: RequestOptions) -> None:
     """Refuse a bad prompt now, not an hour in."""
     for prompt in prompts:
-        loaded.request(_messages(prompt.turns[:1], [], options), options)
+        first_request(loaded, prompt, options)
 
 
 def compare(

@@ -37,6 +37,9 @@ def bench(
         str | None, option("--cached", "N,N", "With --passes: cached tokens. Default: 256.")
     ] = None,
     rows: Annotated[str | None, option("--rows", "N,N", "With --passes: the row counts.")] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Show where a round's time goes instead.")
+    ] = False,
     csv: measuring.CsvOption = None,
     plot: measuring.PlotOption = None,
     as_json: JsonOption = False,
@@ -54,12 +57,23 @@ def bench(
         given |= {flag.name: flags.values.get(flag.key) for flag in REQUEST_FLAGS}
     for name in (name for name, value in given.items() if value is not None):
         raise ConfigError(f"{name} {'cannot be used with' if passes else 'needs'} --passes.")
+    others: dict[str, object] = {
+        "--passes": passes or None,
+        "--modes": modes,
+        "--llama-server": llama_server,
+        "--plot": plot,
+    }
+    others |= {"--cold": cold, "--repeats": repeats}
+    for name in (name for name, value in others.items() if profile and value is not None):
+        raise ConfigError(f"{name} cannot be used with --profile.")
     if cold is not None and cold < 1:
         raise ConfigError(f"--cold must be at least 1, not {cold}.")
     measuring.check_outputs(csv, plot)
     _warn_of_a_slow_baseline()
     if passes:
         report, table, notes = _passes(flags, cached, rows, repeats or 5)
+    elif profile:
+        report, table, notes = _profile(flags, prompts)
     else:
         report, table, notes = _compare(flags, prompts, modes, repeats or 2, llama_server, cold)
     if as_json:
@@ -184,4 +198,35 @@ def _passes(flags: Flags, cached: str | None, rows: str | None, repeats: int) ->
         notes.append(
             f"A {PROMPT_TOKENS}-token prompt: {ours:.1f} tokens/s, stock {stock:.1f}, {ours / stock:.2f}x."
         )
+    return report, table, notes
+
+
+def _profile(flags: Flags, path: Path | None) -> Outcome:
+    from localspec.bench.round_profile import CORES, profile_rounds
+    from localspec.bench.workloads import read_prompts
+    from localspec.session.loading import load
+    from localspec.session.plan import Plan
+
+    settings, prompts = flags.settings_to_measure(), read_prompts(path)
+    options = measuring.measured_options(flags, settings)
+    with closing(load(Plan.of(settings), Progress())) as loaded, steps("Profile") as advance:
+        run, plain, single = profile_rounds(loaded, prompts, options, advance)
+    rows, whole = run.steps(), run.seconds / run.rounds
+    alone = sum(step.seconds * step.alone for step in rows) / plain.token_seconds()
+    projected = {n: [1 / each.token_seconds(n) for each in (run, plain)] for n in (run.threads, *CORES)}
+    predicted = 1 / single.token_seconds(run.threads)
+    report = {**measuring.machine_facts(), "threads": run.threads, "rows": list(map(asdict, rows))}
+    report |= {"alone_over_plain_token": alone, "projected": projected, "predicted_from_one": predicted}
+    table = [["step", "ms a round", "share", "steps", "items", "on one thread"]]
+    for step in (step for step in rows if step.seconds > whole / 1000):
+        counts = f"{step.steps:.0f}", f"{step.items:.0f}", f"{step.alone:.0%}"
+        table.append([step.name, f"{step.seconds * 1e3:.2f}", f"{step.seconds / whole:.1%}", *counts])
+    notes = [
+        f"{report['cpu']}. A round takes {whole * 1e3:.1f} ms, for {run.tokens / run.rounds:.2f} tokens.",
+        f"Its time on one thread is {alone:.0%} of a plain token's.",
+    ]
+    for cores, (speed, slower) in projected.items():
+        kind = "measured" if cores == run.threads else "a projection, if memory keeps up"
+        notes.append(f"{cores} cores: {speed:.1f} tokens/s, and {slower:.1f} plainly ({kind}).")
+    notes.append(f"From one core, the same method predicts {predicted:.1f} tokens/s for {run.threads}.")
     return report, table, notes

@@ -24,6 +24,7 @@ from .isolation.trial import libraries, require_trial
 from .isolation.watch import Watch
 from .kernels.binding import NUMERICS, chosen_instruction_set, read_memory
 from .kernels.logits import Ranked, exponentials, likeliest, logarithms, sums, total
+from .kernels.step_times import StepTimes
 from .knobs import FirstCount, Knobs
 from .llama.embedding_model import EmbeddingModel
 from .llama.model import LlamaModel, require_model_trial
@@ -68,12 +69,12 @@ __all__ = [
     "LLAMA_POOLING_TYPE_MEAN", "MOST_LAYERS", "MTP_LATENT", "MTP_LAYERS", "MTP_OUTPUT_STATES", "MTP_SEVERAL",
     "NUMERICS", "ROLL_BACK", "SELFTEST_ROWS", "WITHOUT_CACHE", "EmbeddingModel", "FinalTap", "FirstCount",
     "Floats", "GrammarTokens", "Graph", "GraphKind", "HeadContext", "Knobs", "LayerTap", "LlamaModel",
-    "ModelFile", "Network", "NextnTap", "Ranked", "Spelling", "StockLlama", "Tensor", "Tokenizer",
-    "Vocabulary", "Watch", "added_tokens", "aligned", "begin_exit", "cache_bytes", "can_mix_rows",
-    "can_move_cache", "can_roll_back", "chosen_instruction_set", "encode_rows", "end_if_exiting",
-    "exponentials", "file_type", "graph_facts", "has_gpu", "is_engine_thread", "later", "least_context",
-    "libraries", "likeliest", "logarithms", "longest_context", "meanwhile", "on_engine_thread", "quantize",
-    "read_memory", "require_model_trial", "require_size", "require_trial", "row_bytes", "settled_context",
-    "stored_tensors", "sums", "takes_long_rope", "total", "trained_context", "traits", "unused_instructions",
-    "why_not_exact", "why_rows_cannot_mix",
+    "ModelFile", "Network", "NextnTap", "Ranked", "Spelling", "StepTimes", "StockLlama", "Tensor",
+    "Tokenizer", "Vocabulary", "Watch", "added_tokens", "aligned", "begin_exit", "cache_bytes",
+    "can_mix_rows", "can_move_cache", "can_roll_back", "chosen_instruction_set", "encode_rows",
+    "end_if_exiting", "exponentials", "file_type", "graph_facts", "has_gpu", "is_engine_thread", "later",
+    "least_context", "libraries", "likeliest", "logarithms", "longest_context", "meanwhile",
+    "on_engine_thread", "quantize", "read_memory", "require_model_trial", "require_size", "require_trial",
+    "row_bytes", "settled_context", "stored_tensors", "sums", "takes_long_rope", "total", "trained_context",
+    "traits", "unused_instructions", "why_not_exact", "why_rows_cannot_mix",
 ]  # fmt: skip

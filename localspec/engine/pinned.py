@@ -54,7 +54,7 @@ MTP_LAYERS = frozenset({
 MTP_SEVERAL = frozenset({"step35", "mimo2", "hy_v3"})  # the other graphs abort on a second MTP layer
 MTP_LATENT = frozenset({"deepseek2", "deepseek32", "glm-dsa", "xing4_0"})  # they have only latent attention
 MTP_OUTPUT_STATES = frozenset({ASSISTANT, "step35", "mimo2"})  # they give only the output rows' states
-SCALE_BY_LOG = frozenset({"deepseek2", "deepseek32", "glm-dsa", "xing4_0"})  # with YaRN, by the system's logf
+SCALE_BY_LOG = MTP_LATENT | {"deepseek2-ocr", "mistral4"}  # with YaRN, by the system's logf
 WINDOW_PERIODS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "gpt-oss": 2}  # every nth layer has no window
 
 # Pre-tokenizers. Most use `std::regex`, which takes stack for each character of a match, and a few backtrack.

@@ -16,7 +16,6 @@ from localspec.models.quants import gguf_files
 from localspec.models.ref import ModelRef
 from localspec.models.registry import Source
 
-METHOD = "mtp"
 _NAMED = re.compile(r"(?<![a-z])(mtp|assistant)(?![a-z])", re.IGNORECASE)
 _PUBLISHED = re.compile(r"(^|/)mtp-", re.IGNORECASE)
 _HAVE_ASSISTANTS = ("gemma4",)
@@ -26,7 +25,7 @@ def has_own_layers(target: Header) -> bool:
     if not target.count("nextn_predict_layers"):
         return False
     with suppress(LocalSpecError):
-        return own_layers_problem(METHOD, target, "") is None
+        return own_layers_problem("mtp", target, "") is None
     return False
 
 
@@ -44,7 +43,7 @@ def head_beside(target: Header) -> Path | None:
 def _fits(path: Path, target: Header) -> bool:
     with suppress(LocalSpecError):
         head = read_header(path)
-        return of_header(head) == METHOD and not head_problem(Draft(METHOD, True, head), "", target)
+        return of_header(head) == "mtp" and not head_problem(Draft("mtp", True, head), "", target)
     return False
 
 

@@ -90,7 +90,7 @@ class Plan:
         speculative, target = self.settings.speculative, self.settings.target.ref
         draft = self.draft.ref if self.draft else None
         stated = speculative.method if speculative.method_given else None
-        stated = bundled.METHOD if self.own_layers else stated
+        stated = "mtp" if self.own_layers else stated
         verdict = judge(target, draft, stated, self.may_roll_back)
         if not verdict.ok and speculative.method == "auto" and draft and is_universal(draft):
             return judge(target, draft, UNIVERSAL, self.may_roll_back), UNIVERSAL

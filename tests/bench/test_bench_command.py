@@ -72,6 +72,7 @@ def test_passes(tiny, monkeypatch, arch):
     ("arguments", "message"),
     [
         ("--modes plian", "Did you mean plain?"),
+        ("--profile --modes plain", "--modes cannot be used with --profile"),
         ("--rows 1", "--rows needs --passes"),
         ("--passes --plot a.svg", "--plot cannot be used with --passes"),
         ("--passes --rows 0", "whole numbers"),
@@ -105,3 +106,26 @@ def test_verify_names_the_first_difference_on_stock_kernels(tiny, monkeypatch):
 
 def test_verify_needs_speculation(tiny):
     assert "Speculation is off" in refusal_of("verify", "-m", tiny(), *SMALL, "--method", "none")
+
+
+def test_a_profile_counts_each_models_steps(tiny):
+    flags = [
+        "-m",
+        tiny(),
+        "-d",
+        tiny(noise=0.1),
+        "--no-adaptive",
+        "--n-draft",
+        2,
+        "--threads",
+        2,
+        "--max-tokens",
+        4,
+    ]
+    report = report_of("bench", "--profile", *flags)
+    rows = {row["name"]: row for row in report["rows"]}
+    assert rows["target mul_mat"]["steps"] == 2 * 4 + 1  # four for each layer, and the output matrix
+    assert rows["target mul_mat"]["items"] > 1 and rows["draft mul_mat"]["steps"] > 0
+    assert rows["Python and llama.cpp"]["alone"] == 1
+    speeds = [report["projected"][cores][0] for cores in ("2", "4", "8", "16")]
+    assert speeds == sorted(speeds) and speeds[0] < speeds[-1] < 8 * speeds[0]

@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+import yaml
 
 from localspec.config.build import from_file, from_keywords
 from localspec.config.methods import MODEL_FREE
@@ -32,9 +35,18 @@ def test_the_drafters_in_use(caplog, config, method, model_free, draft):
     assert not caplog.messages
 
 
-def test_auto_skips_a_recommended_draft_that_is_too_large():
+def test_auto_skips_a_recommended_draft_that_is_too_large(localspec_home):
     assert settle().draft_for(resolve(f"{LARGE}:q4_0")) is not None
-    assert settle().draft_for(resolve("gemma4_e4b")).ref.name == "smollm2_135m:q4_0"
+    localspec_home.mkdir(exist_ok=True)
+    entry = "{size_gb: 3, architecture: qwen3, gguf: {repo: a/b}, draft: qwen3_4b}"
+    (localspec_home / "models.yaml").write_text(f"version: 1\nmodels: {{mine: {entry}}}")
+    assert settle().draft_for(resolve("mine")).ref.name == "smollm2_135m:q4_0"
+
+
+def test_auto_takes_the_draft_that_the_registry_recommends_for_gemma_and_qwen3():
+    listed = yaml.safe_load((Path(__file__).parents[2] / "models.yaml").read_bytes())["models"]
+    for key in ("qwen3_4b", "qwen3_8b", *(key for key in listed if key.startswith("gemma4"))):
+        assert settle().draft_for(resolve(key)).ref.name == listed[key]["draft"]
 
 
 @pytest.mark.parametrize(

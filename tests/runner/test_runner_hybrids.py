@@ -94,7 +94,7 @@ def test_auto_and_a_tree_draft_chains_that_can_be_undone(tiny, caplog, steady_pl
     assert "verifies one branch" in caplog.text
 
 
-def test_the_refusal_names_the_flag_only_where_it_would_work(tiny):
+def test_the_refusal_names_the_flag_wherever_the_target_can_roll_back(tiny):
     def verdict(arch, **fields):
         return Plan.of(from_keywords(arch if arch.endswith("4b") else tiny(arch), fields)).verdict
 
@@ -104,7 +104,8 @@ def test_the_refusal_names_the_flag_only_where_it_would_work(tiny):
     unlike, hybrid = tiny(tokenizer_variant="tokens"), tiny("lfm2")
     for arch, fields in (("mamba", {}), ("lfm2", {"model": unlike}), ("llama", {"model": hybrid})):
         assert not verdict(arch, **fields, **ROLLBACK).ok
-        assert not verdict(arch, **fields).ok and "--hybrid" not in verdict(arch, **fields).reason
+        assert not verdict(arch, **fields).ok
+        assert ("--hybrid" in verdict(arch, **fields).reason) == (arch == "lfm2")
 
 
 def test_the_setting_is_read_and_checked(tiny, tmp_path):

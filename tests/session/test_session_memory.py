@@ -40,7 +40,8 @@ def needs(plan):
 def test_the_estimate_counts_weights_and_every_slot(tiny):
     memory = needs(planned(tiny(), n_parallel=3, context_length=1000))
     assert memory.caches == 3 * 1000 * TOKEN
-    assert 0 < tiny().stat().st_size - memory.weights < 20_000  # the header
+    embeddings = 384 * 256 * 4  # they are only looked up
+    assert 0 < tiny().stat().st_size - embeddings - memory.weights < 20_000  # the header
     with Runner(tiny(), n_parallel=3, context_length=1000) as runner:
         assert runner.describe()["memory"]["total_bytes"] == memory.total
 

@@ -111,6 +111,7 @@ def test_tied_capped_and_biased_heads(tiny, tmp_path, monkeypatch, arch):
     with opened(path) as model:
         whole, kept = logits_of(model), range(0, N_VOCAB, 5)
         vocabulary = DraftVocabulary(model, kept, 4, 1.0, "test")
+        vocabulary.start_step()
         trimmed = logits_of(model)
         assert len(set(np.delete(trimmed[0], kept))) == 1  # the gaps were not computed
         vocabulary.close_gaps(trimmed[0])
@@ -121,6 +122,7 @@ def test_added_tokens_are_bounded_and_the_longest_unused_go_first(tiny):
     with opened(tiny(quant="q4_k_m")) as model:
         whole, recent = logits_of(model), []
         vocabulary, random = DraftVocabulary(model, range(20), 30, 1.0, "test"), np.random.default_rng(1)
+        vocabulary.start_step()
         for _ in range(20):
             tokens = random.integers(0, N_VOCAB + 9, random.integers(50)).tolist()
             vocabulary.add(tokens)

@@ -48,6 +48,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_hook_reports": (c_int, c_void_p),
     "ls_hook_transfer": (None, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_bool),
     "ls_settle_states": (None, c_void_p, c_int64),
+    "ls_profiled_name": (c_char_p, c_int),
+    "ls_profile_into": (None, c_void_p, c_int64, c_void_p),
     "ls_token_bytes": (c_size_t, c_void_p),
     "ls_run_nodes": (None, c_void_p, c_void_p, c_int),
     "ls_weigh": (None, c_void_p, c_int64, ctypes.c_float, ctypes.c_float, c_void_p),

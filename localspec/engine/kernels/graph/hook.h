@@ -108,6 +108,10 @@ LS_API void ls_hook_transfer(ls_hook *hook, uint8_t *rows, int64_t start, int64_
 /* delta.c */
 LS_API void ls_settle_states(ls_hook *hook, int64_t rejected);
 
+/* profile.c */
+LS_API const char *ls_profiled_name(int op);
+LS_API void ls_profile_into(void *table, int64_t widest, const ls_hook *target);
+
 /* logits.c */
 LS_API void ls_likeliest(const float *logits, int rows, int32_t size, int count, float reach, int32_t *ids,
                          float *chances);

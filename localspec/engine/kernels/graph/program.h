@@ -85,6 +85,9 @@ bool ls_may_overwrite(const ls_tensor *out, const ls_tensor *in);  /* element by
 void ls_run_program(ls_program *p);
 void ls_compile_foreign(ls_program *p, ls_node *node);
 
+/* profile.c: from now on, time counts for this step. No items: for its beginning. No step: for none. */
+void ls_profile_step(const ls_program *p, const ls_step *step, int64_t items);
+
 /* Each adds the steps for a node, and for those that it fuses with it, or returns false and changes nothing. */
 bool ls_compile_product(ls_program *p, ls_node *node);   /* product.c */
 bool ls_compile_attention(ls_program *p, ls_node *node); /* attention.c */

@@ -9,7 +9,9 @@ static int64_t advance(ls_job *job, int thread) {
         if (hook->transfer.rows && !step->tracks_cells) continue;
         if (hook->cancel && ls_load(hook->cancel)) ls_report(hook, LS_CANCELLED);
         if (ls_load(&hook->reports) & (LS_FAILED_MEMORY | LS_FAILED_OTHER | LS_CANCELLED)) return 0;
+        ls_profile_step(p, step, 0);
         if (step->begin) step->items = step->begin(p, step);
+        ls_profile_step(p, step, step->items);
         if (step->items) return step->items;
     }
     if (hook->transfer.rows && !(ls_load(&hook->reports) & LS_FAILED_MEMORY)) ls_move_cells(p);
@@ -26,6 +28,7 @@ void ls_run_program(ls_program *p) {
     p->job = (ls_job){advance, run};
     p->at = -1;
     ls_pool_run(&p->job, p->hook->threads);
+    ls_profile_step(p, NULL, 0);
 }
 
 /* As a graph of one node, on one thread, so that OpenMP never starts. */

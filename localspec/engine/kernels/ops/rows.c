@@ -94,6 +94,14 @@ ROW_FUNCTION(combine) {
 #undef COMBINE
 }
 
+/* A square, or a rectifier. */
+ROW_FUNCTION(bend) {
+    const float *x = ROW(step->out->src[0]);
+    float *y = ROW(step->out);
+    const bool square = step->node->op == OP_SQR;
+    for (int64_t i = 0, n = step->out->ne[0]; i < n; i++) y[i] = square ? x[i] * x[i] : x[i] > 0 ? x[i] : 0;
+}
+
 static int64_t index_at(const ls_tensor *ids, int64_t i0, int64_t i1, int64_t i2) {
     const void *at = (const uint8_t *)ls_row_at(ids, i1, i2, 0) + (size_t)i0 * ids->nb[0];
     return ids->type == T_I64 ? *(const int64_t *)at : *(const int32_t *)at;
@@ -272,6 +280,7 @@ ROW_FUNCTION(get_row) {
     const ls_tensor *t = step->out, *table = t->src[0];
     const int64_t id = index_at(t->src[1], at[1], at[2], at[3]);
     if (id < 0 || id >= table->ne[1]) ls_report(p->hook, LS_FAILED_OTHER);
+    else if (t->type == T_I32) memmove(ROW(t), ls_row_at(table, id, at[2], at[3]), (size_t)t->ne[0] * sizeof(int32_t));
     else ls_unpack_row(table->type, ls_row_at(table, id, at[2], at[3]), ROW(t), t->ne[0]);
 }
 
@@ -321,6 +330,7 @@ static ls_row *row_function(const ls_node *node) {
     ls_activation how;
     if (node->op == OP_MUL_MAT)
         return t->op_params[1] == LS_HINT_HADAMARD && ls_has_float_rows(b) && ls_same_shape(t, b) ? spread : NULL;
+    if (node->op == OP_GET_ROWS && t->type == T_I32) return a->type == T_I32 && a->nb[0] == 4 ? get_row : NULL;
     if (node->op == OP_GET_ROWS)
         return t->type == T_F32 && ls_repacks(a->type) && a->nb[0] == (size_t)ls_format_of(a->type)->bytes ? get_row
                                                                                                            : NULL;
@@ -342,6 +352,8 @@ static ls_row *row_function(const ls_node *node) {
     case OP_SUM_ROWS:
     case OP_SOFTPLUS:
     case OP_EXP: return adjust;
+    case OP_SQR:
+    case OP_RELU: return bend;
     case OP_SOFT_MAX: return soft_max;
     case OP_RMS_NORM:
     case OP_NORM:
