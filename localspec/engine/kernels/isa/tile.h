@@ -280,7 +280,7 @@ LS_INLINE void mapped_panels(ls_format f, ls_panels w, size_t stride, int64_t k,
     const ls_format in_file = f;
     f.type = T_EXPANDED; /* one panel at a time */
     _Alignas(64) uint8_t packed[LS_PANEL * 256];
-    const held_blocks blocks = {{packed}};
+    const held_blocks blocks = blocks_from((ls_panels){packed, 0, 1, 0}, 0);
     memset(out, 0, (size_t)w.count * sizeof *out);
     for (size_t at = 0; k; k -= f.block, at += (size_t)f.bytes, x += ls_runs(f))
         LS_FOR_BY(1, int panel = 0; panel < w.count; panel++) {
