@@ -372,6 +372,7 @@ models:
     size_gb: 13.6
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 2816
     draft: mtp_a4b
     gguf:
       repo: unsloth/gemma-4-26B-A4B-it-GGUF
@@ -387,6 +388,7 @@ models:
     size_gb: 8.19
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 2560
     draft: mtp_e4b
     gguf:
       repo: unsloth/gemma-4-E4B-it-GGUF
@@ -402,6 +404,7 @@ models:
     size_gb: 5.05
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 1536
     draft: mtp_e2b
     gguf:
       repo: unsloth/gemma-4-E2B-it-GGUF
@@ -417,6 +420,7 @@ models:
     size_gb: 4.8
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 2560
     draft: mtp_e4b
     gguf:
       repo: unsloth/gemma-4-E4B-it-GGUF
@@ -432,6 +436,7 @@ models:
     size_gb: 3.2
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 1536
     draft: mtp_e2b
     gguf:
       repo: unsloth/gemma-4-E2B-it-GGUF
@@ -447,6 +452,7 @@ models:
     size_gb: 4.22
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 2560
     draft: mtp_e4b_qat
     gguf:
       repo: unsloth/gemma-4-E4B-it-qat-GGUF
@@ -462,6 +468,7 @@ models:
     size_gb: 2.62
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 1536
     draft: mtp_e2b_qat
     gguf:
       repo: unsloth/gemma-4-E2B-it-qat-GGUF
@@ -477,6 +484,7 @@ models:
     size_gb: 3.2
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 2560
     draft: mtp_e4b_qat
     gguf:
       repo: unsloth/gemma-4-E4B-it-qat-mobile-GGUF
@@ -492,6 +500,7 @@ models:
     size_gb: 2.1
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 1536
     draft: mtp_e2b_qat
     gguf:
       repo: unsloth/gemma-4-E2B-it-qat-mobile-GGUF
@@ -504,6 +513,7 @@ models:
     size_gb: 0.06
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 2560
     gguf:
       repo: unsloth/gemma-4-E4B-it-GGUF
       file: mtp-gemma-4-E4B-it.gguf
@@ -515,6 +525,7 @@ models:
     size_gb: 0.06
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 1536
     gguf:
       repo: unsloth/gemma-4-E2B-it-GGUF
       file: mtp-gemma-4-E2B-it.gguf
@@ -526,6 +537,7 @@ models:
     size_gb: 0.46
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 2816
     gguf:
       repo: unsloth/gemma-4-26B-A4B-it-GGUF
       file: mtp-gemma-4-26B-A4B-it.gguf
@@ -537,6 +549,7 @@ models:
     size_gb: 0.06
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 2560
     gguf:
       repo: unsloth/gemma-4-E4B-it-qat-GGUF
       file: mtp-gemma-4-E4B-it.gguf
@@ -548,6 +561,7 @@ models:
     size_gb: 0.06
     tokenizer: gemma4
     vocab_size: 262144
+    hidden_size: 1536
     gguf:
       repo: unsloth/gemma-4-E2B-it-qat-GGUF
       file: mtp-gemma-4-E2B-it.gguf

@@ -66,7 +66,14 @@ def _judge(
     problem = facts.architecture and detect.target_problem(found.method, facts.architecture, target.name)
     if problem := problem or (header and detect.head_problem(found, draft.name, header)):
         return gate.Verdict(False, problem)
-    return gate.judge_head(facts, draft, found.method, present=bool(found.header or found.checkpoint))
+    present = bool(found.header or found.checkpoint)
+    recorded = draft.entry.hidden_size if draft.entry and not present else None
+    wanted = found.header.count("embedding_length_out") if found.header else recorded
+    width = header.count("embedding_length") if header else target.entry and target.entry.hidden_size
+    if wanted and width and wanted != width and not (present and header):
+        sizes = f"is for a model of hidden size {wanted}, and {target.name} has {width}"
+        return gate.Verdict(False, f"The head {draft.name} {sizes}. Use the target's own head.")
+    return gate.judge_head(facts, draft, found.method, present=present)
 
 
 def require_runnable(path: Path, *, or_embed: bool = False) -> None:

@@ -28,6 +28,7 @@ _ENTRY_FIELDS: dict[str, type] = {
     "aliases": list,
     "size_gb": float,
     "vocab_size": int,
+    "hidden_size": int,
 }
 _KINDS = {str: "text", dict: "a mapping", list: "a list", float: "a number", int: "a whole number"}
 
@@ -56,6 +57,7 @@ class Entry:
     size_gb: float | None = None  # of the default quantisation, roughly
     tokenizer: str | None = None  # a label shared by entries with the same tokens
     vocab_size: int | None = None
+    hidden_size: int | None = None  # of a head: its target's
     draft: str | None = None
     gguf: Source | None = None
     safetensors: Source | None = None

@@ -8,6 +8,7 @@ import nextn_models as models
 import pytest
 
 from localspec import Runner
+from localspec.errors import IncompatibleError
 
 pytestmark = pytest.mark.slow
 
@@ -68,3 +69,10 @@ def test_the_head_in_a_repository_comes_with_its_model(hub, gemma, pull):
         subprocess.run([sys.executable, "-m", "localspec", "pull", "org/gemma-GGUF:Q8_0"], check=True)
         hub.repos.clear()
     assert head_of("org/gemma-GGUF:Q8_0").endswith("mtp-gemma.gguf")
+
+
+def test_a_head_of_another_size_is_refused_before_any_download(hub, gemma):
+    for target in ("gemma4_e4b", gemma):
+        with pytest.raises(IncompatibleError, match="hidden size 1536"):
+            Runner(target, speculative_config={"model": "mtp_e2b"})
+    assert not hub.requests
