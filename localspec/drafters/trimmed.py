@@ -30,7 +30,6 @@ _RANKED, _RANKED_ROWS = 8, 8  # the target's best tokens to add, from the first 
 _FIRST_MISSING, _FIRST_MEMORY, _MEMORY = 0.02, 24, 48  # passes in a running mean: at first, and at most
 _MISSING_PER_SAVING, _LEAST_LIMIT = 1 / 3, 0.05  # missing 1% of the mass costs about as much as 3% of a step
 _HEAD_LEAST_SHARE, _HEAD_FIXED, _HEAD_ROOM = 0.04, 16_384, 4096
-_MATRICES = {"output.weight", "token_embd.weight"}
 _USUAL_DOUBT = 0.27  # the mean of 1 - confidence
 
 
@@ -163,8 +162,8 @@ def open_draft_vocabulary(
 def open_head_vocabulary(head: "HeadContext", target: Loaded) -> DraftVocabulary | None:
     """For a head whose output matrix costs a real share of the target's pass."""
     names = {tensor.name for tensor in head.header.tensors}
-    has_matrix = names & {"output.weight"} or head.header.architecture != "eagle3"
-    matrix = output_matrix(head.header if has_matrix and names & _MATRICES else target.header)
+    tied = "token_embd.weight" in names and head.header.architecture != "eagle3"
+    matrix = output_matrix(head.header if tied or "output.weight" in names else target.header)
     own = "d2t" in names or any(name.endswith("shared_head_head.weight") for name in names)
     if own or head.n_vocab < _AUTO_LEAST_TOKENS or matrix.n_bytes < _HEAD_LEAST_SHARE * target.bytes_read(0):
         return None

@@ -2,7 +2,6 @@
 
 import logging
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -54,13 +53,9 @@ def fetch_published_head(ref: ModelRef, target: Header, progress: Progress | Non
     from localspec.models import hub
 
     try:
-        if file := _plainest(name for name in hub.list_files(ref.gguf) if _PUBLISHED.search(name)):
+        if files := gguf_files(name for name in hub.list_files(ref.gguf) if _PUBLISHED.search(name)):
+            file = files[0]  # a publisher's default has the shortest name
             source = Source(ref.gguf.repo, ref.gguf.revision, file)
             fetch(ModelRef(f"{source.repo}:{file}", ref.origin, gguf=source), progress)
     except LocalSpecError as error:
         logging.getLogger("localspec").warning("%s is here, but its head is not. %s", ref.name, error)
-
-
-def _plainest(files: Iterable[str]) -> str | None:
-    """A publisher's default has the shortest name."""
-    return next(iter(gguf_files(files)), None)

@@ -57,9 +57,10 @@ class Plan:
     def with_bundled_head(self) -> "Plan":
         """Under "auto", a head that came with the target beats an absent draft, and the universal one."""
         speculative, target = self.settings.speculative, self.settings.target
+        if self.asked_for or not (self.speculate and speculative.recommend_draft):
+            return self
         better = self.draft and local_path(self.draft.ref) and not is_universal(self.draft.ref)
-        path = local_path(target.ref)
-        if self.asked_for or better or not (self.speculate and speculative.recommend_draft and path):
+        if better or not (path := local_path(target.ref)):
             return self
         with suppress(ModelFileError):  # which loading reports
             header = read_header(path)

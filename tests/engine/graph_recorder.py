@@ -3,12 +3,12 @@
 import ctypes
 import struct
 from contextlib import contextmanager
-from ctypes import c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_int, c_size_t, c_void_p
 
 import gguf
 import pytest
 
-from localspec.engine import ggml
+from localspec.engine import ggml, pinned
 from localspec.engine.kernels import binding
 from localspec.engine.llama.passes import Passes
 from localspec.engine.native import lib
@@ -18,21 +18,7 @@ WEIGHTS, COMPUTE = 1, 2  # uses of a buffer; the rest are caches, which start as
 
 
 class Tensor(ctypes.Structure):
-    _fields_ = (
-        ("type", c_int32),
-        ("buffer", c_void_p),
-        ("ne", c_int64 * 4),
-        ("nb", c_size_t * 4),
-        ("op", c_int32),
-        ("op_params", c_int32 * 16),
-        ("flags", c_int32),
-        ("src", c_void_p * 10),
-        ("view_src", c_void_p),
-        ("view_offs", c_size_t),
-        ("data", c_void_p),
-        ("name", ctypes.c_char * 64),
-        ("extra", c_void_p * 2),
-    )
+    _fields_ = (*pinned.Node._fields_, ("name", ctypes.c_char * 64), ("extra", c_void_p * 2))
 
 
 def _call(name, result, pointer):
