@@ -13,7 +13,8 @@ from localspec.drafters.base import Drafter, Guess
 from localspec.drafters.draft_model import DraftModel
 from localspec.engine.protocol import Scored
 from localspec.errors import EngineError
-from localspec.planner.search import Limits, Planner
+from localspec.planner.round import Limits
+from localspec.planner.search import Planner
 
 VOCAB = 50
 
@@ -69,6 +70,10 @@ class ScriptedModel:
             seen = [0] * self.skipped() + self.tokens[: len(self.tokens) - rows + row + 1]
             logits[row, (truth(seen) + (roll(seen, "model") >= self.accuracy)) % VOCAB] = self.lead
         return logits
+
+    def score_with(self, slots, tokens):
+        self.clock.now -= (len(slots) - 1) * (self.first - self.extra)
+        return [slot.score(own, 1)[0] for slot, own in zip(slots, tokens, strict=True)]
 
     def rollback(self, length):
         del self.tokens[length:]

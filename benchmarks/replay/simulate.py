@@ -19,7 +19,8 @@ from localspec.decode.result import Promise
 from localspec.drafters.base import CostlyDrafter, Guess
 from localspec.engine.protocol import Scored, common_prefix
 from localspec.planner import learned
-from localspec.planner.search import Limits, Planner
+from localspec.planner.round import Limits
+from localspec.planner.search import Planner
 
 # Milliseconds of a pass by its rows, and of a 135M draft's step, for SmolLM2 1.7B at Q4_K_M on two cores.
 # They are rounded and partly interpolated: they stand for kinds of CPU, from cheap rows to costly ones.

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from localspec.cache.policy import PromptCache
 from localspec.decode.request import Request
 from localspec.decode.scheduler import SlotScheduler
+from localspec.engine import Alongside
 from localspec.engine.protocol import Part, Scored, Target
 from localspec.errors import LocalSpecError
 from localspec.planner.draft import Draft
@@ -51,7 +53,8 @@ class Decoder:
         parts = [Part(s, d.tokens, len(d.nodes), d.parents) for s, d in drafts.items()] + reading
 
         pass_started = self._clock()
-        results = target.score_parts(parts)
+        with Alongside(planner.reflect) if planner else nullcontext():
+            results = target.score_parts(parts)
         seconds = self._clock() - pass_started
 
         failures = {}

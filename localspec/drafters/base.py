@@ -65,11 +65,21 @@ class Drafter(ABC):
         """The request has ended."""
 
 
+class Question(NamedTuple):
+    """A slot's drafter, and the arguments of its `guess`."""
+
+    drafter: "CostlyDrafter"
+    tokens: list[int]
+    pending: list[int]
+    sampler: Sampler
+
+
 class CostlyDrafter(Drafter):
     """A drafter that takes long enough for the planner to weigh each call."""
 
     step_seconds: float  # a first estimate of one guess
     can_skip = False
+    shares_steps = False  # whether `together` is much quicker than each `guess` in turn
 
     @abstractmethod
     def unread(self, tokens: list[int], pending: list[int]) -> int | None:
@@ -81,3 +91,7 @@ class CostlyDrafter(Drafter):
 
     def skip(self, tokens: list[int], keep: int) -> None:
         """If it `can_skip`: leave out the middle of what is unread, so that about `keep` tokens remain."""
+
+    def together(self, questions: Sequence[Question]) -> list[Guess | None]:
+        """The guesses of the drafters of several slots, of which this is one."""
+        return [each.drafter.guess(each.tokens, each.pending, each.sampler) for each in questions]

@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from typing import cast
 
-from localspec.drafters.base import CostlyDrafter, Guess
+from localspec.drafters.base import CostlyDrafter, Guess, Question
 from localspec.drafters.draft_reader import DraftReader
 from localspec.drafters.trimmed import DraftVocabulary
-from localspec.engine.protocol import Logits, Model
+from localspec.engine.protocol import Logits, Slot
 from localspec.errors import EngineError
 from localspec.sampling.sampler import Sampler
 
@@ -17,11 +18,11 @@ class DraftModel(CostlyDrafter):
     """Guesses the token that the request's sampler would pick from the draft model's logits."""
 
     name = "draft_model"
-    can_skip = True
+    can_skip = shares_steps = True
 
     def __init__(
         self,
-        model: Model,
+        model: Slot,
         target_vocab: int,
         step_seconds: float,
         reuse: bool = True,
@@ -48,46 +49,49 @@ class DraftModel(CostlyDrafter):
         self._reader.skip(tokens, keep)
 
     def read(self, tokens: list[int]) -> None:
-        self._advance(tokens, [], None)
+        try:
+            if self.unread(tokens, []) is not None:
+                self._reader.score(tokens, [], 0)
+        except EngineError as error:
+            self._fail(error)
 
     def guess(self, tokens: list[int], pending: list[int], sampler: Sampler) -> Guess | None:
-        return self._advance(tokens, pending, sampler)
+        if self.unread(tokens, pending) is None:
+            return None
+        return self.together([Question(self, tokens, pending, sampler)])[0]
+
+    def together(self, questions: Sequence[Question]) -> list[Guess | None]:
+        try:
+            # Without a result, a grammar allows none of the kept tokens.
+            return self._step(questions, whole=False) or self._step(questions, whole=True)
+        except EngineError as error:
+            self._fail(error)
+            return [None] * len(questions)
 
     def observe(self, contexts: Sequence[tuple[int, ...]], logits: Logits) -> None:
         if self._vocabulary:
             self._vocabulary.observe(logits)
 
-    def _advance(self, tokens: list[int], pending: list[int], sampler: Sampler | None) -> Guess | None:
-        if self.unread(tokens, pending) is None:
-            return None
-        try:
-            if sampler is None:
-                self._reader.score(tokens, pending, 0)
-                return None
-            if self._vocabulary and (
-                guess := self._trimmed_guess(self._vocabulary, tokens, pending, sampler)
-            ):
-                return guess
-            return Guess(
-                *sampler.guess(self._reader.score(tokens, pending, 1)[0, : self._target_vocab], pending)
-            )
-        except EngineError as error:
-            log.warning("The draft model failed, so this reply goes on without it. %s", error)
-            self._failed = True
-            return None
+    def _step(self, questions: Sequence[Question], whole: bool) -> list[Guess | None]:
+        vocabulary, slots, fresh = self._vocabulary, [], []
+        for drafter, tokens, pending, _ in questions:
+            own = cast(DraftModel, drafter)
+            if vocabulary:
+                vocabulary.add(tokens[own._offered :])
+                own._offered = len(tokens)
+            slots.append(own._model)
+            fresh.append(own._reader.rewind(tokens, pending, 1))
+        trimmed = vocabulary if vocabulary and vocabulary.start_step(whole) else None
+        guesses: list[Guess | None] = []
+        for question, logits in zip(questions, self._model.score_with(slots, fresh), strict=True):
+            if trimmed:
+                trimmed.close_gaps(logits)
+            guess = Guess(*question.sampler.guess(logits[: self._target_vocab], question.pending))
+            if trimmed and guess.token not in trimmed:
+                return []
+            guesses.append(trimmed.discount(guess) if trimmed else guess)
+        return guesses
 
-    def _trimmed_guess(
-        self, vocabulary: DraftVocabulary, tokens: list[int], pending: list[int], sampler: Sampler
-    ) -> Guess | None:
-        """None leaves the vocabulary set for a pass with the whole matrix."""
-        vocabulary.add(tokens[self._offered :])
-        self._offered = len(tokens)
-        if not vocabulary.start_step():
-            return None
-        logits = self._reader.score(tokens, pending, 1)[0]
-        vocabulary.close_gaps(logits)
-        guess = Guess(*sampler.guess(logits[: self._target_vocab], pending))
-        if guess.token in vocabulary:
-            return vocabulary.discount(guess)
-        vocabulary.start_step(whole=True)  # the grammar allows none of the kept tokens
-        return None
+    def _fail(self, error: EngineError) -> None:
+        log.warning("The draft model failed, so this reply goes on without it. %s", error)
+        self._failed = True

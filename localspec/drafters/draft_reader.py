@@ -46,12 +46,14 @@ class DraftReader:
 
     def score(self, tokens: list[int], pending: list[int], rows: int) -> Logits:
         """The logits after each of the last `rows` tokens, which are read again if need be."""
+        return self._model.score(self.rewind(tokens, pending, rows), rows)
+
+    def rewind(self, tokens: list[int], pending: list[int], rows: int) -> list[int]:
+        """Roll the model back to what it can keep. Returns what it must score next."""
         self._model.rollback(self._reusable(tokens, pending, max(rows, 1)))
         cached, length = len(self._model.tokens), self.length(tokens, [])
-        fresh = self._from(cached, tokens) + self._known(pending[max(0, cached - length) :])
-        logits = self._model.score(fresh, rows)
         self._settled = max(length - 1, 0)
-        return logits
+        return self._from(cached, tokens) + self._known(pending[max(0, cached - length) :])
 
     def _cut(self, tokens: list[int], intact: int, keep: int) -> None:
         """After the first `intact` places, keep only the start and the tail, `keep` tokens in all."""
@@ -62,8 +64,9 @@ class DraftReader:
         self._settled = min(self._settled, start)
 
     def _reusable(self, tokens: list[int], pending: list[int], rows: int) -> int:
-        wanted = self._from(self._settled, tokens) + self._known(pending)
-        cached = self._settled + common_prefix(self._model.tokens[self._settled :], wanted)
+        settled = min(self._settled, len(self._model.tokens))  # a pass may have failed
+        wanted = self._from(settled, tokens) + self._known(pending)
+        cached = settled + common_prefix(self._model.tokens[settled:], wanted)
         return min(cached, self.length(tokens, pending) - rows)
 
     def _from(self, start: int, tokens: list[int]) -> list[int]:

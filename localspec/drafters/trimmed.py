@@ -30,7 +30,6 @@ _RANKED, _RANKED_ROWS = 8, 8  # the target's best tokens to add, from the first 
 _FIRST_MISSING, _FIRST_MEMORY, _MEMORY = 0.02, 24, 48  # passes in a running mean: at first, and at most
 _MISSING_PER_SAVING, _LEAST_LIMIT = 1 / 3, 0.05  # missing 1% of the mass costs about as much as 3% of a step
 _HEAD_LEAST_SHARE, _HEAD_FIXED, _HEAD_ROOM = 0.04, 16_384, 4096
-_USUAL_DOUBT = 0.27  # the mean of 1 - confidence
 
 
 class DraftVocabulary:
@@ -50,6 +49,7 @@ class DraftVocabulary:
         common: Iterable[int] = (),
     ) -> None:
         self.missing, self._memory = _FIRST_MISSING, _FIRST_MEMORY
+        self._doubt = 0.5  # the running mean of 1 - confidence
         self._size, self._limit, self._source = draft.n_vocab, limit, source
         self.fixed, self._room = frozenset(fixed), room
         self._common = [token for token in common if token not in self.fixed]
@@ -57,6 +57,7 @@ class DraftVocabulary:
         self._added: OrderedDict[int, int] = OrderedDict()  # token: place, the longest unused first
         self._ceiling = np.full(self._size, -np.inf, np.float32)
         self._ceiling[list(fixed)] = np.inf
+        self._gap = self._size - 1 - int(self._ceiling[::-1].argmin())  # a rare token, mostly left out
         self._guesses = self._trimmed_guesses = 0
 
     def __contains__(self, token: int) -> bool:
@@ -114,11 +115,13 @@ class DraftVocabulary:
 
     def close_gaps(self, logits: Logits) -> None:
         """Restore minus infinity in a trimmed pass's gaps, which a soft cap after the matrix lifts."""
-        np.minimum(logits, self._ceiling, out=logits)
+        if logits.item(self._gap) != -math.inf:
+            np.minimum(logits, self._ceiling, out=logits)
 
     def discount(self, guess: Guess) -> Guess:
         """A softmax over kept rows lacks the missing mass, which is largest when the draft is unsure."""
-        kept = max(1 - self.missing * (1 - guess.confidence) / _USUAL_DOUBT, 0.1)
+        self._doubt += (1 - guess.confidence - self._doubt) / _MEMORY
+        kept = max(1 - self.missing * (1 - guess.confidence) / (self._doubt or 1), 0.1)
         others = tuple((token, confidence * kept) for token, confidence in guess.others)
         return Guess(guess.token, guess.confidence * kept, others)
 

@@ -24,6 +24,7 @@ from .isolation.trial import libraries, require_trial
 from .isolation.watch import Watch
 from .kernels.binding import NUMERICS, chosen_instruction_set, read_memory
 from .kernels.logits import Ranked, exponentials, likeliest, logarithms, sums, total
+from .kernels.overlap import Alongside
 from .kernels.step_times import StepTimes
 from .knobs import FirstCount, Knobs
 from .llama.embedding_model import EmbeddingModel
@@ -67,10 +68,10 @@ __all__ = [
     "ASSISTANT", "DECLINED", "EMBEDDING_CONTEXT", "FILE_TYPES", "HEAD_FORMAT", "LAST_OUTPUT", "LAYER_INPUTS",
     "LLAMA_MAX_LAYERS", "LLAMA_MAX_SEQ", "LLAMA_POOLING_TYPE_CLS", "LLAMA_POOLING_TYPE_LAST",
     "LLAMA_POOLING_TYPE_MEAN", "MOST_LAYERS", "MTP_LATENT", "MTP_LAYERS", "MTP_OUTPUT_STATES", "MTP_SEVERAL",
-    "NUMERICS", "ROLL_BACK", "SELFTEST_ROWS", "WITHOUT_CACHE", "EmbeddingModel", "FinalTap", "FirstCount",
-    "Floats", "GrammarTokens", "Graph", "GraphKind", "HeadContext", "Knobs", "LayerTap", "LlamaModel",
-    "ModelFile", "Network", "NextnTap", "Ranked", "Spelling", "StepTimes", "StockLlama", "Tensor",
-    "Tokenizer", "Vocabulary", "Watch", "added_tokens", "aligned", "begin_exit", "cache_bytes",
+    "NUMERICS", "ROLL_BACK", "SELFTEST_ROWS", "WITHOUT_CACHE", "Alongside", "EmbeddingModel", "FinalTap",
+    "FirstCount", "Floats", "GrammarTokens", "Graph", "GraphKind", "HeadContext", "Knobs", "LayerTap",
+    "LlamaModel", "ModelFile", "Network", "NextnTap", "Ranked", "Spelling", "StepTimes", "StockLlama",
+    "Tensor", "Tokenizer", "Vocabulary", "Watch", "added_tokens", "aligned", "begin_exit", "cache_bytes",
     "can_mix_rows", "can_move_cache", "can_roll_back", "chosen_instruction_set", "encode_rows",
     "end_if_exiting", "exponentials", "file_type", "graph_facts", "has_gpu", "is_engine_thread", "later",
     "least_context", "libraries", "likeliest", "logarithms", "longest_context", "meanwhile",

@@ -38,6 +38,13 @@ class Model(Protocol):
         """Keep at most the first `length` tokens. A model that cannot undo only some of them keeps none."""
 
 
+class Slot(Model, Protocol):
+    """One of the slots of a model."""
+
+    def score_with(self, slots: Sequence[Any], tokens: Sequence[Sequence[int]]) -> list[Logits]:
+        """One pass that appends to each of these slots of the model. Returns each one's last row."""
+
+
 class Part(NamedTuple):
     """One request's tokens in a shared pass."""
 

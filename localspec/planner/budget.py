@@ -2,12 +2,13 @@
 
 import math
 import time
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from localspec.drafters.base import CostlyDrafter, Guess
+from localspec.drafters.base import CostlyDrafter, Guess, Question
 from localspec.planner.calibration import log_odds, sigmoid
-from localspec.planner.costs import Costs
+from localspec.planner.costs import Costs, Timing
 from localspec.planner.draft import Decoding
 
 # A drafter that is never asked is never found to be good, so it gets trials whatever the estimates say.
@@ -55,37 +56,52 @@ class Budget:
         self._free = [
             (low + high) / 2 for low, high in zip((0, *_BUCKET_BOUNDS), (*_BUCKET_BOUNDS, 1), strict=True)
         ]
-        self._quantiles: list[list[float]] = []  # of each bucket; empty when they are out of date
+        self._timings: list[Timing] = []  # not yet learned from
+        self._quantiles: list[list[float]] = []  # of each bucket
+        self._nexts: list[tuple[float, float, float]] = []  # each bucket's share, free chance and paid one
+
+    def reflect(self) -> None:
+        """Take in the timings and answers since the last call."""
+        if self._quantiles and not (self._timings or self._weighed):
+            return
+        for timing in self._timings:
+            self.costs.observe(*timing)
+        self._timings.clear()
+        self._quantiles = [self._summarise(bucket) for bucket in range(BUCKETS)]
+        paid = (sum(each) / _QUANTILES for each in self._quantiles)
+        self._nexts = list(zip(self._shares, self._free, paid, strict=True))
 
     def value(
-        self, chance: float, reach: float, row_prices: tuple[float, float], speed: float, cached: int
+        self,
+        chance: float,
+        reach: float,
+        prices: tuple[float, float],
+        speed: float,
+        cached: int,
+        sharing: int = 1,
     ) -> float:
         """The expected gain from asking, less its price.
 
         chance: of the best free guess. reach: that the draft so far is accepted.
-        row_prices: of the next row of the target's pass, and of the one after it.
+        prices: of the next row of the target's pass, and of the one after it. sharing: requests in a step.
         """
-        step, catch_up = speed * self.costs.seconds(1, cached), speed * self._per_token(cached)
-        quantiles = self._quantiles = self._quantiles or [self._summarise(b) for b in range(BUCKETS)]
-        nexts = list(
-            zip(self._shares, self._free, (sum(each) / _QUANTILES for each in quantiles), strict=True)
-        )
-        first, second = row_prices
-
-        def price(reach: float) -> float:
-            """A token that the drafter skips must still be read later, so asking costs the difference."""
-            return max(step - reach * catch_up, 0.0)
+        if not self._quantiles:
+            self.reflect()
+        step = speed * self.costs.seconds(sharing, cached) / sharing
+        # A token that the drafter skips must still be read later, so asking costs the difference.
+        catch_up, nexts, (first, second) = speed * self._per_token(cached), self._nexts, prices
 
         def worth(reach: float) -> float:
             """Of drafting a token. It opens the next position: to a free guess, a paid one, or neither."""
             if reach <= first:
                 return 0.0
-            fee = price(reach)
-            later = (share * max(reach * free, reach * paid - fee, second) for share, free, paid in nexts)
-            return reach - first + sum(later) - second
+            fee, total = max(step - reach * catch_up, 0.0), reach - first - second
+            for share, free, paid in nexts:
+                total += share * max(reach * free, reach * paid - fee, second)
+            return total
 
-        after = sum(worth(reach * outcome) for outcome in quantiles[_bucket(chance)]) / _QUANTILES
-        return after - worth(reach * chance) - price(reach)
+        after = sum([worth(reach * outcome) for outcome in self._quantiles[_bucket(chance)]]) / _QUANTILES
+        return after - worth(reach * chance) - max(step - reach * catch_up, 0.0)
 
     def _summarise(self, bucket: int) -> list[float]:
         """The mean chance in each equal share of a bucket's outcomes and its prior."""
@@ -133,14 +149,15 @@ class Budget:
         self._weighed, self._wanted = True, self._wanted or pays or wanted > 0
         return wanted
 
-    def ask(self, drafter: CostlyDrafter, request: Decoding, pending: list[int], unread: int) -> Guess | None:
-        tokens, started = request.tokens, self._clock()
-        guess = drafter.guess(tokens, pending, request.sampler)
+    def ask(self, questions: Sequence[Question], unread: int) -> list[Guess | None]:
+        """`unread` counts for all of them."""
+        (drafter, tokens, pending, sampler), started = questions[0], self._clock()
+        guesses = drafter.together(questions) if questions[1:] else [drafter.guess(tokens, pending, sampler)]
         seconds = self._timed(started, unread, len(tokens) + len(pending))
-        step = min(seconds, 2 * self.costs.seconds(1, len(tokens)))
+        step = min(seconds, 2 * self.costs.seconds(len(questions), len(tokens)))
         self.asked_seconds, self.read_seconds = self.asked_seconds + step, self.read_seconds + seconds - step
         self.idle_seconds, self.tried = 0.0, True
-        return guess
+        return guesses
 
     def read(self, drafter: CostlyDrafter, tokens: list[int], unread: int) -> None:
         started = self._clock()
@@ -149,7 +166,9 @@ class Budget:
 
     def _timed(self, started: float, rows: int, length: int) -> float:
         seconds, cached = self._clock() - started, max(length - rows, 0)
-        self.costs.observe(rows, cached, seconds)
+        self._timings.append((rows, cached, seconds))
+        if seconds > 2 * self.costs.seconds(rows, cached):  # a stall, or a wrong estimate: learn which
+            self.reflect()
         return min(seconds, 2 * self.costs.seconds(rows, cached))
 
     def note_position(self, chance: float, value: float) -> None:
@@ -182,7 +201,7 @@ class Budget:
         self.rest = 0 if self._wanted else _REST_ROUNDS
         regained = _PRIOR_REGAINED * (1 + self.rest)
         self.prior_weights = [min(weight + regained, 1.0) for weight in self.prior_weights]
-        self._round_profit, self.trust, self._quantiles = 0.0, trust(), []
+        self._round_profit, self.trust = 0.0, trust()
         self._weighed = self._wanted = False
         self.trial = max(self.trial - 1, 0)
 
@@ -191,4 +210,4 @@ class Budget:
 
 
 def _bucket(chance: float) -> int:
-    return sum(chance > bound for bound in _BUCKET_BOUNDS)
+    return bisect_left(_BUCKET_BOUNDS, chance)

@@ -1,7 +1,6 @@
 """The cost model: how long a pass takes, by its rows and its cached tokens."""
 
 from collections.abc import Iterable, Sequence
-from operator import mul
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +41,9 @@ def _features(rows: int, cached: int) -> tuple[float, ...]:
     return 1.0, extra, *early, max(extra - _BULK, 0), length, extra * length
 
 
+_BY_ROWS = np.array([_features(rows, 0)[:-2] for rows in range(1, _BULK + 3)])  # linear from there on
+
+
 def _of_experts(share: float, used: float) -> NDArray[np.float64]:
     """The coefficients for the experts that further rows bring in, each of which must be read."""
     rows = np.arange(1, 2 * _BULK)
@@ -67,7 +69,11 @@ class Costs:
     def _start(self, mean: NDArray[np.float64], spread: NDArray[np.float64]) -> None:
         self._mean = mean
         self._covariance = np.diag(spread**2) + np.outer(mean, mean) * _PRIOR_SPREAD[0] ** 2
-        self._weights: list[float] = mean.tolist()
+        self._tabulate()
+
+    def _tabulate(self) -> None:
+        self._weights: list[float] = self._mean.tolist()
+        self._by_rows: list[float] = (_BY_ROWS @ self._mean[:-2]).tolist()
 
     @property
     def shape(self) -> list[float]:
@@ -86,8 +92,10 @@ class Costs:
 
     def seconds(self, rows: int, cached: int) -> float:
         """Bounded below, since a price must stay positive however noisy the timings were."""
-        estimate: float = sum(map(mul, self._weights, _features(rows, cached)))
-        return max(estimate, abs(self._weights[0]) / 4, 1e-9)
+        table, weights, extra = self._by_rows, self._weights, rows - 1
+        estimate = table[extra] if extra <= _BULK else table[-2] + (table[-1] - table[-2]) * (extra - _BULK)
+        estimate += (cached + extra / 2) / 1000 * (weights[-2] + extra * weights[-1])
+        return max(estimate, abs(weights[0]) / 4, 1e-9)
 
     def extra_row(self, rows: int, cached: int) -> float:
         """What one more row adds to a pass of `rows`. Never quite nothing."""
@@ -113,4 +121,4 @@ class Costs:
         self._noise = max(self._noise * (1 + (error**2 / variance - 1) / _NOISE_MEMORY), _LEAST_NOISE**2)
         self._mean = mean + gain * (error / variance)
         self._covariance = covariance - np.outer(gain, gain / variance)
-        self._weights = self._mean.tolist()
+        self._tabulate()

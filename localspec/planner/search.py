@@ -3,16 +3,16 @@
 import heapq
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
-from localspec.drafters.base import CostlyDrafter, Drafter, Guess
+from localspec.drafters.base import Drafter
 from localspec.engine.protocol import Part, Scored
-from localspec.planner.budget import Budget
-from localspec.planner.calibration import Calibration, Candidate
+from localspec.planner.asking import Asking
 from localspec.planner.costs import Costs, Experts, Timing
 from localspec.planner.draft import CONTEXT, Decoding, Draft, Node
 from localspec.planner.ledger import RISK, Ledger
+from localspec.planner.round import Limits, Round
 
 # While drafting gains less than _CLEAR_GAIN, a plain round follows each _PLAIN_EVERY that drafted. Whether
 # to draft at all then hangs on the cost of one row, which only a plain round measures. It comes sooner
@@ -24,21 +24,6 @@ _RUNNERS_UP = 3  # from each drafter: a later guess is seldom likely enough to p
 _TIMED_FIRST, _TIMED_EVERY = 8, 8  # of a run of plain rounds: learning from each would slow a small model
 _VETTED_SAVING = 0.2  # of plain time: what a draft that was chosen for its target is taken to save at first
 _UNEXPANDED = -1  # in place of a candidate's rank: the node has no candidates yet
-
-
-@dataclass
-class Limits:
-    """The bounds of the search, from the settings and the target."""
-
-    max_draft: int = 16  # tokens for one request in one round
-    adaptive: bool = True  # False: draft all that the limits allow
-    max_depth: int | None = None
-    max_length: int | None = None  # no drafting past this many tokens
-    tree: frozenset[tuple[int, ...]] | None = None  # the only paths of ranks that may be drafted
-    branches: int = 0  # side branches in one pass
-    rows: int = 2**31  # of logits, in one pass
-    context_length: int = 2**31
-    busy: int | None = None  # no drafting with this many requests running
 
 
 class Planner:
@@ -61,14 +46,13 @@ class Planner:
     ) -> None:
         self.teams, self.limits, self._clock = teams, limits, clock
         self.costs = Costs(pass_seconds, timings, experts)
-        self._free = [[d for d in team if not isinstance(d, CostlyDrafter)] for team in teams]
-        self._costly = [d for team in teams for d in team if isinstance(d, CostlyDrafter)]
-        self.budget = Budget(self._costly[0].step_seconds, clock) if self._costly else None
-        self.calibration = Calibration()
-        self.ledger = Ledger(pass_seconds, _VETTED_SAVING if vetted and self._costly else 0.0)
+        self._asking = asking = Asking(teams, limits, clock)
+        self.budget, self.calibration = asking.budget, asking.calibration
+        self.ledger = Ledger(pass_seconds, _VETTED_SAVING if vetted and asking.costly else 0.0)
+        self._lessons: list[Callable[[], None]] = []  # of the last round, for `reflect`
         self._rounds_since_plain = self._plain_rounds = 0
         self._rounds_since_draft = _PROBE_EVERY  # so the very first guess is scored
-        self._round = _Round()
+        self._round = Round()
 
     def begin(self, slot: int, request: Decoding) -> None:
         limits = self.limits
@@ -91,18 +75,19 @@ class Planner:
                 drafter.absorb(done - len(states), states)
         if done < len(tokens):
             return
-        for drafter in self._free[slot]:
+        asking = self._asking
+        for drafter in asking.free[slot]:
             drafter.observe([tuple(tokens[-CONTEXT:])], scored.logits)
-        if not (budget := self.budget) or self._depth(request) <= 1 or now.resting:
+        if not (budget := self.budget) or self.limits.depth(request) <= 1 or now.resting:
             return
         budget.rest = 0
-        if unread := self._costly[slot].unread(tokens, []):
-            speed = self._speed(max(now.requests, 1), done)
-            value = budget.value(0.0, 1.0, self._prices(1, done, speed), speed, done)
+        if unread := asking.costly[slot].unread(tokens, []):
+            now.speed = self._speed(max(len(now.requests), 1), done)
+            value = budget.value(0.0, 1.0, self._prices(1, done, now.speed), now.speed, done)
             now.allowance = self.ledger.allowance(request.remaining, self.costs.seconds(1, done))
             now.allowance += RISK * self.costs.seconds(now.rows, now.cached)  # this pass is not entered yet
-            if unread := self._to_read(budget, slot, request, [], unread, speed, value):
-                budget.read(self._costly[slot], tokens, unread)
+            if unread := asking.to_read(now, slot, request, [], unread, value):
+                budget.read(asking.costly[slot], tokens, unread)
 
     def draft(
         self,
@@ -113,18 +98,18 @@ class Planner:
     ) -> None:
         """Fill in each slot's draft. `reading` shares the pass; `load` counts all running requests."""
         limits, ledger = self.limits, self.ledger
-        now = self._round = _Round(len(requests), bool(limits.busy and load >= limits.busy))
+        now = self._round = Round(requests, bool(limits.busy and load >= limits.busy))
         now.reading = sum(len(part.tokens) for part in reading)
         if not requests:
             return
         now.cached = sum(len(request.tokens) - 1 for request in requests.values()) // len(requests)
-        now.plain = self.costs.seconds(now.requests, now.cached)
+        now.plain = self.costs.seconds(len(now.requests), now.cached)
         now.allowance = ledger.allowance(max(request.remaining for request in requests.values()), now.plain)
         now.on_track = any(
             drafter.is_on_track(request.tokens, request.sampler)
             for slot, request in requests.items()
             if request.sampler.prediction
-            for drafter in self._free[slot]
+            for drafter in self._asking.free[slot]
         )
         idle = limits.adaptive and (ledger.paused or now.allowance <= 0) and not now.on_track
         now.planned = not now.resting and not idle
@@ -138,20 +123,21 @@ class Planner:
     def _grow(self, requests: Mapping[int, Decoding], drafts: Mapping[int, Draft], spare_rows: int) -> None:
         """Best first. A node is as promising as its own chance until its drafters have been asked."""
         limits, now, order = self.limits, self._round, count()
-        speed, branches = self._speed(now.requests, now.cached), limits.branches
-        prices = self._prices(now.rows, now.cached, speed)
+        speed = now.speed = self._speed(len(requests), now.cached)
+        prices = now.prices = self._prices(now.rows, now.cached, speed)
+        asking, branches = self._asking, limits.branches
         probing = self._rounds_since_draft >= (_PROBE_ON_TRACK if now.on_track else _PROBE_EVERY)
         heap = [(-1.0, next(order), slot, draft.nodes[0], _UNEXPANDED) for slot, draft in drafts.items()]
         while heap and now.drafted < spare_rows:
             priority, _, slot, node, rank = heapq.heappop(heap)
             request, draft, at_root = requests[slot], drafts[slot], rank == _UNEXPANDED and not node.index
-            pays = -priority > prices[0] and (not now.drafted or self._allowance() >= prices[0] / speed)
+            pays = -priority > prices[0] and (not now.drafted or asking.allowance(now) >= prices[0] / speed)
             if limits.adaptive and not (pays or at_root or (probing and not now.drafted)):
                 break
             if not self._has_room(request, draft, node):
                 continue
             if rank == _UNEXPANDED:
-                node.candidates = self._expand(slot, request, node, prices, speed)
+                node.candidates = asking.candidates(now, slot, node)
                 for rank, candidate in enumerate(node.candidates):
                     reach = node.reach * candidate.chance
                     heapq.heappush(heap, (-reach, next(order), slot, node, rank))
@@ -161,68 +147,14 @@ class Planner:
                 heapq.heappush(heap, (-child.reach, next(order), slot, child, _UNEXPANDED))
                 now.drafted += 1
                 now.allowance -= prices[0] / speed
-                prices = self._prices(now.rows, now.cached, speed)
-
-    def _expand(
-        self, slot: int, request: Decoding, node: Node, prices: tuple[float, float], speed: float
-    ) -> list[Candidate]:
-        """The legal candidates after `node`, likeliest first. The costly drafter guesses only if it pays."""
-        tokens, pending, budget, adaptive = request.tokens, node.path, self.budget, self.limits.adaptive
-        free = ((d.name, d.guess(tokens, pending, request.sampler)) for d in self._free[slot])
-        guesses = {name: legal for name, guess in free if (legal := _legal(guess, request, pending))}
-        candidates = self.calibration.candidates(guesses)
-        if not budget or budget.rest:
-            return candidates
-        if (unread := (costly := self._costly[slot]).unread(tokens, pending)) is None:
-            return candidates
-        chance = candidates[0].chance if candidates else 0.0
-        if adaptive:
-            value = budget.value(chance, node.reach, prices, speed, len(tokens))
-            budget.note_position(chance, value)
-            unread = self._to_read(budget, slot, request, pending, unread, speed, value)
-            if not unread or (value <= 0 and not (budget.trial and not pending)):
-                return candidates
-        started = self._clock()
-        guess = budget.ask(costly, request, pending, unread)
-        self._round.planning -= self._clock() - started
-        if guess := _legal(guess, request, pending):
-            candidates = self.calibration.candidates({**guesses, costly.name: guess}, costly=costly.name)
-        budget.note_answer(chance, candidates[0].chance if candidates else 0.0)
-        return candidates
-
-    def _to_read(
-        self,
-        budget: Budget,
-        slot: int,
-        request: Decoding,
-        pending: list[int],
-        unread: int,
-        speed: float,
-        value: float,
-    ) -> int:
-        """The tokens that the costly drafter must read once it skips what does not pay. 0: it rests."""
-        if not self.limits.adaptive:
-            return unread
-        costly = self._costly[slot]
-        keep = budget.window(
-            request, unread, costly.can_skip and not pending, speed, value, self._allowance()
-        )
-        if not 0 < keep < unread:
-            return keep
-        costly.skip(request.tokens, keep)
-        return costly.unread(request.tokens, pending) or 0
-
-    def _allowance(self) -> float:
-        """The seconds that this round may still risk."""
-        budget = self.budget
-        return self._round.allowance - (budget.asked_seconds + budget.read_seconds if budget else 0.0)
+                prices = now.prices = self._prices(now.rows, now.cached, speed)
 
     def _has_room(self, request: Decoding, draft: Draft, node: Node) -> bool:
         """For a child of this node. Side branches take cells of the cache too."""
         limits = self.limits
         most = min(limits.max_draft, limits.context_length - len(request.tokens))
         in_tree = not limits.tree or any(ranks[:-1] == node.ranks for ranks in limits.tree)
-        return len(draft.nodes) <= most and len(node.path) < self._depth(request) and in_tree
+        return len(draft.nodes) <= most and len(node.path) < limits.depth(request) and in_tree
 
     def _may_draft(self, request: Decoding, node: Node, rank: int) -> bool:
         limits, token = self.limits, node.candidates[rank].token
@@ -230,12 +162,6 @@ class Planner:
             return False
         # The row before a reply's last token already yields it.
         return not request.would_end([*node.path, token])
-
-    def _depth(self, request: Decoding) -> int:
-        """A pass also yields the token after its draft, so the draft stops one short of every limit."""
-        limits = self.limits
-        depth = min(limits.max_depth or limits.max_draft, request.remaining - 1)
-        return depth if limits.max_length is None else min(depth, limits.max_length - len(request.tokens) - 1)
 
     def learn(
         self, slot: int, request: Decoding, known: int, draft: Draft, visited: list[Node], scored: Scored
@@ -250,18 +176,28 @@ class Planner:
             return
         started = self._clock()
         for node, token in zip(visited, request.tokens[known:], strict=True):
-            self.calibration.learn(node.candidates, token)
+            self._lessons.append(partial(self.calibration.learn, node.candidates, token))
         contexts = draft.contexts(request.tokens[max(known - CONTEXT, 0) : known])
-        for drafter in self._free[slot] if self.budget and self.budget.rest else self.teams[slot]:
-            drafter.observe(contexts, scored.logits)
+        self._asking.observe(slot, contexts, scored.logits)
         now.planning += self._clock() - started
 
+    def reflect(self) -> None:
+        """Learn from what has happened since the last call. A pass may be running meanwhile."""
+        for lesson in self._lessons:
+            lesson()
+        self._lessons.clear()
+        self._asking.catch_up()
+        if self.budget:
+            self.budget.reflect()
+
     def end_round(self, pass_seconds: float) -> None:
-        """Learn the cost of the pass, and enter what the round really gained."""
+        """Note the cost of the pass, and enter what the round really gained."""
         now, budget, ledger = self._round, self.budget, self.ledger
         self._plain_rounds = self._plain_rounds + 1 if now.rows == 1 else 0
         if self._plain_rounds < _TIMED_FIRST or not self._plain_rounds % _TIMED_EVERY:
-            self.costs.observe(now.rows, now.cached, pass_seconds)
+            self._lessons.append(partial(self.costs.observe, now.rows, now.cached, pass_seconds))
+        if ledger.rounds <= _PLAIN_EVERY or now.reading:  # there is still much to learn
+            self.reflect()
         asked = 0.0
         if budget:
             ledger.enter(0.0, budget.read_seconds)
@@ -273,19 +209,20 @@ class Planner:
             return
         self._rounds_since_plain = self._rounds_since_plain + 1 if now.drafted else 0
         self._rounds_since_draft = 0 if now.drafted else self._rounds_since_draft + 1
-        one = self.costs.seconds(now.requests, now.cached) if now.drafted else now.plain
+        one = self.costs.seconds(len(now.requests), now.cached) if now.drafted else now.plain
         spent = self.costs.seconds(now.rows, now.cached) if now.drafted else one
         if now.drafted and ledger.rounds <= _PLAIN_EVERY:  # until the costs are known, believe the clock too
             spent = min(max(pass_seconds, spent), 2 * spent)
         spent += asked + (ledger.planning if now.planned else 0.0)
-        ledger.end_round(now.emitted, now.emitted * one / now.requests, spent)
+        ledger.end_round(now.emitted, now.emitted * one / len(now.requests), spent)
         if now.planned:
             ledger.note_planning(now.planning, one, bool(now.drafted))
         if budget:
-            budget.end_round(now.emitted, spent, lambda: self.calibration.trust(self._costly[0].name))
+            budget.end_round(now.emitted, spent, lambda: self.calibration.trust(self._asking.costly[0].name))
 
     def finish(self, slot: int, request: Decoding, cut_short: bool) -> None:
         """The reply has ended. One that a limit `cut_short` says nothing of how long replies are."""
+        self.reflect()
         if self.budget and not cut_short:
             self.budget.note_reply(request.generated)
         for drafter in self.teams[slot]:
@@ -295,35 +232,6 @@ class Planner:
         return self.ledger.gain * requests / self.costs.seconds(requests, cached)
 
     def _prices(self, rows: int, cached: int, speed: float) -> tuple[float, float]:
-        """In tokens: of the next row of the pass, and of the one after it."""
-        return speed * self.costs.extra_row(rows, cached), speed * self.costs.extra_row(rows + 1, cached)
-
-
-def _legal(guess: Guess | None, request: Decoding, pending: list[int]) -> Guess | None:
-    """The guess without the tokens that the request's grammar forbids."""
-    if not guess or not request.sampler.constrained:
-        return guess
-    pairs = (guess.token, guess.confidence), *guess.others
-    legal = [pair for pair in pairs if request.sampler.allows(pending, pair[0])]
-    return Guess(*legal[0], tuple(legal[1:])) if legal else None
-
-
-@dataclass
-class _Round:
-    """The counts of the round under way."""
-
-    requests: int = 0  # that are decoding
-    resting: bool = False  # under load
-    cached: int = 0  # their mean length
-    reading: int = 0  # tokens of prompts
-    drafted: int = 0
-    emitted: int = 0
-    on_track: bool = False  # a reply is following its prediction
-    planned: bool = False  # if not, the drafters neither guess nor observe
-    planning: float = 0.0  # seconds in the search and in learning, without the costly drafter's
-    plain: float = 0.0  # seconds of the pass without drafts
-    allowance: float = 0.0  # seconds that may be lost, less those of the rows so far
-
-    @property
-    def rows(self) -> int:
-        return self.requests + self.reading + self.drafted
+        """In tokens: of the next row and of the one after it, with the planning that each brings."""
+        extra_row, planning = self.costs.extra_row, self._asking.node_seconds
+        return speed * (extra_row(rows, cached) + planning), speed * (extra_row(rows + 1, cached) + planning)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from localspec.config.options import RequestOptions
+from localspec.engine import likeliest
 from localspec.grammar.cursor import Cursor, Grammar, Place
 from localspec.sampling.draw import Ranked, draw, standings, standings_among
 from localspec.sampling.filters import (
@@ -108,13 +109,17 @@ class Sampler:
         winner's lead among them. When greedy, that is the softmax probability of the token.
         """
         scores, ids = self._scores(logits, pending), None
+        options, count = self._options, self.runners_up + 1
         best = best_id(scores)
+        plain = options.temperature == 0 and not self._cursor
+        if plain and (ranked := likeliest(scores[None], count, _NEAR, of_all=True)[0]):
+            return *ranked[0], tuple(ranked[1:])
         if place := self._ahead(pending):
             if place.only is not None:
                 return place.only, 1.0, ()
             scores, ids = _among(scores, place.allowed())
             best = int(scores.argmax())
-        top, options, count = float(scores[best]), self._options, self.runners_up + 1
+        top = float(scores[best])
         token = best if ids is None else ids.item(best)
         if abs(top) == np.inf:  # minus infinity: the grammar wants a token that this model lacks
             return token, float(top > 0), ()

@@ -21,12 +21,13 @@ from localspec.engine import LLAMA_MAX_SEQ, LlamaModel, longest_context, settled
 from localspec.gguf_header import read_header
 from localspec.heads import Head, open_head
 from localspec.planner import learned
-from localspec.planner.search import Limits, Planner
+from localspec.planner.round import Limits
+from localspec.planner.search import Planner
 from localspec.session.plan import Plan, Source
 
 log = logging.getLogger("localspec")
 
-_BRANCHES = 4  # side branches in a pass, when the planner shapes the trees
+_BRANCHES = 8  # side branches in a pass, when the planner shapes the trees
 _SHARED_ROWS = 64  # drafted rows in a pass of several requests
 
 
@@ -65,7 +66,7 @@ def read_draft_model(plan: Plan, source: Source) -> LlamaModel:
         "context_length": knobs.context_length or min(context, *usable),
         "n_threads": knobs.n_threads or target.n_threads,
     }
-    rows = ROWS if source.method == UNIVERSAL else 1
+    rows = ROWS if source.method == UNIVERSAL else plan.settings.n_parallel
     return LlamaModel(source.path, knobs.model_copy(update=inherited), rows, repack=plan.repack, slots=0)
 
 
@@ -88,6 +89,7 @@ class Speculator:
             self._pass_seconds = _one_row_seconds(target)
             if source and self.model:
                 self.model.start(slots)
+                self.model.keep_one_graph()
                 kept = settings.speculative.draft_vocab
                 if source.method != UNIVERSAL:
                     self.vocabulary = open_draft_vocabulary(kept, self.model, target)
@@ -143,6 +145,7 @@ class Speculator:
             rows=target.max_rows,
             context_length=target.context_length,
             busy=speculative.disable_by_batch_size,
+            threads=target.knobs.n_threads,
         )
         size, used = target.header.expert_bytes
         experts = size * used / max(target.header.bytes_per_token, 1), used

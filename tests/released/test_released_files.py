@@ -13,7 +13,8 @@ from localspec.bench.plots import plot_sweep
 from localspec.cli import chat_files
 from localspec.models.universal_draft import first_hint
 from localspec.planner import learned
-from localspec.planner.search import Limits, Planner
+from localspec.planner.round import Limits
+from localspec.planner.search import Planner
 
 INPUTS, STORED = RECORDED / "inputs", RECORDED / "stored"
 # Between two letters, a drafter with random weights is sometimes right.

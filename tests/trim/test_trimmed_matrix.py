@@ -143,7 +143,9 @@ def test_a_token_can_be_drafted_once_the_text_or_the_target_has_it(tiny):
             lambda drafter: drafter.guess([*TOKENS, best], [], greedy()),
             lambda drafter: drafter.observe([(0, 0)], whole),
         ):
-            drafter = DraftModel(model, N_VOCAB, 1.0, vocabulary=DraftVocabulary(model, [0], 40, 1.0, "test"))
+            drafter = DraftModel(
+                model.slot(0), N_VOCAB, 1.0, vocabulary=DraftVocabulary(model, [0], 40, 1.0, "test")
+            )
             drafter.begin(TOKENS)
             assert drafter.guess(TOKENS, [], greedy()).token in (0, *TOKENS)
             teach(drafter)
@@ -262,7 +264,7 @@ def test_auto_trims_a_real_draft_and_keeps_its_guesses(tiny, real_model):
         best = int(model.score(tokens, 1).argmax())
         vocabulary = open_draft_vocabulary("auto", model, model)
         assert vocabulary.describe()["fixed"] <= 0.15 * model.n_vocab and best not in vocabulary
-        drafter = DraftModel(model, model.n_vocab, 1.0, vocabulary=vocabulary)
+        drafter = DraftModel(model.slot(0), model.n_vocab, 1.0, vocabulary=vocabulary)
         drafter.begin(tokens)
         assert drafter.guess(tokens, [], greedy()).token == best
         assert vocabulary.describe()["trimmed_steps"] == 1

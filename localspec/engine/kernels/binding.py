@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.engine import ggml, pinned
+from localspec.engine.kernels import overlap
 from localspec.errors import ConfigError, EngineError
 
 LIBRARY = Path(__file__).with_name("liblocalspec.dll" if sys.platform == "win32" else "liblocalspec.so")
@@ -23,7 +24,7 @@ CHOICE_VARIABLE = "LOCALSPEC_KERNELS"
 NUMERICS = 3  # changes whenever a release changes the bits
 
 _TYPE_LIMIT = 64  # room in ls_engine
-_REPACK, _LOCK, _TILES = 1, 2, 4
+_REPACK, _LOCK, _TILES, _BESIDE_GPU = 1, 2, 4, 8
 _FAILED_MEMORY, _FAILED_LOCK, _CANCELLED, _FAILED_OTHER, _DECLINED, _NOT_PORTABLE = 1, 2, 4, 8, 16, 32
 _FOREIGN = 64
 _F32, _F16 = 0, 1
@@ -41,14 +42,15 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_kept_add": (c_bool, c_void_p, c_int64, c_int32),
     "ls_pages_zero": (c_bool, c_void_p, c_size_t),
     "ls_kept_use": (None, c_void_p, c_bool),
-    "ls_likeliest": (None, c_void_p, c_int, c_int32, c_int, ctypes.c_float, c_void_p, c_void_p),
+    "ls_likeliest": (None, c_void_p, c_int, c_int32, c_int, ctypes.c_float, c_bool, c_void_p, c_void_p),
     "ls_each_token": (None, c_void_p, c_void_p, c_int32, c_void_p),
     "ls_hook_free": (None, c_void_p),
-    "ls_hook_prepare": (None, c_void_p, c_int, c_bool, c_void_p),
+    "ls_hook_prepare": (None, c_void_p, c_int, c_bool, c_void_p, c_void_p),
+    "ls_hook_pad": (None, c_void_p, c_bool),
     "ls_hook_reports": (c_int, c_void_p),
     "ls_hook_transfer": (None, c_void_p, c_void_p, c_int64, c_int64, c_int64, c_bool),
     "ls_settle_states": (None, c_void_p, c_int64),
-    "ls_profiled_name": (c_char_p, c_int),
+    "ls_op_name": (c_char_p, c_int),
     "ls_profile_into": (None, c_void_p, c_int64, c_void_p),
     "ls_token_bytes": (c_size_t, c_void_p),
     "ls_run_nodes": (None, c_void_p, c_void_p, c_int),
@@ -72,7 +74,7 @@ class _Type(ctypes.Structure):
 _CALLS = (
     *("ggml_init", "ggml_free", "ggml_new_graph_custom", "ggml_graph_add_node", "ggml_graph_plan"),
     *("ggml_graph_compute", "ggml_backend_buffer_get_usage", "ggml_backend_buffer_name"),
-    *("ggml_backend_buffer_get_base", "ggml_backend_buffer_get_size"),
+    *("ggml_backend_buffer_get_base", "ggml_backend_buffer_get_size", "ggml_backend_buffer_is_host"),
 )
 
 
@@ -133,7 +135,9 @@ class Hook:
     depend on the batch, `foreign` that any operation was, and `portable` that no bits depend on the CPU.
     """
 
-    def __init__(self, isa: str, types: Iterable[str], *, fits_in_memory: bool, lock: bool) -> None:
+    def __init__(
+        self, isa: str, types: Iterable[str], *, fits_in_memory: bool, lock: bool, beside_gpu: bool = False
+    ) -> None:
         """`types` names the ggml types of the model's matrices."""
         self.isa = isa
         self.lock_failed = self.declined = self.foreign = False
@@ -150,7 +154,7 @@ class Hook:
             elif tuned and library().ls_expands(number):
                 self.paths[name] = "expanded tiles"
                 _engine().types[number].grid = grid_of(name).ctypes.data
-        options = _REPACK * repack | _TILES * tuned | _LOCK * lock
+        options = _REPACK * repack | _TILES * tuned | _LOCK * lock | _BESIDE_GPU * beside_gpu
         engine = ctypes.addressof(_engine())
         self.pointer: int | None = library().ls_hook_new(engine, instruction_sets().index(isa), options)
         if not self.pointer:
@@ -177,7 +181,13 @@ class Hook:
         """For the next pass, which stops early if `cancel` is set."""
         if not self.pointer:
             raise EngineError("The model is closed.")
-        library().ls_hook_prepare(self.pointer, threads, far_ahead, ctypes.addressof(cancel))
+        library().ls_hook_prepare(
+            self.pointer, threads, far_ahead, ctypes.addressof(cancel), overlap.waiting()
+        )
+
+    def pad(self, on: bool) -> None:
+        """Whether products and attention skip the second of a pass's two tokens."""
+        library().ls_hook_pad(self.pointer, on)
 
     def ran_out_of_memory(self) -> bool:
         """Whether the last pass is void for lack of memory. Takes the rest of its report too."""

@@ -11,15 +11,15 @@ from localspec.engine.protocol import Logits
 Ranked = list[tuple[int, float]]  # tokens with their probabilities, likeliest first
 
 
-def likeliest(logits: Logits, count: int, far: float) -> list[Ranked]:
+def likeliest(logits: Logits, count: int, far: float, of_all: bool = False) -> list[Ranked]:
     """Up to `count` tokens within `far` of each row's best logit, with probabilities among themselves.
 
-    A row without a finite maximum has none.
+    of_all: among all tokens that near. A row without a finite maximum has none.
     """
     logits = np.ascontiguousarray(logits, np.float32)
     rows, size = logits.shape
     ids, chances = (ctypes.c_int32 * (rows * count))(), (ctypes.c_float * (rows * count))()
-    library().ls_likeliest(logits.ctypes.data, rows, size, count, far, ids, chances)
+    library().ls_likeliest(logits.ctypes.data, rows, size, count, far, of_all, ids, chances)
     pairs = list(zip(ids[:], chances[:], strict=True))
     return [[pair for pair in pairs[at : at + count] if pair[1]] for at in range(0, rows * count, count)]
 

@@ -16,7 +16,7 @@ class StepTimes:
     """Each kind has seconds, steps and items, by the items of a step. At 0 is what runs between steps."""
 
     def __init__(self) -> None:
-        names = takewhile(bool, map(library().ls_profiled_name, count()))
+        names = takewhile(bool, map(library().ls_op_name, count()))
         kinds = product(("draft", "target"), (name.decode().lower() for name in names), ("", " (rounding)"))
         self._names = [f"{model} {name}{stage}" for model, name, stage in kinds]
         self._table = np.zeros((len(self._names), _WIDEST + 1, 3))

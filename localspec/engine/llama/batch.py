@@ -20,6 +20,10 @@ def chain_rows(tokens: Sequence[int], position: int, sequence: int, outputs: int
     return [Row(token, position + i, own, i >= first) for i, token in enumerate(tokens)]
 
 
+def padding_after(last: Row, count: int, output: bool) -> list[Row]:
+    return [last._replace(position=last.position + 1 + i, output=output) for i in range(count)]
+
+
 def count_branches(parents: Sequence[int]) -> int:
     return len(parents) + 1 - len(set(parents))
 

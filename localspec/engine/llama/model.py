@@ -11,14 +11,14 @@ import numpy as np
 from localspec.engine.isolation import trial
 from localspec.engine.knobs import Knobs
 from localspec.engine.llama import params
-from localspec.engine.llama.batch import Batch, Row
+from localspec.engine.llama.batch import Batch, Row, padding_after
 from localspec.engine.llama.model_file import ModelFile, for_trial, graph_facts
 from localspec.engine.llama.passes import floats_at
 from localspec.engine.llama.recurrent_state import RecurrentState, keeps_state
 from localspec.engine.llama.slots import Slots
 from localspec.engine.llama.windows import count_anchors
 from localspec.engine.native import lib
-from localspec.engine.protocol import Bytes, Logits, Model, Part, Scored, States, Tap
+from localspec.engine.protocol import Bytes, Logits, Part, Scored, Slot, States, Tap
 from localspec.errors import EngineError, ModelFileError
 from localspec.gguf_header import Header
 
@@ -49,6 +49,7 @@ class LlamaModel(ModelFile):
         self.cached: list[list[int]] = [[]]
         self.state: RecurrentState | None = None
         self.tap: Tap | None = None
+        self._pads = False
         super().__init__(path, knobs, slots, stock_kernels, load_mtp, repack)
 
     def _require_trial(self, stock_kernels: bool) -> None:
@@ -81,8 +82,14 @@ class LlamaModel(ModelFile):
     def tokens(self) -> list[int]:
         return self.cached[0]
 
-    def slot(self, index: int) -> Model:
+    def slot(self, index: int) -> Slot:
         return _Slot(self, index)
+
+    def keep_one_graph(self) -> None:
+        """For a draft model, whose steps read one token or two. llama.cpp builds a new graph whenever the
+        count changes, which takes a third as long as a step. So a lone token gets padding that we skip.
+        """
+        self._pads = not (self.declined or self.state or self.knobs.gpu_layers) and self.knobs.n_ubatch > 1
 
     def score(self, tokens: Sequence[int], rows: int) -> Logits:
         return self.score_parts([Part(0, tokens, rows)])[0].logits
@@ -138,9 +145,14 @@ class LlamaModel(ModelFile):
 
     def _decode(self, rows: Sequence[Row], outputs: int, timed: bool = True) -> Logits:
         self._slots.protect()
-        self.passes.run(
-            len(rows), lambda: lib.llama_decode(self.context, self._batch.fill(rows)), timed=timed
-        )
+        last = rows[-1]
+        pads = self._pads and len(rows) == outputs == 1 and last.position + 1 < self.context_length
+        batch = self._batch.fill([last, *padding_after(last, 1, False)] if pads else rows)
+        if self.hook and self._pads:
+            self.hook.pad(pads)
+        self.passes.run(len(rows), lambda: lib.llama_decode(self.context, batch), timed=timed)
+        if pads:
+            self._slots.drop_padding(last)
         logits = floats_at(outputs and lib.llama_get_logits(self.context), outputs, self.n_vocab)
         if self.vocabulary.suppressed:
             logits[:, self.vocabulary.suppressed] = -np.inf
@@ -253,7 +265,7 @@ def _joined(arrays: list[Logits]) -> Logits:
 
 
 class _Slot:
-    """Implements `Model` for one slot."""
+    """Implements `Slot`."""
 
     def __init__(self, model: LlamaModel, index: int) -> None:
         self.n_vocab, self.context_length = model.n_vocab, model.context_length
@@ -262,6 +274,10 @@ class _Slot:
 
     def score(self, tokens: Sequence[int], rows: int) -> Logits:
         return self._model.score_parts([Part(self._index, tokens, rows)])[0].logits
+
+    def score_with(self, slots: Sequence["_Slot"], tokens: Sequence[Sequence[int]]) -> list[Logits]:
+        parts = [Part(slot._index, own, 1) for slot, own in zip(slots, tokens, strict=True)]
+        return [scored.logits[0] for scored in self._model.score_parts(parts)]
 
     def rollback(self, length: int) -> None:
         self._model.rollback(length, self._index)

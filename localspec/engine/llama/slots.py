@@ -54,6 +54,9 @@ class Slots:
         if slot not in self._trees:
             self.windows.free_behind(slot, len(self.cached[slot]))
 
+    def drop_padding(self, last: Row) -> None:
+        lib.llama_memory_seq_rm(self._memory, last.sequences[0], last.position + 1, -1)
+
     def commit(self, part: Part) -> None:
         if part.parents is None:
             self.cached[part.slot] += part.tokens

@@ -56,7 +56,7 @@ static ls_tensor *node_of(ls_op op, ls_tensor *t, ls_tensor *a, ls_tensor *b) {
 /* The digest takes the last node. The count of threads keeps changing, which must change nothing. */
 static void run(ls_tensor **nodes, int count) {
     const ls_tensor *node = nodes[count - 1];
-    ls_hook_prepare(hook, threads++ % 4 + 1, false, NULL);
+    ls_hook_prepare(hook, threads++ % 4 + 1, false, NULL, NULL);
     ls_run_nodes(hook, nodes, count);
     for (size_t i = 0; i < node->nb[3]; i += 4) {
         const uint32_t bits = ls_u32((uint8_t *)node->data + i);

@@ -50,7 +50,7 @@ static void run_pass(ls_hook *hook, const ls_tensor *logits, const uint8_t *numb
     static int threads;
     for (int i = 0; i < count; i++) nodes[i] = tensor_at(ls_u32(numbers + 4 * i));
     threads++;
-    ls_hook_prepare(hook, threads % 3 + 1, threads % 2, NULL);
+    ls_hook_prepare(hook, threads % 3 + 1, threads % 2, NULL, NULL);
     ls_run_nodes(hook, nodes, count);
     REQUIRE(!ls_hook_reports(hook));
     for (int64_t row = 0; row < logits->ne[1]; row++) {

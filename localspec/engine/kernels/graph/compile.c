@@ -10,15 +10,19 @@
 enum { MOST_STEPS_PER_NODE = 3 };
 enum { INDEX_SHIFT = 12, MOST_NODES = (1 << (31 - INDEX_SHIFT)) - 1 }; /* a node's index is kept in its unused flags */
 
-static ls_op op_of(ls_program *p, const ls_tensor *t) {
+const char *ls_op_name(int op) {
 #define X(name) #name,
-    static const char *const names[] = {LS_OPS(X)};
+    static const char *const names[] = {LS_OPS(X) "OTHER", NULL};
 #undef X
+    return names[op];
+}
+
+ls_op ls_op_of(ls_program *p, const ls_tensor *t) {
     const char *name = p->hook->engine->op_name(t);
     const int slot = t->op & 255;
     if (p->known[slot].name != name) {
         int op = 0;
-        while (op < OP_OTHER && strcmp(names[op], name)) op++;
+        while (op < OP_OTHER && strcmp(ls_op_name(op), name)) op++;
         p->known[slot].name = name;
         p->known[slot].op = (ls_op)op;
     }
@@ -100,7 +104,7 @@ static void copy_nodes(ls_program *p, ls_tensor **nodes, int count) {
         nodes[i]->flags = (nodes[i]->flags & ((1 << INDEX_SHIFT) - 1)) | i << INDEX_SHIFT;
         *t = *nodes[i];
         p->node_count = i + 1;
-        node->op = op_of(p, t);
+        node->op = ls_op_of(p, t);
         node->done = node->op <= OP_TRANSPOSE || ls_is_empty(t) || !(t->flags & (LS_FLAG_COMPUTE | LS_FLAG_OURS));
         node->readers = node->last_read = 0;
         node->detail = NULL;
@@ -109,7 +113,7 @@ static void copy_nodes(ls_program *p, ls_tensor **nodes, int count) {
             t->src[s] = copy_of(p, nodes, t->src[s]);
             if (t->src[s] && !node->done) note_read(p, t->src[s], i);
         }
-        if (t->flags & LS_FLAG_OUTPUT) note_read(p, t, count);
+        if (t->flags & LS_FLAG_OUTPUT || p->hook->options & LS_BESIDE_GPU) note_read(p, t, count);
         if (t->name[0] == 'r' && !strcmp(t->name, "result_norm")) p->hook->final_norm = nodes[i];
     }
 }
@@ -153,6 +157,8 @@ void ls_compile(ls_program *p, ls_tensor **nodes, int count) {
         if (!ours && (product || attention)) ls_report(hook, LS_DECLINED); /* ggml's depend on the batch */
         if (!ours) ls_compile_foreign(p, node);
     }
+    for (int i = p->step_count - 2; i >= 0; i--)
+        p->steps[i].next_product = p->steps[i + 1].reads_weights ? p->steps + i + 1 : p->steps[i + 1].next_product;
     p->token_bytes = ls_count_token_bytes(p);
     p->compiled = true;
 }

@@ -83,5 +83,6 @@ typedef struct {
     const char *(*buffer_name)(void *buffer);
     void *(*buffer_base)(void *buffer);
     size_t (*buffer_bytes)(void *buffer);
+    bool (*buffer_is_host)(void *buffer);
     ls_type types[LS_TYPE_LIMIT];
 } ls_engine;

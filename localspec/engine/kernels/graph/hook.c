@@ -2,7 +2,8 @@
  *
  * Its `cb_eval` offers every node before a graph runs. `ls_offer` lists them and tells ggml to skip all but one,
  * the trigger, which it turns into a custom operation. ggml, on one thread, then calls `ls_compute` for that
- * one, and the whole pass runs inside the call. A graph that llama.cpp reuses comes back already rewritten.
+ * one, and the whole pass runs inside the call. A graph that llama.cpp reuses comes back already rewritten,
+ * and ggml is then told to stop after the trigger.
  */
 #include <stdlib.h>
 
@@ -65,14 +66,18 @@ void ls_hook_free(ls_hook *hook) {
     free(hook);
 }
 
-void ls_hook_prepare(ls_hook *hook, int threads, bool far_ahead, const uint64_t *cancel) {
+void ls_hook_prepare(ls_hook *hook, int threads, bool far_ahead, const uint64_t *cancel, void (*alongside)(void)) {
+    hook->alongside = alongside;
     hook->far_ahead = far_ahead;
     hook->threads = LS_MAX(1, LS_MIN(threads, LS_THREAD_LIMIT));
     hook->cancel = cancel;
 }
 
+void ls_hook_pad(ls_hook *hook, bool on) { hook->padded = on; }
+
 int ls_hook_reports(ls_hook *hook) {
-    if (hook->offered_count && !hook->has_trigger) ls_report(hook, LS_FAILED_OTHER); /* nothing ran them */
+    if (hook->offered_count && !hook->has_trigger && !(hook->options & LS_BESIDE_GPU))
+        ls_report(hook, LS_FAILED_OTHER); /* nothing ran them */
     const uint64_t reports = hook->reports;
     hook->reports &= LS_DECLINED | LS_NOT_PORTABLE | LS_FOREIGN;
     hook->offered_count = 0;
@@ -100,10 +105,23 @@ static void make_trigger(ls_hook *hook, ls_tensor *node) {
     memcpy((uint8_t *)node->op_params + LS_CUSTOM_BYTES, &note, sizeof note);
 }
 
-/* Always answers false, so that ggml offers the whole graph before it runs any of it. */
+static trigger_note note_of(const ls_tensor *trigger) {
+    trigger_note note;
+    memcpy(&note, (const uint8_t *)trigger->op_params + LS_CUSTOM_BYTES, sizeof note);
+    return note;
+}
+
+static bool is_compiled(const ls_hook *hook, const ls_tensor *trigger) {
+    return hook->program->compiled && note_of(trigger).serial == hook->serial;
+}
+
+/* While it answers false, ggml goes on offering before it runs anything. After a true it runs what it has offered,
+ * and calls again without `ask`; a false then makes it skip the rest. */
 bool ls_offer(ls_tensor *node, bool ask, void *user) {
     ls_hook *hook = user;
-    if (!ask) return true;
+    const bool beside_gpu = hook->options & LS_BESIDE_GPU;
+    if (!ask || (beside_gpu && !(node->buffer && hook->engine->buffer_is_host(node->buffer)))) return false;
+    if (is_trigger(hook, node) && is_compiled(hook, node)) return true;
     if (hook->offered_count == hook->offered_room) {
         ls_tensor **more = realloc(hook->offered, (2 * hook->offered_room + 1024) * sizeof *more);
         if (more) {
@@ -114,6 +132,7 @@ bool ls_offer(ls_tensor *node, bool ask, void *user) {
     if (hook->offered_count < hook->offered_room) hook->offered[hook->offered_count++] = node;
     else ls_report(hook, LS_FAILED_MEMORY);
     if (!(node->flags & LS_FLAG_COMPUTE)) return false;
+    if (beside_gpu && ls_op_of(hook->program, node) <= OP_TRANSPOSE) return false; /* it may be in the GPU's part */
     if (hook->has_trigger || ls_is_empty(node) ||
         !(is_trigger(hook, node) || zero_from(node, sizeof(((trigger_note *)0)->op_params)))) {
         node->flags ^= LS_FLAG_COMPUTE | LS_FLAG_OURS;
@@ -126,10 +145,9 @@ bool ls_offer(ls_tensor *node, bool ask, void *user) {
 
 void ls_compute(ls_tensor *node, int index, int threads, void *user) {
     ls_hook *hook = user;
-    trigger_note note;
     if (index) return;
-    memcpy(&note, (uint8_t *)node->op_params + LS_CUSTOM_BYTES, sizeof note);
-    if (!note.serial || note.serial != hook->serial || !hook->program->compiled) {
+    if (!is_compiled(hook, node)) {
+        trigger_note note = note_of(node);
         const ls_tensor trigger = *node; /* the compiler copies the node as it was */
         node->op = note.op;
         memset(node->op_params, 0, sizeof node->op_params);

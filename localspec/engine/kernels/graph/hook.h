@@ -14,7 +14,9 @@ enum {
     LS_NOT_PORTABLE = 32,
     LS_FOREIGN = 64
 };
-enum { LS_REPACK = 1, LS_LOCK = 2, LS_TILES = 4 }; /* options of ls_hook_new. Without tiles, ggml multiplies. */
+/* Options of ls_hook_new. Without tiles, ggml multiplies. Beside a GPU we see a graph in parts, so any node may
+ * have a reader that we do not know of. */
+enum { LS_REPACK = 1, LS_LOCK = 2, LS_TILES = 4, LS_BESIDE_GPU = 8 };
 
 typedef struct {
     void *allocation;
@@ -64,11 +66,13 @@ typedef struct {
     const ls_engine *engine;
     const ls_isa *isa;
     int options, threads;
+    bool padded;    /* the pass has two tokens, and nothing is wanted of the second */
     bool far_ahead; /* how weights are read: see `measure` in product.c */
     int32_t custom_op;
     uint8_t custom_params[LS_CUSTOM_BYTES];
     uint64_t reports;
-    const uint64_t *cancel; /* while it is set, passes stop before their next step */
+    const uint64_t *cancel;  /* while it is set, passes stop before their next step */
+    void (*alongside)(void); /* as in ls_job */
 
     ls_tensor **offered; /* the nodes of the graph that llama.cpp is about to run */
     size_t offered_count, offered_room;
@@ -108,12 +112,14 @@ LS_API void ls_hook_transfer(ls_hook *hook, uint8_t *rows, int64_t start, int64_
 /* delta.c */
 LS_API void ls_settle_states(ls_hook *hook, int64_t rejected);
 
+/* compile.c */
+LS_API const char *ls_op_name(int op); /* NULL past the last */
+
 /* profile.c */
-LS_API const char *ls_profiled_name(int op);
 LS_API void ls_profile_into(void *table, int64_t widest, const ls_hook *target);
 
 /* logits.c */
-LS_API void ls_likeliest(const float *logits, int rows, int32_t size, int count, float reach, int32_t *ids,
+LS_API void ls_likeliest(const float *logits, int rows, int32_t size, int count, float reach, bool of_all, int32_t *ids,
                          float *chances);
 LS_API void ls_weigh(const float *scores, int64_t count, float top, float factor, float *weights);
 LS_API void ls_sums(const float *values, int64_t count, int64_t width, double *sums);
@@ -127,7 +133,9 @@ LS_API bool ls_layout_matches(const ls_tensor *probe, const ls_tensor *source, c
 LS_API ls_hook *ls_hook_new(const ls_engine *engine, int isa_index, int options);
 LS_API bool ls_hook_adopt(ls_hook *hook, const ls_tensor *custom);
 LS_API void ls_hook_free(ls_hook *hook);
-LS_API void ls_hook_prepare(ls_hook *hook, int threads, bool far_ahead, const uint64_t *cancel);
+LS_API void ls_hook_prepare(ls_hook *hook, int threads, bool far_ahead, const uint64_t *cancel,
+                            void (*alongside)(void));
+LS_API void ls_hook_pad(ls_hook *hook, bool on);
 LS_API int ls_hook_reports(ls_hook *hook);
 LS_API const float *ls_final_states(const ls_hook *hook, int64_t rows, int64_t width);
 LS_API bool ls_offer(ls_tensor *node, bool ask, void *hook);

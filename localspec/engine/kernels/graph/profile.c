@@ -15,13 +15,6 @@ static struct {
     double since;
 } profile;
 
-const char *ls_profiled_name(int op) {
-#define X(name) #name,
-    static const char *const names[] = {LS_OPS(X) "OTHER", NULL};
-#undef X
-    return names[op];
-}
-
 void ls_profile_into(void *table, int64_t widest, const ls_hook *target) {
     profile.table = table;
     profile.widest = widest;

@@ -15,17 +15,20 @@ typedef struct {
 typedef struct ls_step ls_step;
 typedef int64_t ls_begin(ls_program *p, ls_step *step); /* runs alone, and returns the count of items */
 typedef void ls_item(ls_program *p, const ls_step *step, int64_t item, int thread);
-typedef void ls_row(ls_program *p, const ls_step *step, const int64_t at[4], int thread); /* at[0] is 0 */
+typedef void ls_row(ls_program *p, const ls_step *step, const int64_t at[4], int thread); /* from column at[0] */
 
 struct ls_step {
     ls_begin *begin; /* NULL: `items` is known */
     ls_item *run;
     int64_t items;
     const ls_node *node;
-    const ls_tensor *out; /* the node's, or that of the last node fused with it */
-    void *detail;         /* the kind's own, in the program's memory */
-    ls_row *row;          /* of a step that goes through the node's rows */
-    bool tracks_cells;    /* it runs in a transfer too */
+    const ls_tensor *out;        /* the node's, or that of the last node fused with it */
+    void *detail;                /* the kind's own, in the program's memory */
+    ls_row *row;                 /* of a step that goes through the node's rows */
+    const ls_step *next_product; /* the next that reads weights which are known beforehand, or NULL */
+    int64_t width;               /* of an item, if it has only a part of a row */
+    bool reads_weights;
+    bool tracks_cells; /* it runs in a transfer too */
 };
 
 enum { LS_VIEWS = 4, LS_ROPE_TABLES = 4, LS_CACHE_FAMILIES = 8 };
@@ -73,6 +76,7 @@ struct ls_program {
 
 /* compile.c. A failure is reported to the hook, and leaves a program that does nothing. */
 void ls_compile(ls_program *p, ls_tensor **nodes, int count);
+ls_op ls_op_of(ls_program *p, const ls_tensor *t);
 void ls_free_program(ls_program *p);
 void *ls_allocate(ls_program *p, size_t bytes); /* zeroed, until the next compilation; NULL if out of memory */
 ls_step *ls_add_step(ls_program *p, const ls_node *node, ls_step step);
@@ -96,6 +100,9 @@ bool ls_compile_recurrent(ls_program *p, ls_node *node); /* recurrent.c */
 bool ls_compile_delta(ls_program *p, ls_node *node);     /* delta.c */
 bool ls_compile_copies(ls_program *p, ls_node *node);    /* copies.c */
 bool ls_compile_rows(ls_program *p, ls_node *node);      /* rows.c */
+
+/* product.c */
+void ls_foresee_product(const ls_program *p, const ls_step *step, int thread, int threads, ls_forecast *next);
 
 /* recurrent.c */
 enum { LS_MOST_TAPS = 16 };

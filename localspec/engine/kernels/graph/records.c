@@ -112,7 +112,7 @@ const uint8_t *ls_panels_of(ls_hook *hook, const ls_tensor *w) {
     if (!(hook->options & LS_REPACK) || !ls_is_packable(hook, w)) return NULL;
     ls_record *record = ls_record_of(hook, w, true);
     if (!record || record->panels) return record ? record->panels : NULL;
-    packing all = {{begin_packing, pack_one},
+    packing all = {{.advance = begin_packing, .run = pack_one},
                    w,
                    hook->isa,
                    NULL,

@@ -23,9 +23,15 @@ static void run(ls_job *job, int64_t item, int thread) {
     p->steps[p->at].run(p, p->steps + p->at, item, thread);
 }
 
+static void foresee(ls_job *job, int thread, int threads, ls_forecast *next) {
+    const ls_program *p = (ls_program *)job;
+    const ls_step *product = p->steps[p->at].next_product;
+    if (product && product != next->purpose) ls_foresee_product(p, product, thread, threads, next);
+}
+
 void ls_run_program(ls_program *p) {
     if (!p->compiled) return;
-    p->job = (ls_job){advance, run};
+    p->job = (ls_job){advance, run, foresee, p->hook->alongside};
     p->at = -1;
     ls_pool_run(&p->job, p->hook->threads);
     ls_profile_step(p, NULL, 0);

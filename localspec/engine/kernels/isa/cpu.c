@@ -3,10 +3,6 @@
 #include "isa.h"
 
 #ifdef LS_X86
-#if defined(_MSC_VER) && !defined(__clang__)
-static void cpuid(unsigned leaf, unsigned subleaf, unsigned r[4]) { __cpuidex((int *)r, (int)leaf, (int)subleaf); }
-static unsigned saved_registers(void) { return (unsigned)_xgetbv(0); }
-#else
 #include <cpuid.h>
 static void cpuid(unsigned leaf, unsigned subleaf, unsigned r[4]) {
     __cpuid_count(leaf, subleaf, r[0], r[1], r[2], r[3]);
@@ -16,7 +12,6 @@ static unsigned saved_registers(void) {
     __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
     return low;
 }
-#endif
 
 static bool has(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 

@@ -242,16 +242,17 @@ static int64_t build_view(ls_program *p, ls_step *step) {
     const bool own_tokens = record && record->fresh_count == q->ne[1] * q->ne[3];
     if (own_tokens && !record->placed) place_fresh_cells(attention, record);
     seen_cell *room = ls_reserve(p->hook, &p->lists, 2 * (size_t)attention->src[LS_MASK]->ne[0] * sizeof *room);
+    const int64_t tokens = q->ne[1] - (p->hook->padded && q->ne[1] == 2);
     int32_t shift = 0;
     view->count = 0;
     for (int64_t slice = 0; room && slice < q->ne[3]; slice++)
-        for (int64_t first = 0; first < q->ne[1];) {
+        for (int64_t first = 0; first < tokens;) {
             ls_tile *tile = add_tile(p, view);
             int count;
             if (!tile) return 0;
             tile->slice = slice;
             tile->first_token = first;
-            tile->tokens = tile_length(own_tokens ? record : NULL, slice * q->ne[1] + first, q->ne[1] - first);
+            tile->tokens = tile_length(own_tokens ? record : NULL, slice * q->ne[1] + first, tokens - first);
             if (!record) shift = keep_to_text(attention, tile, shift);
             first += tile->tokens;
             const seen_cell *seen = list_seen(p, attention, record, tile, shift, room, &count);

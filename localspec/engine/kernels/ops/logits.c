@@ -13,31 +13,46 @@ static void insert(float *scores, int32_t *ids, int count, float score, int32_t 
     ids[at] = id;
 }
 
+static bool any_above(const float *row, int32_t first, int32_t size, float least) {
+    int above = 0;
+    if (first + CHUNK > size) return true;
+    for (int i = 0; i < CHUNK; i++) above += row[first + i] > least;
+    return above;
+}
+
 static void rank_row(const float *row, int32_t size, int count, float *scores, int32_t *ids) {
     for (int i = 0; i < count; i++) {
         scores[i] = -INFINITY;
         ids[i] = 0;
     }
     for (int32_t first = 0; first < size; first += CHUNK) {
-        if (first + CHUNK <= size) {
-            const float least = scores[count - 1];
-            int above = 0;
-            for (int i = 0; i < CHUNK; i++) above += row[first + i] > least;
-            if (!above) continue;
-        }
+        if (!any_above(row, first, size, scores[count - 1])) continue;
         for (int32_t id = first; id < LS_MIN(first + CHUNK, size); id++)
             if (row[id] > scores[count - 1]) insert(scores, ids, count, row[id], id);
     }
 }
 
-/* Fills [rows][count] with ids, likeliest first, and their probabilities among themselves. A token more than
- * `reach` below the best gets 0, and so do all those of a row whose best logit is not finite. */
-void ls_likeliest(const float *logits, int rows, int32_t size, int count, float reach, int32_t *ids, float *chances) {
+static float weight_near(const float *row, int32_t size, float top, float reach) {
+    float weights[CHUNK], total = 0;
+    for (int32_t first = 0; first < size; first += CHUNK) {
+        if (!any_above(row, first, size, top - reach)) continue;
+        ls_weigh(row + first, LS_MIN(CHUNK, size - first), top, 1, weights);
+        total += ls_sum(weights, LS_MIN(CHUNK, size - first));
+    }
+    return total;
+}
+
+/* Fills [rows][count] with ids, likeliest first, and their probabilities: among themselves, or `of_all` that are
+ * near. A token more than `reach` below the best gets 0, and so do all those of a row whose best logit is not finite.
+ */
+void ls_likeliest(const float *logits, int rows, int32_t size, int count, float reach, bool of_all, int32_t *ids,
+                  float *chances) {
     for (; rows--; logits += size, ids += count, chances += count) {
         rank_row(logits, size, count, chances, ids);
         const float top = chances[0];
         float total = 0;
         for (int i = 0; i < count; i++) total += chances[i] = chances[i] - top > -reach ? ls_exp(chances[i] - top) : 0;
+        if (of_all && total > 0) total = fmaxf(total, weight_near(logits, size, top, reach));
         for (int i = 0; i < count && total > 0; i++) chances[i] /= total;
     }
 }

@@ -14,7 +14,8 @@ enum { ITEM_BYTES = 16 << 10 };              /* of weights: enough to hide the c
 enum { DIRECT_TOKENS = 16 };                 /* the most for which gridded rows are not expanded */
 enum { ITEMS_PER_THREAD = 4 };               /* the fewest that share a step out evenly */
 enum { NEAR_BYTES = 768, FAR_BYTES = 4096 }; /* to prefetch */
-enum { ROUNDED_PER_ITEM = 8192 };
+enum { ROUNDED_PER_ITEM = 8192, BLANKED_PER_ITEM = 16384 };
+enum { FORESEEN_BYTES = 256 << 10 }; /* that a waiting thread fetches: half of the smallest second cache */
 
 typedef enum { REPACKED, MAPPED, GRIDDED, IN_PLACE } path;
 typedef float panel_sums[LS_PANEL]; /* of one token */
@@ -96,11 +97,12 @@ static bool list_entries(ls_program *p, const ls_tensor *node, products *all) {
     all->batches = (batch *)(all->entries + rows);
     all->places = (int64_t *)(all->batches + rows);
     int64_t *ends = memset(all->places + rows, 0, (size_t)(matrices + 2) * sizeof *ends), at[4] = {0};
+    const bool plain = matrices == 1 && !all->experts, padded = p->hook->padded && rows == 2 && node->ne[1] == 2;
     for (int placing = 0; placing < 2; placing++) { /* a counting sort */
         for (at[3] = 0; at[3] < node->ne[3]; at[3]++)
             for (at[2] = 0; at[2] < node->ne[2]; at[2]++)
                 for (at[1] = 0; at[1] < node->ne[1]; at[1]++) {
-                    const int64_t matrix = matrices == 1 && !all->experts ? 0 : matrix_of(node, all->experts, at);
+                    const int64_t matrix = plain ? padded && at[1] : matrix_of(node, all->experts, at);
                     if (placing) all->places[(at[3] * node->ne[2] + at[2]) * node->ne[1] + at[1]] = ends[matrix];
                     if (placing) memcpy(all->entries[ends[matrix]++].at, at, sizeof at);
                     else ends[matrix + 1]++;
@@ -167,7 +169,7 @@ static void round_entries(ls_program *p, const ls_step *step, int64_t item, int 
     for (int64_t row = first, alike = -1; row < end; row++) {
         const int64_t i = all->places[row];
         if (row % rows_alike(node) == 0) alike = -1;
-        if (i >= all->entry_count) continue; /* it meets no expert */
+        if (i >= all->entry_count) continue; /* it meets no expert, or is padding */
         if (all->norm.row) all->norm.row(p, &all->norm, all->entries[i].at, thread);
         for (const member *m = all->members; m < all->members + all->count; m++)
             if (m->form == m - all->members) round_entry(p->hook, all, m, node->src[1], i, alike);
@@ -214,15 +216,26 @@ static void measure(const ls_hook *hook, products *all) {
     }
 }
 
+/* A trimmed output matrix leaves gaps in its result. */
+static int64_t begin_blanking(ls_program *p, ls_step *step) {
+    const ls_tensor *node = &step->node->t;
+    const bool trimmed = node->src[0] == p->hook->kept.weights && p->hook->kept.trimmed;
+    return trimmed ? ls_rows(node) * LS_CEIL(node->ne[0], BLANKED_PER_ITEM) : 0;
+}
+
+static void blank(ls_program *p, const ls_step *step, int64_t item, int thread) {
+    const products *all = step->detail;
+    const int64_t n = step->out->ne[0], across = LS_CEIL(n, BLANKED_PER_ITEM), first = item % across * BLANKED_PER_ITEM;
+    float *out = ls_repeated_row(step->out, all->entries[item / across].at);
+    for (int64_t j = first, end = LS_MIN(first + BLANKED_PER_ITEM, n); j < end; j++) out[j] = -INFINITY;
+}
+
 static int64_t begin_multiplying(ls_program *p, ls_step *step) {
     products *all = step->detail;
     measure(p->hook, all);
-    for (const member *m = all->members; m < all->members + all->count; m++) /* rows that no sum will reach */
-        for (int64_t i = m->ids ? 0 : all->entry_count; i < ls_rows(&step->node->t); i++) {
-            float *out = ls_repeated_row(m->out, all->entries[i].at);
-            const float fill = m->ids ? -INFINITY : 0;
-            for (int64_t j = 0, n = m->out->ne[0]; j < n; j++) out[j] = fill;
-        }
+    for (const member *m = all->members; all->experts && m < all->members + all->count; m++) /* rows that meet none */
+        for (int64_t i = all->entry_count; i < ls_rows(&step->node->t); i++)
+            memset(ls_repeated_row(m->out, all->entries[i].at), 0, (size_t)m->out->ne[0] * sizeof(float));
     return all->batch_count * all->items_per_batch;
 }
 
@@ -231,6 +244,22 @@ static const member *member_of(const products *all, int64_t *item) {
     const member *m = all->members;
     for (; *item >= m->items; m++) *item -= m->items;
     return m;
+}
+
+/* The start of a thread's share, as the items were last measured. */
+void ls_foresee_product(const ls_program *p, const ls_step *step, int thread, int threads, ls_forecast *next) {
+    const products *all = step->detail;
+    const int64_t first = ls_share_start(all->items_per_batch, thread, threads);
+    int64_t own = first;
+    const member *m = member_of(all, &own);
+    const int64_t items = LS_MIN(ls_share_start(all->items_per_batch, thread + 1, threads) - first, m->items - own);
+    next->purpose = step;
+    next->streams = next->fetched = 0;
+    for (int side = 0; side <= all->gated; side++)
+        for (int i = 0; i < all->streams; i++)
+            next->starts[next->streams++] =
+                (uintptr_t)m[side].panels + (size_t)(own * m->panels_per_item + i * m->stream_panels) * m[side].stride;
+    next->bytes = LS_MIN((size_t)(items * m->panels_per_item) * m->stride, FORESEEN_BYTES / next->streams);
 }
 
 /* An item's panels on their way past a batch. */
@@ -480,6 +509,11 @@ bool ls_compile_product(ls_program *p, ls_node *node) {
     if (before && before->row == ls_normalise && before->out == node->t.src[1] && !all->experts)
         all->norm = p->steps[--p->step_count];
     ls_add_step(p, node, (ls_step){.begin = begin_rounding, .run = round_entries, .detail = all});
-    ls_add_step(p, node, (ls_step){.begin = begin_multiplying, .run = multiply_item, .detail = all});
+    if (ls_is_output_matrix(node->t.src[0]))
+        ls_add_step(p, node, (ls_step){.begin = begin_blanking, .run = blank, .detail = all});
+    ls_step *step = ls_add_step(p, node, (ls_step){.begin = begin_multiplying, .run = multiply_item, .detail = all});
+    step->reads_weights = !all->experts && all->members->path == REPACKED && ls_rows(&node->t) <= BATCH;
+    all->batch_count = 1;
+    measure(p->hook, all);
     return true;
 }

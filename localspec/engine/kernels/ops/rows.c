@@ -10,6 +10,8 @@ enum { FEW = 32 };           /* places of a ranking, for which insertion beats s
 enum { ITEM_VALUES = 8192 }; /* a few microseconds, below which a second thread gains nothing */
 
 #define ROW(t) ls_row_at(t, at[1], at[2], at[3])
+#define PART(t) ((float *)ROW(t) + at[0]) /* in a step that treats each value on its own */
+#define PART_LENGTH LS_MIN(step->width, step->out->ne[0] - at[0])
 #define ROW_FUNCTION(name) static void name(ls_program *p, const ls_step *step, const int64_t at[4], int thread)
 
 static int64_t rows_per_item(const ls_tensor *t) { return LS_CEIL(ITEM_VALUES, t->ne[0]); }
@@ -21,8 +23,10 @@ static const ls_tensor *walked(const ls_node *node) {
 
 static void run_rows(ls_program *p, const ls_step *step, int64_t item, int thread) {
     const ls_tensor *t = walked(step->node);
-    const int64_t first = item * rows_per_item(t), count = LS_MIN(rows_per_item(t), ls_rows(t) - first);
-    int64_t at[4] = {0, first % t->ne[1], first / t->ne[1] % t->ne[2], first / t->ne[1] / t->ne[2]};
+    const int64_t across = LS_CEIL(t->ne[0], step->width), first = item / across * rows_per_item(t);
+    const int64_t count = LS_MIN(rows_per_item(t), ls_rows(t) - first);
+    int64_t at[4] = {item % across * step->width, first % t->ne[1], first / t->ne[1] % t->ne[2],
+                     first / t->ne[1] / t->ne[2]};
     for (int64_t i = 0; i < count; i++) {
         step->row(p, step, at, thread);
         for (int axis = 1; axis < 4 && ++at[axis] == t->ne[axis]; axis++) at[axis] = 0;
@@ -31,7 +35,9 @@ static void run_rows(ls_program *p, const ls_step *step, int64_t item, int threa
 
 ls_step *ls_add_rows(ls_program *p, const ls_node *node, ls_row *row, void *detail) {
     const int64_t items = ls_is_empty(walked(node)) ? 0 : LS_CEIL(ls_rows(walked(node)), rows_per_item(walked(node)));
-    return ls_add_step(p, node, (ls_step){.run = run_rows, .items = items, .row = row, .detail = detail});
+    return ls_add_step(
+        p, node,
+        (ls_step){.run = run_rows, .items = items, .row = row, .detail = detail, .width = walked(node)->ne[0]});
 }
 
 /* ---- Norms ---- */
@@ -74,9 +80,11 @@ static void compile_norm(ls_program *p, ls_node *norm) {
 
 ROW_FUNCTION(combine) {
     const ls_tensor *t = step->out;
-    const float *a = ROW(t->src[0]), *b = ls_repeated_row(t->src[1], at), only = b[0];
-    float *y = ROW(t);
-    const int64_t n = t->ne[0];
+    const float *a = PART(t->src[0]), *b = ls_repeated_row(t->src[1], at);
+    float *y = PART(t);
+    const int64_t n = PART_LENGTH;
+    if (t->src[1]->ne[0] > 1) b += at[0];
+    const float only = b[0];
 #define COMBINE(name, op) \
     case OP_##name: \
         if (t->src[1]->ne[0] == 1) \
@@ -96,10 +104,10 @@ ROW_FUNCTION(combine) {
 
 /* A square, or a rectifier. */
 ROW_FUNCTION(bend) {
-    const float *x = ROW(step->out->src[0]);
-    float *y = ROW(step->out);
+    const float *x = PART(step->out->src[0]);
+    float *y = PART(step->out);
     const bool square = step->node->op == OP_SQR;
-    for (int64_t i = 0, n = step->out->ne[0]; i < n; i++) y[i] = square ? x[i] * x[i] : x[i] > 0 ? x[i] : 0;
+    for (int64_t i = 0, n = PART_LENGTH; i < n; i++) y[i] = square ? x[i] * x[i] : x[i] > 0 ? x[i] : 0;
 }
 
 static int64_t index_at(const ls_tensor *ids, int64_t i0, int64_t i1, int64_t i2) {
@@ -118,9 +126,9 @@ ROW_FUNCTION(add_by_id) {
 
 ROW_FUNCTION(adjust) {
     const ls_tensor *t = step->out;
-    const float *x = ROW(t->src[0]), first = ls_param(t, 0), second = ls_param(t, 1);
-    float *y = ROW(t);
-    const int64_t n = t->ne[0];
+    const float *x = PART(t->src[0]), first = ls_param(t, 0), second = ls_param(t, 1);
+    float *y = PART(t);
+    const int64_t n = PART_LENGTH;
     if (step->node->op == OP_SUM_ROWS) y[0] = ls_sum(x, t->src[0]->ne[0]);
     else if (step->node->op == OP_SOFTPLUS)
         for (int64_t i = 0; i < n; i++) y[i] = ls_softplus(x[i]);
@@ -172,14 +180,14 @@ bool ls_activation_of(const ls_node *node, ls_activation *how) {
 
 ROW_FUNCTION(activate) {
     const ls_tensor *t = step->out;
-    const float *x = ROW(t->src[0]), *up = t->src[1] ? ROW(t->src[1]) : NULL;
+    const float *x = PART(t->src[0]), *up = t->src[1] ? PART(t->src[1]) : NULL;
     ls_activation how;
     ls_activation_of(step->node, &how);
     if (is_gated(step->node->op) && !up) {
         up = x + (t->op_params[1] ? 0 : t->ne[0]); /* two halves */
         x += t->op_params[1] ? t->ne[0] : 0;
     }
-    p->hook->isa->activate(&how, x, up, ROW(t), t->ne[0]);
+    p->hook->isa->activate(&how, x, up, PART(t), PART_LENGTH);
 }
 
 ROW_FUNCTION(soft_max) {
@@ -362,11 +370,21 @@ static ls_row *row_function(const ls_node *node) {
     }
 }
 
+/* A row as long as a vocabulary, as in a soft cap, is shared out too. */
+static void cut_long_rows(ls_step *step) {
+    ls_row *row = step->row;
+    const bool by_value =
+        row == combine || row == bend || row == activate || (row == adjust && step->node->op != OP_SUM_ROWS);
+    if (!by_value || step->width <= ITEM_VALUES) return;
+    step->items *= LS_CEIL(step->width, ITEM_VALUES);
+    step->width = ITEM_VALUES;
+}
+
 bool ls_compile_rows(ls_program *p, ls_node *node) {
     ls_row *row = ls_can_set_rows(p, node) ? set_row : row_function(node);
     if (row == set_row) ls_track_write(p, node);
     if (row == ls_normalise) compile_norm(p, node);
     else if (row && !(row == combine && compile_mixture(p, node)))
-        ls_add_rows(p, node, row, row == rank ? widest_read(p, node) : NULL);
+        cut_long_rows(ls_add_rows(p, node, row, row == rank ? widest_read(p, node) : NULL));
     return row != NULL;
 }

@@ -72,10 +72,11 @@ static void start_step(int me) {
     wake(threads);
 }
 
-static void work(int me) {
+static void work(int me, ls_forecast *next) {
     for (;;) {
         uint64_t done = 0;
         for (int64_t item; take(me, &item); done++) pool.job->run(pool.job, item, me);
+        if (done && pool.job->foresee) pool.job->foresee(pool.job, me, (int)ls_load(&pool.threads), next);
         if (!done || ls_add(&pool.unfinished, 0 - done)) return;
         start_step(me);
     }
@@ -83,11 +84,18 @@ static void work(int me) {
 
 static bool is_wanted(int me) { return me < (int)ls_load(&pool.threads); }
 
-static void await_step(int me, uint64_t seen) {
+/* So memory stays busy while a step runs on few threads. A stale address does no harm. */
+static void fetch_some(ls_forecast *next) {
+    for (size_t i = 0; i < next->streams; i++) LS_PREFETCH_FAR(next->starts[i] + next->fetched);
+    next->fetched += 64;
+}
+
+static void await_step(int me, uint64_t seen, ls_forecast *next) {
     worker *s = pool.workers + me;
     double until = 0;
     for (unsigned spins = 1; ls_load(&pool.steps) == seen || !is_wanted(me); spins++) {
-        ls_relax();
+        if (next->fetched < next->bytes) fetch_some(next);
+        else ls_relax();
         if (spins % 64) continue;
         if (until == 0) until = ls_seconds() + SPIN_SECONDS;
         if (ls_seconds() < until && is_wanted(me)) continue;
@@ -99,11 +107,12 @@ static void await_step(int me, uint64_t seen) {
 }
 
 static void serve(int me) {
+    ls_forecast next = {0};
     fesetenv(FE_DFL_ENV);
     for (;;) {
         const uint64_t seen = ls_load(&pool.steps);
-        work(me);
-        await_step(me, seen);
+        work(me, &next);
+        await_step(me, seen, &next);
     }
 }
 
@@ -120,15 +129,17 @@ static int start_threads(int threads) {
 }
 
 static void share_out(ls_job *job, int threads) {
+    ls_forecast next = {0};
     pool.job = job;
     ls_store(&pool.threads, (uint64_t)threads);
     ls_store(&pool.running, 1);
     start_step(0);
+    if (job->alongside) job->alongside();
     for (;;) {
         const uint64_t seen = ls_load(&pool.steps);
         if (!ls_load(&pool.running)) return;
-        work(0);
-        await_step(0, seen);
+        work(0, &next);
+        await_step(0, seen, &next);
     }
 }
 

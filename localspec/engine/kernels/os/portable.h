@@ -6,9 +6,13 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(__x86_64__) || defined(_M_X64)
+#ifndef __GNUC__
+#error "The kernels need gcc or clang."
+#endif
+
+#if defined(__x86_64__)
 #define LS_X86 1
-#elif defined(__aarch64__) && defined(__GNUC__)
+#elif defined(__aarch64__)
 #define LS_ARM 1
 #endif
 
@@ -20,32 +24,9 @@
 
 #define LS_PRAGMA(text) _Pragma(#text)
 
-#if defined(_MSC_VER) && !defined(__clang__)
-#include <intrin.h>
-#define LS_INLINE static __forceinline
-#define LS_UNROLL
-#define LS_UNROLL_BY(n)
-#define LS_TARGET_BEGIN(features)
-#define LS_TARGET_END
-#define LS_PREFETCH(address) _mm_prefetch((const char *)(address), _MM_HINT_T0)
-#define LS_PREFETCH_TO_WRITE(address) _m_prefetchw((const char *)(address))
-
-#define LS_FORGET(pointer) ((void)0)
-#define LS_KEEP_VECTOR(vector) ((void)0)
-
-LS_INLINE void ls_relax(void) { _mm_pause(); }
-LS_INLINE uint64_t ls_load(const uint64_t *at) { return *(const volatile uint64_t *)at; }
-LS_INLINE void ls_store(uint64_t *at, uint64_t value) { _InterlockedExchange64((volatile __int64 *)at, value); }
-LS_INLINE void ls_publish(uint64_t *at, uint64_t value) { *(volatile uint64_t *)at = value; }
-LS_INLINE uint64_t ls_add(uint64_t *at, uint64_t value) {
-    return _InterlockedExchangeAdd64((volatile __int64 *)at, value) + value;
-}
-LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
-    return (uint64_t)_InterlockedCompareExchange64((volatile __int64 *)at, value, old) == old;
-}
-#else
 #define LS_INLINE static inline __attribute__((always_inline, unused))
 #define LS_PREFETCH(address) __builtin_prefetch((const void *)(address))
+#define LS_PREFETCH_FAR(address) __builtin_prefetch((const void *)(address), 0, 2) /* into the second cache */
 #ifdef LS_X86 /* the builtin needs a compiler flag for this; x86-64 CPUs without the instruction skip it */
 #define LS_PREFETCH_TO_WRITE(address) __asm__ volatile("prefetchw (%0)" : : "r"(address))
 #else
@@ -84,7 +65,6 @@ LS_INLINE uint64_t ls_add(uint64_t *at, uint64_t value) { return __atomic_add_fe
 LS_INLINE bool ls_swap(uint64_t *at, uint64_t old, uint64_t value) {
     return __atomic_compare_exchange_n(at, &old, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
 }
-#endif
 
 #ifdef LS_COMPACT /* for sanitizers and emulation, under which the specialised code takes minutes to compile */
 #undef LS_INLINE
