@@ -1,9 +1,8 @@
 """Builds the kernels as a plain C library inside the package, and puts the registry beside its reader."""
 
 import os
+import platform
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -11,49 +10,31 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-KERNELS = Path("localspec/engine/kernels")
+sys.path.insert(0, str(Path(__file__).parent / "scripts"))
+import toolchain
 
-# Contraction would fuse multiplies and adds differently for each instruction set, and change the bits.
-GNU_FLAGS = [
-    "-std=c11",
-    "-O3",
-    "-g0",
-    "-ffp-contract=off",
-    "-fno-fast-math",
-    "-fno-math-errno",
-    "-fno-wrapv",
-    "-fvisibility=hidden",
-]
-MSVC_FLAGS = ["/std:c11", "/O2", "/fp:precise", "/Zc:preprocessor"]
-
-
-def compile_side_by_side(compile_files, sources, **options):
-    """setuptools would compile one file at a time, and each instruction set's takes up to a minute."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return [made for (made,) in pool.map(lambda source: compile_files([source], **options), sources)]
+BUILT = os.environ.get("LOCALSPEC_BUILT_KERNELS")  # scripts/bootstrap.py took it from a wheel
+TARGET = toolchain.TARGETS.get(os.environ.get(toolchain.TARGET_VARIABLE, ""))
+COMPILER = None if BUILT or TARGET else toolchain.system_compiler("C")
+WINDOWS = TARGET.system == "Windows" if TARGET else sys.platform == "win32"
 
 
 class BuildKernels(build_ext):
     """The library is loaded with ctypes: it has no module entry point and suits every Python version."""
 
     def build_extension(self, ext):
-        if built := os.environ.get("LOCALSPEC_BUILT_KERNELS"):  # scripts/bootstrap.py took it from a wheel
-            target = Path(self.get_ext_fullpath(ext.name))
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(Path(built).read_bytes())
+        library = Path(self.get_ext_fullpath(ext.name))
+        if BUILT:
+            library.parent.mkdir(parents=True, exist_ok=True)
+            library.write_bytes(Path(BUILT).read_bytes())
             return
-        msvc = self.compiler.compiler_type == "msvc"
-        ext.extra_compile_args = MSVC_FLAGS if msvc else GNU_FLAGS
-        ext.libraries = [] if msvc or sys.platform == "win32" else ["m", "pthread"]
-        if not msvc:
-            self.compiler.compile = partial(compile_side_by_side, self.compiler.compile)
-        super().build_extension(ext)
-
-    def get_export_symbols(self, ext):
-        return []
+        compiler = COMPILER or toolchain.zig_compiler(
+            toolchain.zig_of(sys.executable), TARGET or toolchain.host()
+        )
+        toolchain.compile_kernels(Path(), compiler, library)
 
     def get_ext_filename(self, fullname):
-        return str(Path(*fullname.split("."))) + (".dll" if sys.platform == "win32" else ".so")
+        return str(Path(*fullname.split("."))) + (".dll" if WINDOWS else ".so")
 
 
 class BuildWithRegistry(build_py):
@@ -65,17 +46,12 @@ class BuildWithRegistry(build_py):
 
 class AnyPythonWheel(bdist_wheel):
     def get_tag(self):
-        return "py3", "none", super().get_tag()[2]
+        own = super().get_tag()[2].replace("universal2", platform.machine())
+        return "py3", "none", TARGET.tag if TARGET else own
 
 
 setup(
-    ext_modules=[
-        Extension(
-            "localspec.engine.kernels.liblocalspec",
-            sources=sorted(path.as_posix() for path in KERNELS.rglob("*.c")),
-            include_dirs=[KERNELS.as_posix()],
-            depends=sorted(path.as_posix() for path in KERNELS.rglob("*.h")),
-        )
-    ],
+    ext_modules=[Extension("localspec.engine.kernels.liblocalspec", sources=[])],
+    setup_requires=[] if BUILT or COMPILER else [toolchain.ZIG],
     cmdclass={"build_ext": BuildKernels, "build_py": BuildWithRegistry, "bdist_wheel": AnyPythonWheel},
 )

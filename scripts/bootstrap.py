@@ -31,15 +31,20 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import toolchain
+from toolchain import KERNELS, SetupError, Target, system_compiler
+
 ROOT = Path(__file__).resolve().parent.parent
 ENGINE = "llama-cpp-python"
-KERNELS = "localspec/engine/kernels"
 WINDOWS = sys.platform == "win32"
 REPORT_SECONDS = 15.0
-
-
-class SetupError(Exception):
-    """Set-up cannot go on. The message says why."""
+QUIET_PIP = "--disable-pip-version-check", "--no-input"
+# For the engine's build backend, which would repeat the libraries outside the package, and leave out
+# llama.cpp's licence.
+PACKAGING = {
+    "SKBUILD_WHEEL_EXCLUDE": "/bin;/include;/lib;/lib64",
+    "SKBUILD_WHEEL_LICENSE_FILES": "LICENSE.md;vendor/llama.cpp/LICENSE",
+}
 
 
 class Environment:
@@ -100,17 +105,17 @@ class Environment:
         with tempfile.TemporaryDirectory() as scratch, ExitStack() as meanwhile:
             kernels = self.built_kernels(Path(scratch))
             if not kernels:
-                require_compiler("C", "CC", ["cc", "gcc", "clang"])
+                system_compiler("C")  # refuses a wrong CC before the long build
             stamp, at_hand = self.read_stamp(), self.engines_at_hand()
             if (stamp.get("engine"), stamp.get("wheels", [])) != (engine, at_hand):
                 wheel, engine_ready = self.cached_engine(engine), None
                 if not wheel and at_hand:
                     wheel = self.wheel_at_hand(self.engine_requirement(), Path(scratch, "engine"))
                 if not wheel:
-                    require_compiler("C++", "CXX", ["c++", "g++", "clang++"])
+                    zig_for = None if has_own_compilers() else toolchain.host()
                     if model is not None:
                         engine_ready = meanwhile.enter_context(self.fetching(model))
-                    wheel = self.compile_engine(engine)
+                    wheel = self.compile_engine(engine, zig_for)
                 with self.changing(engine=engine, wheels=at_hand):
                     arguments = "install", "--force-reinstall", "--no-deps", str(wheel)
                     self.pip(f"Installing {wheel.name}", *arguments)
@@ -202,16 +207,32 @@ class Environment:
     def cached_engine(self, key: str) -> Path | None:
         return next((wheel for shelf in self.shelves(key) for wheel in shelf.glob("*.whl")), None)
 
-    def compile_engine(self, key: str, what: str = "this CPU", **variables: str) -> Path:
+    def compile_engine(self, key: str, zig_for: Target | None, portable: bool = False) -> Path:
         """Build the engine and cache it. pip's own cache may hold one for another CPU, which could crash."""
         shared, own = self.shelves(key)
         shelf = shared if can_write(shared) else own
         shelf.mkdir(parents=True, exist_ok=True)
+        recipe = self.cmake_include.with_name("portable.cmake") if portable or zig_for else self.cmake_include
+        options = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={recipe.as_posix()}"]
+        variables = dict(PACKAGING)
         with tempfile.TemporaryDirectory(dir=shelf) as scratch:
-            self.pip(
-                f"Compiling llama.cpp for {what}, once. It takes a few minutes; the log is {self.log}",
-                *("wheel", "--verbose", "--no-deps", "--no-cache-dir", "--no-binary", ENGINE),
-                *("--wheel-dir", scratch, self.engine_requirement()),
+            if zig_for:
+                self.pip("Installing a compiler", "install", toolchain.ZIG)
+                file, cpu = Path(scratch, "zig.cmake"), "baseline" if portable else "native"
+                file.write_text(
+                    toolchain.cmake_toolchain(toolchain.zig_of(self.python), zig_for, cpu), "utf-8"
+                )
+                options.append(f"-DCMAKE_TOOLCHAIN_FILE={file.as_posix()}")
+                variables |= {"CMAKE_GENERATOR": "Ninja", "SKBUILD_INSTALL_STRIP": "false"}
+            self.run(
+                f"Compiling llama.cpp for {'any' if portable else 'this'} CPU, once. "
+                f"It takes a few minutes; the log is {self.log}",
+                [
+                    *(str(self.python), str(self.root / "scripts" / "pip_for_engine.py"), *QUIET_PIP),
+                    *("wheel", "--verbose", "--no-deps", "--no-cache-dir", "--no-binary", ENGINE),
+                    *("--wheel-dir", scratch, self.engine_requirement()),
+                ],
+                CMAKE_ARGS=f"{shlex.join(options)} {os.environ.get('CMAKE_ARGS', '')}".strip(),
                 **variables,
             )
             (wheel,) = Path(scratch).glob("*.whl")
@@ -236,14 +257,16 @@ class Environment:
 
     def package_key(self) -> str:
         kernels = sorted((self.root / KERNELS).rglob("*.[ch]"))
-        sources = [self.root / "pyproject.toml", self.root / "setup.py", *kernels]
+        sources = [
+            self.root / "pyproject.toml",
+            self.root / "setup.py",
+            self.root / "scripts/toolchain.py",
+            *kernels,
+        ]
         return digest([str(self.folder), [(str(p), p.read_bytes()) for p in sources if p.exists()]])
 
     def pip(self, message: str, *arguments: str, **variables: str) -> None:
-        include = f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={self.cmake_include.as_posix()}"
-        cmake = f"-DLLAVA_BUILD=OFF {shlex.quote(include)} {os.environ.get('CMAKE_ARGS', '')}".strip()
-        pip = [str(self.python), "-m", "pip", "--disable-pip-version-check", "--no-input"]
-        self.run(message, [*pip, *arguments], **{"CMAKE_ARGS": cmake} | variables)
+        self.run(message, [str(self.python), "-m", "pip", *QUIET_PIP, *arguments], **variables)
 
     def run(self, message: str, command: list[str], **variables: str) -> None:
         """Run one step that must succeed, and report its progress."""
@@ -257,7 +280,7 @@ class Environment:
 
     def call(self, command: list[str], log: IO[bytes], **variables: str) -> int:
         """Run a program away from stdin and stdout: they belong to the user's command."""
-        env = os.environ | variables
+        env = os.environ | {"PYTHONUTF8": "1"} | variables
         return subprocess.call(
             command, cwd=self.root, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
         )
@@ -338,26 +361,15 @@ def cpu_features() -> list[str]:
             name, _, value = line.partition(":")
             if name.strip().lower() in ("flags", "features", "isa"):
                 return sorted(value.split())
-    return [platform.processor()]
+    return [os.environ.get("PROCESSOR_IDENTIFIER", platform.machine())]
 
 
-def require_compiler(language: str, variable: str, names: list[str]) -> None:
-    chosen = os.environ.get(variable)
-    for command in [[chosen], chosen.split()] if chosen else [[name] for name in names]:
-        # Run it: macOS has programs with these names even when no compiler is installed.
-        with suppress(OSError):
-            probe = subprocess.run([*command, "--version"], stdin=subprocess.DEVNULL, capture_output=True)
-            if probe.returncode == 0 or WINDOWS:
-                return
-    if WINDOWS and Path(os.environ.get("PROGRAMFILES(X86)", ""), "Microsoft Visual Studio").exists():
-        return
-    if chosen:
-        raise SetupError(f"{variable} is set to {chosen!r}, which is not a working {language} compiler.")
-    fix = {
-        "darwin": "Run: xcode-select --install",
-        "win32": "Install the Visual Studio Build Tools with 'Desktop development with C++'.",
-    }.get(sys.platform, "On Debian or Ubuntu: apt install build-essential. On Fedora: dnf install gcc-c++")
-    raise SetupError(f"No {language} compiler was found. {fix}")
+def has_own_compilers() -> bool:
+    """For the engine. Visual Studio is used only with the user's own options, since CUDA needs it."""
+    studio = Path(os.environ.get("PROGRAMFILES(X86)", ""), "Microsoft Visual Studio")
+    if WINDOWS and os.environ.get("CMAKE_ARGS") and studio.exists():
+        return True
+    return bool(system_compiler("C++") and system_compiler("C"))
 
 
 def user_cache() -> Path:

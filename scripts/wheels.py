@@ -1,48 +1,46 @@
-"""Builds wheels of localspec and its engine that run on any CPU of this architecture.
-
-scripts/wheels [DIR]    DIR is `wheels` in the checkout unless given
-"""
+"""Builds wheels of localspec and its engine that run on any CPU of one architecture."""
 
 from __future__ import annotations
 
+import argparse
 import os
 import platform
-import shlex
 import shutil
 import sys
 import sysconfig
 import tempfile
 from pathlib import Path
 
-from bootstrap import ROOT, Environment, digest, require_compiler, say, status_of
+import toolchain
+from bootstrap import PACKAGING, ROOT, Environment, digest, has_own_compilers, say, status_of
+from toolchain import TARGETS, Target
 
-RECIPE = ROOT / "scripts" / "portable.cmake"
-
-# For the engine's build backend, which would repeat the libraries outside the package, and leave out
-# llama.cpp's licence. .github/workflows/release.yml sets the same.
-PACKAGING = {
-    "SKBUILD_WHEEL_EXCLUDE": "/bin;/include;/lib;/lib64",
-    "SKBUILD_WHEEL_LICENSE_FILES": "LICENSE.md;vendor/llama.cpp/LICENSE",
-}
+CROSS = [name for name in TARGETS if not name.startswith("macos")]  # Metal needs Apple's own tools
 
 
-def build(destination: Path) -> int:
-    require_compiler("C", "CC", ["cc", "gcc", "clang"])
-    for name in ("CMAKE_ARGS", "CFLAGS", "CXXFLAGS"):  # such as -march=native
-        if os.environ.pop(name, None):
-            say(f"{name} is left out, since it could tie the wheels to this machine")
+def build(destination: Path, name: str | None) -> int:
+    for variable in ("CMAKE_ARGS", "CFLAGS", "CXXFLAGS"):  # such as -march=native
+        if os.environ.pop(variable, None):
+            say(f"{variable} is left out, since it could tie the wheels to this machine")
+    target = TARGETS[name] if name else None if has_own_compilers() else toolchain.host()
     destination.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix="localspec-wheels-"))  # kept after a failure, for its log
-    tools, linux = Environment(ROOT, scratch), sys.platform == "linux"
-    python = str(tools.python)
+    tools, audit = Environment(ROOT, scratch), sys.platform == "linux" and not target
+    python, built = str(tools.python), scratch / "built"
     tools.create(clear=False)
-    tools.pip("Installing the build tools", "install", "build", *["auditwheel", "patchelf"] * linux)
-    wheels = [portable_engine(tools)]
+    tools.pip("Installing the build tools", "install", "build", "wheel", *["auditwheel", "patchelf"] * audit)
+    built.mkdir()
+    engine = shutil.copy(portable_engine(tools, target), built)
+    if target:
+        tools.run(
+            "Tagging the engine",
+            [python, "-m", "wheel", "tags", "--remove", f"--platform-tag={target.tag}", engine],
+        )
     # By way of the source archive, so that nothing stale in the checkout gets in.
-    command = [python, "-m", "build", "--outdir", str(scratch / "built")]
-    tools.run("Building localspec, with its kernels", command)
-    wheels += (scratch / "built").glob("*.whl")
-    if linux:
+    command = [python, "-m", "build", "--outdir", str(built)]
+    tools.run("Building localspec, with its kernels", command, **{toolchain.TARGET_VARIABLE: name or ""})
+    wheels = sorted(built.glob("*.whl"))
+    if audit:
         command = [python, "-m", "auditwheel", "repair", "--wheel-dir", str(scratch / "audited")]
         path = os.pathsep.join([str(tools.programs), os.environ.get("PATH", os.defpath)])
         tools.run("Auditing the wheels", [*command, *map(str, wheels)], PATH=path)
@@ -54,22 +52,27 @@ def build(destination: Path) -> int:
     return 0
 
 
-def portable_engine(tools: Environment) -> Path:
-    inputs = [tools.engine_requirement(), sysconfig.get_platform(), platform.libc_ver(), PACKAGING]
-    key = f"portable-{digest([inputs, RECIPE.read_bytes(), tools.cmake_include.read_bytes()])}"
-    if wheel := tools.cached_engine(key):
-        return wheel
-    require_compiler("C++", "CXX", ["c++", "g++", "clang++"])
-    options = shlex.quote(f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={RECIPE.as_posix()}")
-    return tools.compile_engine(key, "any CPU", CMAKE_ARGS=options, **PACKAGING)
+def portable_engine(tools: Environment, target: Target | None) -> Path:
+    system = [target, toolchain.ZIG] if target else [sysconfig.get_platform(), platform.libc_ver()]
+    recipes = [path.read_bytes() for path in sorted((ROOT / "scripts").glob("*.cmake"))]
+    key = f"portable-{digest([tools.engine_requirement(), system, PACKAGING, recipes])}"
+    return tools.cached_engine(key) or tools.compile_engine(key, target, portable=True)
 
 
-def main(arguments: list[str]) -> int:
-    if len(arguments) > 1 or any(argument.startswith("-") for argument in arguments):
-        print(__doc__, file=sys.stderr)
-        return 2
-    return status_of(lambda: build(Path(*arguments or [ROOT / "wheels"]).absolute()))
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/wheels", description=__doc__)
+    parser.add_argument(
+        "folder",
+        metavar="DIR",
+        nargs="?",
+        type=Path,
+        default=ROOT / "wheels",
+        help="default: wheels, in the checkout",
+    )
+    parser.add_argument("--target", choices=CROSS, help="default: this system")
+    given = parser.parse_args()
+    return status_of(lambda: build(given.folder.absolute(), given.target))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -138,6 +138,10 @@ void ls_free_view(struct ls_view *view);
 size_t ls_count_token_bytes(ls_program *p);
 void ls_move_cells(ls_program *p);
 
+LS_INLINE void ls_fetch(const void *start, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 64) LS_PREFETCH_FAR((uintptr_t)start + at);
+}
+
 LS_INLINE void *ls_row_at(const ls_tensor *t, int64_t i1, int64_t i2, int64_t i3) {
     return (uint8_t *)t->data + (size_t)i1 * t->nb[1] + (size_t)i2 * t->nb[2] + (size_t)i3 * t->nb[3];
 }

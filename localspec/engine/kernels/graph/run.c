@@ -26,7 +26,13 @@ static void run(ls_job *job, int64_t item, int thread) {
 static void foresee(ls_job *job, int thread, int threads, ls_forecast *next) {
     const ls_program *p = (ls_program *)job;
     const ls_step *product = p->steps[p->at].next_product;
-    if (product && product != next->purpose) ls_foresee_product(p, product, thread, threads, next);
+    if (!product || product == next->purpose) return;
+    /* The weights have pushed the coming steps themselves out of the cache. */
+    for (const ls_step *step = p->steps + p->at + 1; step < product; step++) {
+        ls_fetch(step->node, offsetof(ls_tensor, name));
+        ls_fetch(step->out, offsetof(ls_tensor, name));
+    }
+    ls_foresee_product(p, product, thread, threads, next);
 }
 
 void ls_run_program(ls_program *p) {

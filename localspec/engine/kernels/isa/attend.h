@@ -177,13 +177,18 @@ LS_INLINE void sweep(const ls_attention *a, bool scoring, size_t size, bool in_p
                 fetch_some(&coming);
                 if (!seen) continue;
 #if LANES == 16
-                const size_t next =
-                    !in_place && token + 1 < tokens ? a->sees[((token + 1) * cells + first) / LS_CELLS] : 0;
+                const bool by_heads = tokens == 1 && head + 1 < a->heads && shared + 1 < c->sharing;
+                const size_t next = in_place             ? 0
+                                    : by_heads           ? seen
+                                    : token + 1 < tokens ? a->sees[((token + 1) * cells + first) / LS_CELLS]
+                                                         : 0;
                 if (scoring ? next > 0 : seen + next == 2 * LS_CELLS && size % 64 == 0) {
-                    if (scoring) score_pair(a, rows, index, a->slopes[head], mask, scores);
+                    if (scoring) score_pair(a, rows, index, a->slopes + head, mask, scores);
                     else mix_pair(a, rows, index, scores);
                     fetch_some(&coming);
                     token++;
+                    head += by_heads;
+                    shared += by_heads;
                     scores += LS_CELLS;
                     continue;
                 }

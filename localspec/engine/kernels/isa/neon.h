@@ -102,8 +102,11 @@ LS_INLINE vf vf_from_halves(const uint8_t *at) { return widen_halves(vreinterpre
 
 LS_INLINE vi load_multipliers(const uint8_t *at, bool is_signed) { return is_signed ? vi_from_i8(at) : vi_from_u8(at); }
 
-LS_INLINE vi dot_step(vi sum, vi quad, const int8_t *x, int j, bool wide, vi scale) {
-    const int8x16_t values = vld1q_s8(x + j / 4 * 16);
+/* Holds quad j of a run of activations. */
+typedef int8x16_t vx;
+LS_INLINE vx vx_load(const int8_t *x, int j) { return vld1q_s8(x + j / 4 * 16); }
+
+LS_INLINE vi dot_step(vi sum, vi quad, vx values, int j, bool wide, vi scale) {
 #define QUAD(i) \
     if (j % 4 == i) { \
         SDOT(sum.a, quad.a, values, i); \

@@ -1,4 +1,5 @@
-/* Attention for two tokens at once in AVX-512, so that each load of a key or value serves both.
+/* Attention for two queries at once in AVX-512, so that each load of a key or value serves both. They are two
+ * tokens of a head, or where there is one token, two heads that share their keys.
  * Every sum keeps the order that it has in attend.h, which includes this file. */
 #pragma once
 
@@ -26,9 +27,10 @@ LS_INLINE __m512 pair_sum_each(const __m512 v[8]) {
 }
 
 /* `score_block` for `index` and the one after it. */
-LS_INLINE void score_pair(const ls_attention *a, row_block keys, size_t index, float slope, const uint16_t *mask,
-                          float *scores) {
+LS_INLINE void score_pair(const ls_attention *a, row_block keys, size_t index, const float *slopes,
+                          const uint16_t *mask, float *scores) {
     const float *query = a->queries + index * keys.size;
+    const bool by_heads = a->tokens == 1;
     __m512 sums[LS_CELLS];
     LS_FOR(size_t c = 0; c < LS_CELLS; c++) sums[c] = vf_splat(0);
     LS_FOR_BY(8, size_t i = 0; i < keys.size; i += 8) {
@@ -39,8 +41,9 @@ LS_INLINE void score_pair(const ls_attention *a, row_block keys, size_t index, f
     LS_FOR(size_t j = 0; j < LS_CELLS; j += 8) {
         const __m512 dots = pair_sum_each(sums + j);
         const f8 second = _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(dots), 1));
-        store_scores(a, _mm512_castps512_ps256(dots), index, slope, mask + j, scores + j);
-        store_scores(a, second, index + 1, slope, mask + a->cells + j, scores + LS_CELLS + j);
+        store_scores(a, _mm512_castps512_ps256(dots), index, slopes[0], mask + j, scores + j);
+        store_scores(a, second, index + 1, slopes[by_heads], mask + (by_heads ? 0 : a->cells) + j,
+                     scores + LS_CELLS + j);
     }
 }
 

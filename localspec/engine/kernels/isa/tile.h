@@ -139,8 +139,11 @@ LS_INLINE void add_run(ls_format f, held_blocks blocks, int run, const ls_run *x
             if (tokens > 2 && HELD_PANELS == 1)
                 LS_FORGET(planes[0]); /* loading a slice again is cheaper than spilling it */
             EACH_VECTOR(v) quads[v] = unpack_quad(f, planes[v / VECTORS] + 4 * LANE_OF(v), j);
-            EACH_HELD(v, t)
-                if (t >= paired) dots[t][v] = dot_step(dots[t][v], quads[v], x[t].values, j, wide, scales[v]);
+            LS_FOR(int t = 0; t < tokens; t++) {
+                const vx values = vx_load(x[t].values, j); /* once: clang would load it for each vector */
+                EACH_VECTOR(v)
+                    if (t >= paired) dots[t][v] = dot_step(dots[t][v], quads[v], values, j, wide, scales[v]);
+            }
         }
         if (!early) held_scales(f, blocks, run, first, tokens, scales);
         EACH_HELD(v, t) {

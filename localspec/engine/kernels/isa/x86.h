@@ -100,6 +100,10 @@ LS_INLINE vi in_order(vi sum) {
     return sum;
 }
 
+/* Quad j of a run of activations. */
+typedef vi vx;
+LS_INLINE vx vx_load(const int8_t *x, int j) { return vi_splat(ls_u32(x + 4 * j)); }
+
 #ifdef DOT_BYTES
 #define SUMS_IN_PAIRS 0
 enum { HELD_PANELS = LANES == 16 ? 2 : 1 }; /* a load for each product would leave half of the multipliers idle */
@@ -107,8 +111,8 @@ enum { HELD_PANELS = LANES == 16 ? 2 : 1 }; /* a load for each product would lea
 
 LS_INLINE vi load_multipliers(const uint8_t *at, bool is_signed) { return is_signed ? vi_from_i8(at) : vi_from_u8(at); }
 
-LS_INLINE vi dot_step(vi sum, vi quad, const int8_t *x, int j, bool wide, vi scale) {
-    return in_order(DOT_BYTES(sum, wide ? vi_xor(quad, vi_splat(0x80808080u)) : quad, vi_splat(ls_u32(x + 4 * j))));
+LS_INLINE vi dot_step(vi sum, vi quad, vx values, int j, bool wide, vi scale) {
+    return in_order(DOT_BYTES(sum, wide ? vi_xor(quad, vi_splat(0x80808080u)) : quad, values));
 }
 
 LS_INLINE vi dot_end(vi sum, int32_t start, bool wide, vi scale, bool scaled) {
@@ -133,8 +137,7 @@ LS_INLINE vi load_multipliers(const uint8_t *at, bool is_signed) {
 }
 
 /* Full bytes would saturate as value + 128, so the weight's sign moves to the activation. */
-LS_INLINE vi dot_step(vi sum, vi quad, const int8_t *x, int j, bool wide, vi scale) {
-    const vi values = vi_splat(ls_u32(x + 4 * j));
+LS_INLINE vi dot_step(vi sum, vi quad, vx values, int j, bool wide, vi scale) {
     if (!wide) return in_order(OP(add_epi16)(sum, OP(maddubs_epi16)(quad, values)));
     return in_order(vi_add(sum, vi_dot_pairs(OP(maddubs_epi16)(OP(abs_epi8)(quad), SIGNED_AS(values, quad)), scale)));
 }

@@ -253,6 +253,8 @@ void ls_foresee_product(const ls_program *p, const ls_step *step, int thread, in
     int64_t own = first;
     const member *m = member_of(all, &own);
     const int64_t items = LS_MIN(ls_share_start(all->items_per_batch, thread + 1, threads) - first, m->items - own);
+    const ls_tensor *norm_weights = all->norm.detail;
+    if (norm_weights) ls_fetch(norm_weights->data, norm_weights->nb[1]);
     next->purpose = step;
     next->streams = next->fetched = 0;
     for (int side = 0; side <= all->gated; side++)

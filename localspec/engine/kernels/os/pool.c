@@ -75,8 +75,10 @@ static void start_step(int me) {
 static void work(int me, ls_forecast *next) {
     for (;;) {
         uint64_t done = 0;
-        for (int64_t item; take(me, &item); done++) pool.job->run(pool.job, item, me);
-        if (done && pool.job->foresee) pool.job->foresee(pool.job, me, (int)ls_load(&pool.threads), next);
+        for (int64_t item; take(me, &item); done++) {
+            if (!done && pool.job->foresee) pool.job->foresee(pool.job, me, (int)ls_load(&pool.threads), next);
+            pool.job->run(pool.job, item, me);
+        }
         if (!done || ls_add(&pool.unfinished, 0 - done)) return;
         start_step(me);
     }

@@ -18,7 +18,7 @@ typedef struct ls_job {
     /* Called alone, before the first step and after each: the next step's count of items, or 0 at the end. */
     int64_t (*advance)(struct ls_job *job, int thread);
     void (*run)(struct ls_job *job, int64_t item, int thread);
-    /* May be NULL. Called after a thread's last item of a step, and before that step ends. */
+    /* May be NULL. Called before a thread's first item of a step. */
     void (*foresee)(struct ls_job *job, int thread, int threads, ls_forecast *next);
     /* May be NULL. The caller does this first, while the other threads take its items. It must start no job. */
     void (*alongside)(void);
