@@ -1,5 +1,6 @@
 """Facts about this machine: the cores that we may use, and what identifies its CPU."""
 
+import ctypes
 import math
 import os
 import platform
@@ -10,12 +11,18 @@ from pathlib import Path
 
 import psutil
 
+_MAC = sys.platform == "darwin"
 _RESERVE, _STACK, _LIMIT_SHARE = 256 << 20, 8 << 20, 0.85  # for graphs, slabs and arenas; for each thread
 
 
 def physical_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    """Physical cores, within this process's affinity and its container's quota. On a Mac, the fast ones."""
+    cores = (
+        int.from_bytes(_sysctl("hw.perflevel0.physicalcpu"), "little")
+        or psutil.cpu_count(logical=False)
+        or os.cpu_count()
+        or 1
+    )
     if hasattr(os, "sched_getaffinity"):
         allowed = os.sched_getaffinity(0)
         cores = min(cores, len(allowed))
@@ -23,6 +30,18 @@ def physical_cores() -> int:
             siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
             cores = len({Path(siblings.format(cpu)).read_text() for cpu in allowed})
     return min([cores, *filter(None, map(cpu_quota, _cgroups("cpu")))])
+
+
+def _sysctl(name: str) -> bytes:
+    """Empty unless this is a Mac that knows the name."""
+    if not _MAC:
+        return b""
+    value = ctypes.create_string_buffer(256)
+    size = ctypes.c_size_t(len(value))
+    failed = ctypes.CDLL(None).sysctlbyname(
+        name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0)
+    )
+    return b"" if failed else value.raw[: size.value]
 
 
 def logical_cores() -> int:
@@ -50,7 +69,10 @@ def memory_bytes() -> int:
 def free_bytes() -> int:
     """What this process can still take without swapping, within the limits of its container."""
     rooms = (room for cgroup in _cgroups("memory") if (room := memory_room(cgroup)) is not None)
-    return min([int(psutil.virtual_memory().available), *rooms])
+    memory = psutil.virtual_memory()
+    # macOS itself counts active pages too, since it compresses them. An eighth stays for what is in use.
+    compressible = max(memory.active - memory.total // 8, 0) if _MAC else 0
+    return min([int(memory.available + compressible), *rooms])
 
 
 def room_under_ulimit(mapped_bytes: int) -> int | None:
@@ -110,4 +132,7 @@ def cpu_name() -> str:
             facts.setdefault(key.strip(), value.strip())
         if "model name" in facts:
             return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
-    return platform.processor() or platform.machine()
+        if "CPU part" in facts:
+            return f"ARM (implementer {facts.get('CPU implementer')}, part {facts['CPU part']})"
+    brand = _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
+    return brand or os.environ.get("PROCESSOR_IDENTIFIER") or platform.machine()

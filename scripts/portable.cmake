@@ -6,3 +6,14 @@ foreach(option LLAVA_BUILD LLAMA_OPENSSL GGML_OPENMP GGML_NATIVE GGML_CCACHE GGM
     set(${option} OFF CACHE BOOL "" FORCE)
 endforeach()
 set(GGML_SSE42 ON CACHE BOOL "" FORCE) # read only on x86, where NumPy's wheels need it too
+
+if(CMAKE_AR MATCHES "zig(\\.exe)?$") # one program is all of its tools
+    foreach(language C CXX)
+        set(CMAKE_${language}_ARCHIVE_CREATE "<CMAKE_AR> ar qcs <TARGET> <OBJECTS>")
+        set(CMAKE_${language}_ARCHIVE_FINISH "")
+    endforeach()
+    if(WIN32) # unless something is marked for export, a DLL exports its C library too, which then clashes
+        file(WRITE "${CMAKE_BINARY_DIR}/exports.h" "#define visibility(how) dllexport\n")
+        add_compile_options("-include${CMAKE_BINARY_DIR}/exports.h")
+    endif()
+endif()

@@ -118,15 +118,15 @@ def cmake_toolchain(zig: Path, target: Target, cpu: str) -> str:
     values = {
         "SYSTEM_NAME": target.system,
         "SYSTEM_PROCESSOR": target.processor,
-        "SHARED_LINKER_FLAGS_INIT": "-s",
+        "TRY_COMPILE_CONFIGURATION": "Release",
         **dict.fromkeys(("LINK_DEPENDS_USE_LINKER", "CXX_SCAN_FOR_MODULES"), "OFF"),
         **dict.fromkeys(("AR", "RANLIB", "RC_COMPILER"), zig.as_posix()),
     }
     for language, driver in (("C", "cc"), ("CXX", "c++")):
-        values[f"{language}_COMPILER"] = ";".join(zig_compiler(zig, target, driver, cpu))
-        values[f"{language}_FLAGS_INIT"] = "-g0"
-        values[f"{language}_ARCHIVE_CREATE"] = "<CMAKE_AR> ar qcs <TARGET> <OBJECTS>"
-        values[f"{language}_ARCHIVE_FINISH"] = ""
+        # Zig builds its C++ library anew for each set of these, so CMake's own probes get them too.
+        values[f"{language}_COMPILER"] = ";".join(
+            [*zig_compiler(zig, target, driver, cpu), "-O2", "-g0", "-s"]
+        )
     lines = [f"set(CMAKE_{name} [=[{value}]=])" for name, value in values.items()]
     lines += [f"set(GGML_{name} OFF)" for name in ("METAL", "ACCELERATE", "BLAS")]
     return "\n".join([*lines, ""])

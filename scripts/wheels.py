@@ -30,7 +30,7 @@ def build(destination: Path, name: str | None) -> int:
     tools.create(clear=False)
     tools.pip("Installing the build tools", "install", "build", "wheel", *["auditwheel", "patchelf"] * audit)
     built.mkdir()
-    engine = shutil.copy(portable_engine(tools, target), built)
+    engine = str(shutil.copy(portable_engine(tools, target), built))
     if target:
         tools.run(
             "Tagging the engine",

@@ -1,8 +1,10 @@
 """Fixtures for every test: private storage, tiny generated models and real downloaded ones."""
 
+import ctypes
 import inspect
 import os
 import signal
+import sys
 from pathlib import Path
 
 import hypothesis
@@ -18,6 +20,8 @@ _REAL_ENVIRONMENT = {name: os.environ[name] for name in (*_HOMES, *_OTHER_STORES
 
 # A background job inherits an ignored SIGINT and would pass that on to the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform == "win32":
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
 
 hypothesis.settings.register_profile(
     "localspec", derandomize=True, deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]

@@ -11,5 +11,7 @@ FOLDER = Path(__file__).parents[1] / "benchmarks"
 @pytest.mark.parametrize("script", sorted(path.name for path in FOLDER.glob("*.py")))
 def test_a_script_imports_and_is_listed(script, monkeypatch):
     monkeypatch.syspath_prepend(FOLDER)
+    if "import resource" in (FOLDER / script).read_text("utf-8"):
+        pytest.importorskip("resource")
     assert runpy.run_path(str(FOLDER / script))["__doc__"]
     assert f"`{script}" in (FOLDER / "README.md").read_text()

@@ -1,6 +1,5 @@
 """The set-up behind scripts/localspec and scripts/test, with a stand-in for pip so that nothing compiles."""
 
-import importlib.util
 import os
 import queue
 import re
@@ -20,9 +19,8 @@ SCRIPTS = Path(__file__).parent.parent / "scripts"
 EVERYTHING = ["venv", "compile", "engine", ".[serve]"]
 needs_sh = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
 
-_spec = importlib.util.spec_from_file_location("bootstrap", SCRIPTS / "bootstrap.py")
-bootstrap = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(bootstrap)
+sys.path.insert(0, str(SCRIPTS))
+import bootstrap  # noqa: E402
 
 
 class Checkout:
@@ -219,16 +217,20 @@ def test_a_second_set_up_waits_for_the_first(checkout, monkeypatch):
     assert checkout.steps == EVERYTHING
 
 
-@needs_sh
 @pytest.mark.parametrize(("variable", "language"), [("CC", "C"), ("CXX", r"C\+\+")])
-def test_a_missing_compiler_is_named(checkout, monkeypatch, tmp_path, variable, language):
-    monkeypatch.setenv("PATH", str(tmp_path))
+def test_a_wrong_compiler_is_named(checkout, monkeypatch, variable, language):
     monkeypatch.setenv(variable, "no-such-compiler")
-    with pytest.raises(bootstrap.SetupError, match=f"{variable} is set to 'no-such-compiler'"):
+    with pytest.raises(bootstrap.SetupError, match=f"{variable} is set to .* not a working {language} comp"):
         checkout.prepare()
-    monkeypatch.delenv(variable)
-    with pytest.raises(bootstrap.SetupError, match=f"No {language} compiler"):
-        checkout.prepare()
+
+
+def test_without_a_compiler_the_engine_is_built_with_one_from_pip(checkout, monkeypatch, tmp_path):
+    monkeypatch.delenv("CXX")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(bootstrap.toolchain, "zig_of", lambda _: tmp_path / "zig")
+    assert checkout.prepare() == ["venv", "dependencies", *EVERYTHING[1:]]
+    assert checkout.calls["dependencies"][0][-1] == bootstrap.toolchain.ZIG
+    assert "-DCMAKE_TOOLCHAIN_FILE=" in checkout.calls["compile"][1]["CMAKE_ARGS"]
 
 
 def test_wheels_at_hand_need_no_compiler(checkout, monkeypatch):

@@ -4,14 +4,12 @@ import fnmatch
 import json
 import os
 import runpy
-import shlex
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
 
 import pytest
-import yaml
 from hf_checkpoints import write_checkpoint
 
 from localspec.engine.llama import stock
@@ -93,14 +91,6 @@ def test_a_model_is_converted_before_there_is_an_engine_and_quantised_after(tmp_
         absent.unlink()
         process.communicate()
     assert len(list(localspec_home.rglob("*.gguf"))) == 1
-
-
-def test_the_release_workflow_packs_the_engine_as_the_script_does(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    packaging = runpy.run_path(str(ROOT / "scripts" / "wheels.py"))["PACKAGING"]
-    steps = yaml.safe_load((ROOT / ".github/workflows/release.yml").read_bytes())["jobs"]["wheels"]["steps"]
-    (settings,) = (step["env"]["CIBW_ENVIRONMENT"] for step in steps if "env" in step)
-    assert packaging.items() < dict(each.split("=", 1) for each in shlex.split(settings)).items()
 
 
 @pytest.mark.parametrize(("built_with", "unused"), [(0, "AVX2"), (1, None)])

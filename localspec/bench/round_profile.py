@@ -65,7 +65,7 @@ def profile_rounds(
     loaded: Session, prompts: Sequence[Prompt], options: RequestOptions, advance: Callable[[int, int], None]
 ) -> tuple[Run, Run, Run]:
     """The method in force, plain decoding, and the method on one thread. They take turns on each prompt."""
-    if not loaded.target.hook:
+    if not loaded.target.hook or loaded.target.knobs.gpu_layers:
         raise ConfigError("--profile times our kernels, which this run has off. Leave out gpu_layers.")
     check_prompts(loaded, prompts, options)
     threads = int(loaded.target.knobs.n_threads)

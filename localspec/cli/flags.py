@@ -130,7 +130,12 @@ SPECULATION_FLAGS = (
         "FILE",
     ),
     _flag("--max-model-len", _SPECULATIVE + "max_model_len", int, "Stop drafting past N tokens of context."),
-    _flag("--exact/--no-exact", "exact", bool, "Refuse to run if exactness cannot be promised."),
+    _flag(
+        "--exact/--no-exact",
+        "exact",
+        bool,
+        "Refuse to run unless exact; or give that up, for speed on a GPU.",
+    ),
     _flag(
         "--on-incompatible", "on_incompatible", str, "For a refused pair: error (default) or plain.", "NAME"
     ),

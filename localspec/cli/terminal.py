@@ -39,7 +39,9 @@ def set_up() -> None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
         elif isinstance(stream, io.TextIOWrapper):
             errors = "backslashreplace" if name == "stderr" or stream.isatty() else "surrogateescape"
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors=errors)
+            stream.reconfigure(errors=errors)
+            if not stream.isatty():
+                stream.reconfigure(encoding="utf-8", errors=errors, newline="\n")
     logger = logging.getLogger("localspec")
     if not any(isinstance(handler, _Notices) for handler in logger.handlers):
         logger.addHandler(_Notices(logging.WARNING))

@@ -81,7 +81,7 @@ class RunnerSettings(Checked):
 
     target: ModelSettings
     speculative: SpeculativeSettings = SpeculativeSettings()
-    exact: bool = False  # True: refuse to run when exactness cannot be promised
+    exact: bool | None = None  # True: refuse to run without it. False: give it up for speed on a GPU.
     request: RequestOptions = RequestOptions()
     n_parallel: Annotated[int, Field(ge=1, le=64)] = 1  # requests that share each pass
     prompt_cache: bool = True
@@ -105,3 +105,8 @@ class RunnerSettings(Checked):
     agent_memory: int | None = None  # a server's bytes, within which an unset context_length grows
     least_context: bool = False  # measurements take a short one, since their peers fill a whole cache at once
     keep_opening: bool = False  # store what the chat template puts before every conversation
+
+    @property
+    def wants_gpu(self) -> bool:
+        draft = self.speculative.draft.knobs if self.speculative.draft else self.speculative.draft_knobs
+        return bool(self.target.knobs.gpu_layers or draft.gpu_layers)

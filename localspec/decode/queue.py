@@ -9,7 +9,7 @@ from itertools import islice
 from localspec.decode.loop import Decoder
 from localspec.decode.request import Request
 from localspec.decode.result import Chunk
-from localspec.engine import Watch, end_if_exiting, is_engine_thread, on_engine_thread
+from localspec.engine import WAKE_SECONDS, Watch, end_if_exiting, is_engine_thread, on_engine_thread
 from localspec.errors import CancelledError, LocalSpecError
 
 
@@ -61,7 +61,7 @@ class RequestQueue:
                     if ticket not in self._waiting:
                         self._waiting.append(ticket)
                     if self._running:
-                        self._changed.wait()
+                        self._changed.wait(WAKE_SECONDS)
                         continue
             if done is None:
                 on_engine_thread(lambda: self._advance(ticket), lambda: self.cancel(ticket))

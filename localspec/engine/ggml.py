@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from localspec.engine import pinned
-from localspec.engine.native import lib
+from localspec.engine.native import lib, start
 from localspec.errors import EngineError
 
 
 @cache
 def _libraries() -> list[ctypes.CDLL]:
     """Elsewhere llama's handle finds its dependencies' symbols too; Windows needs each library by name."""
+    start()
     llama: ctypes.CDLL = lib._lib
     if sys.platform != "win32":
         return [llama]

@@ -21,6 +21,8 @@ VERSION: str = llama_cpp.__version__
 
 _log = logging.getLogger("localspec.engine.llama")
 _thread = threading.local()
+_starting, _started = threading.Lock(), False
+METAL_VARIABLE = "GGML_METAL_DEVICES"
 
 
 @lib.llama_log_callback  # type: ignore[untyped-decorator]
@@ -53,8 +55,23 @@ def reason(errors: list[str]) -> str:
     return (rest if rest and " " not in function else errors[0]).splitlines()[0].rstrip(".")[:300]
 
 
+def start(gpu: bool = False) -> None:
+    """Only the first call counts. Finding a Metal device compiles its shaders, so that takes a `gpu`."""
+    global _started
+    if _started:
+        return
+    with _starting:
+        hidden = not gpu and METAL_VARIABLE not in os.environ
+        os.environ.update({METAL_VARIABLE: "0"} if hidden else {})
+        lib.llama_backend_init()
+        if hidden:
+            del os.environ[METAL_VARIABLE]
+        _started = True
+
+
 def load_model(path: Path, settings: Any) -> Any:
     """A llama_model, which the caller frees."""
+    start()
     with captured_errors() as errors:
         model = lib.llama_model_load_from_file(os.fsencode(path), settings)
     if not model:
@@ -70,4 +87,3 @@ def load_vocabulary(path: Path) -> Any:
 
 
 lib.llama_log_set(_on_log, ctypes.c_void_p(0))
-lib.llama_backend_init()

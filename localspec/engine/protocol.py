@@ -99,6 +99,7 @@ class Loaded(Target, Model, Protocol):
     vocabulary: "Vocabulary"
     files: "Watch"
     snapshots: int  # how many of its last pass's tokens a hybrid can undo
+    one_shape: bool  # whether every decoded token gets a pass of the same shape, as a GPU needs
     token_bytes: int  # of a cached token's keys and values; 0 if they cannot be moved
     is_movable: bool  # whether those and a state are all that it keeps of its tokens
 

@@ -14,6 +14,7 @@ from localspec.config.layer import normal_key
 from localspec.config.options import RequestOptions
 from localspec.config.settings import RunnerSettings
 from localspec.config.validation import brief
+from localspec.engine import has_gpu
 from localspec.errors import CancelledError, ModelFileError
 from localspec.gguf_header import read_header
 from localspec.machine import free_bytes, memory_bytes
@@ -72,6 +73,8 @@ class Pool:
         self._budget = settings.max_memory * 1e9 if settings.max_memory else _BUDGET_SHARE * memory_bytes()
         room = {"agent_memory": int(self._budget)}
         self.models = [Served(name, model.model_copy(update=room)) for name, model in catalog.items()]
+        if any(model.wants_gpu for model in catalog.values()):
+            has_gpu()
         self._changing = asyncio.Lock()  # held to load or unload
         self._released = asyncio.Event()
         self._crowded = False  # a model waits for room, so the loaded ones take no new holders

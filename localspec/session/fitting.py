@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from itertools import takewhile
 
-from localspec.engine import EMBEDDING_CONTEXT, has_gpu, least_context, why_rows_cannot_mix
+from localspec.engine import EMBEDDING_CONTEXT, least_context, why_rows_cannot_mix
 from localspec.errors import ConfigError
 from localspec.gguf_header import Header, read_header
 from localspec.models import own_settings
@@ -34,7 +34,7 @@ def fitted(plan: Plan, free: int) -> Plan:
     """A fetched plan with its context, slots and `repack` settled for `free` bytes, or a refusal."""
     settings, (context, slots, source) = plan.settings, _shape(plan, free)
     knobs, name, needed = settings.target.knobs, settings.target.ref.name, _estimate(plan, context, slots)
-    if plan.repack and needed.total > free and not _is_on_gpu(plan):
+    if plan.repack and needed.total > free and not plan.on_gpu:
         if lighter := plan.without_recommended_draft("Memory is short."):
             return fitted(lighter, free)
         short = f"{name} needs {gigabytes(needed.total)} of memory, and {gigabytes(free)} are free."
@@ -53,10 +53,6 @@ def fitted(plan: Plan, free: int) -> Plan:
     )
     settings = settings.model_copy(update={"target": target, "n_parallel": slots})
     return replace(plan, settings=settings, context_source=source)
-
-
-def _is_on_gpu(plan: Plan) -> bool:
-    return bool(plan.settings.target.knobs.gpu_layers) and has_gpu()
 
 
 def _headers(plan: Plan) -> list[Header]:
@@ -78,7 +74,7 @@ def _shape(plan: Plan, free: int) -> tuple[int, int, str]:
     if embeds:
         return min(own, EMBEDDING_CONTEXT), 1, source if own <= EMBEDDING_CONTEXT else "default"
     least = min(own, least_context(header))
-    if settings.least_context or _is_on_gpu(plan):  # a GPU's cache is not lazy, and its memory is not known
+    if settings.least_context or plan.on_gpu:  # a GPU's cache is not lazy, and its memory is not known
         return least, slots, source if least == own else "default"
     room = min(int(_FREE_SHARE * free), settings.agent_memory or free)
     if settings.agent_memory:
@@ -99,7 +95,7 @@ def _shape(plan: Plan, free: int) -> tuple[int, int, str]:
 
 def _estimate(plan: Plan, context: int, slots: int) -> Memory:
     headers, knobs = _headers(plan), plan.settings.target.knobs.model_copy(update={"context_length": context})
-    if why_rows_cannot_mix(knobs, headers[0], slots) or hybrid.has_state(headers[0]):
+    if why_rows_cannot_mix(knobs, headers[0], slots) or hybrid.has_state(headers[0]) or plan.exact_on_gpu:
         slots = 1
     whole = plan.embeds and not embeds_in_pieces(headers[0])
     total = memory.of_model(headers[0], knobs, context, slots, context if whole else 0, plan.snapshots)

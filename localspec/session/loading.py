@@ -23,7 +23,7 @@ from localspec.session.embedding import EmbeddingSession
 from localspec.session.fetching import fetched
 from localspec.session.fitting import fitted, mapped_bytes
 from localspec.session.plan import Plan
-from localspec.session.session import Session
+from localspec.session.session import HeadNotExact, Session
 
 
 def load(plan: Plan, progress: Progress | None = None) -> Session:
@@ -49,7 +49,7 @@ def _load(given: Plan, report: Progress) -> Session:
             may_go_plain = (
                 isinstance(error, IncompatibleError) and plan.settings.speculative.on_incompatible == "plain"
             )
-            if plan.asked_for and not may_go_plain:
+            if plan.asked_for and not (may_go_plain or isinstance(error, HeadNotExact)):
                 raise
             plan = plan.without_recommended_draft(str(error)) or plan.plainly(str(error))
             on_engine_thread(lambda: made.append(_open(plan)))
@@ -102,7 +102,8 @@ def _try_head(plan: Plan) -> None:
     """A head runs only beside its target, so its trial is a few short replies that always draft."""
     assert plan.source
     speculative = plan.settings.speculative.model_copy(update={"adaptive": False, "max_model_len": None})
-    changes = {"speculative": speculative, "prompt_cache_dir": None, "keep_opening": False}
+    changes: dict[str, object] = {"speculative": speculative, "prompt_cache_dir": None, "keep_opening": False}
+    changes["exact"] = False  # a GPU's self-test is the parent's
     session = Session(replace(plan, settings=plan.settings.model_copy(update=changes)))
     with closing(session), suppress(LocalSpecError):  # only a crash counts from here on
         decoder = session.decoder([plan.source.method])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from localspec.config.methods import UNIVERSAL
 from localspec.config.settings import ModelSettings, RunnerSettings
-from localspec.engine import Knobs
+from localspec.engine import Knobs, has_gpu
 from localspec.errors import ModelFileError
 from localspec.gguf_header import read_header
 from localspec.heads import ORDINARY, bundled, identify, judge
@@ -51,6 +51,8 @@ class Plan:
     def of(cls, settings: RunnerSettings) -> "Plan":
         """With the stored tuning and the choice of a draft. It uses no network."""
         tuned = in_force(settings)
+        if settings.wants_gpu:
+            has_gpu()
         speculate = settings.speculative.method != "none"
         return cls(tuned.settings, tuned.draft, speculate, tuned.timings, tuned.file).with_bundled_head()
 
@@ -80,6 +82,16 @@ class Plan:
     def asked_for(self) -> bool:
         """Whether the user named the method or the draft."""
         return self.settings.speculative.method != "auto" or self.settings.speculative.draft is not None
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the target will have layers on a GPU."""
+        return bool(self.settings.target.knobs.gpu_layers) and has_gpu()
+
+    @property
+    def exact_on_gpu(self) -> bool:
+        """Whether a GPU is to be held to exactness, for which requests and branches cannot share a pass."""
+        return self.on_gpu and self.settings.exact is not False
 
     @property
     def may_roll_back(self) -> bool:

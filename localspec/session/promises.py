@@ -11,16 +11,18 @@ log = logging.getLogger("localspec")
 
 
 class Promises:
-    """Those of one model, which it self-tests. `required`: losing exactness is an error, not a notice."""
+    """Those of one model, which it self-tests. `required`: True makes losing exactness an error,
+    and None a notice. With False the user has given it up on a GPU, and needs none there.
+    """
 
-    def __init__(self, model: Loaded, name: str, required: bool) -> None:
+    def __init__(self, model: Loaded, name: str, required: bool | None) -> None:
         self._model, self._name, self._required = model, name, required
         self._reason = why_not_exact(model)
-        self._told = False
+        self._told = required is False and bool(model.knobs.gpu_layers)
         self.checked()
 
     def now(self) -> Promise:
-        exact = not (self._model.declined or self._reason)
+        exact = not self._reason and (self._model.one_shape or not self._model.declined)
         return Promise(exact, NUMERICS, exact and self._model.portable)
 
     def checked(self) -> Promise:

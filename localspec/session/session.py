@@ -16,14 +16,18 @@ from localspec.decode.request import Request
 from localspec.drafters.reply_cache import ReplyCache
 from localspec.drafters.suffix import Replies, Suffix
 from localspec.engine import (
+    GPU_DIFFERS,
     SELFTEST_ROWS,
+    SHAPE_ROWS,
     LlamaModel,
     ModelFile,
     Watch,
     can_mix_rows,
+    decoded_bits,
     meanwhile,
     why_rows_cannot_mix,
 )
+from localspec.errors import IncompatibleError
 from localspec.gguf_header import read_header
 from localspec.heads import target_needs
 from localspec.models.external import modelfile
@@ -35,6 +39,12 @@ from localspec.session.speculator import Drafters, Speculator, read_draft_model,
 from localspec.text.prompt import Messages
 
 log = logging.getLogger("localspec")
+
+_GIVE_UP = "--no-exact allows that."
+
+
+class HeadNotExact(IncompatibleError):
+    """The target must be loaded again without its head."""
 
 
 def _read_models(
@@ -84,7 +94,8 @@ class Session:
         self._disk: DiskCache | None = None
         self.slots = settings.n_parallel
         branches = wanted_branches(settings, self.slots) if speculate else 0
-        if reason := why_rows_cannot_mix(settings.target.knobs, read_header(path), self.slots):
+        on_gpu = "it is exact on a GPU only so (--no-exact gives that up)" if plan.exact_on_gpu else None
+        if reason := on_gpu or why_rows_cannot_mix(settings.target.knobs, read_header(path), self.slots):
             self._keep_rows_apart(reason)
             branches = 0
         head_rows, load_mtp = target_needs(source.method, source.path, path) if source else (0, False)
@@ -96,6 +107,7 @@ class Session:
             self.files = Watch([*target.header.shards, *(read_header(source.path).shards if source else ())])
             self._memory, self.defaults = estimate(plan, 0), Defaults(settings, target.header)
             examples = modelfile(settings.target.ref.manifest).messages
+            target.one_shape = plan.exact_on_gpu and not target.state and target.knobs.n_ubatch >= SHAPE_ROWS
             self.promises = Promises(target, settings.target.ref.name, settings.exact)
             exact = self.promises.now().exact
             if target.state:
@@ -110,13 +122,32 @@ class Session:
                 self._disk = open_disk_cache(target, exact, folder, settings.prompt_cache_max_bytes)
             elif settings.keep_opening and settings.prompt_cache and exact:
                 self._disk = open_opening_cache(target, self._requests.opening(self.defaults.options))
-            if speculate:
+            untapped = (
+                decoded_bits(target, drafts=False) if target.one_shape and source and not self.draft else None
+            )
+            if speculate and (exact or not plan.exact_on_gpu):
                 with self.files.reading():
                     self.speculator = Speculator(plan, target, self.draft, self.slots)
+            if (
+                untapped and exact and untapped != decoded_bits(target, drafts=True)
+            ):  # a head changes the graph
+                raise HeadNotExact(
+                    f"{settings.target.ref.name} is not exact with this head: {GPU_DIFFERS}. {_GIVE_UP}"
+                )
+            if plan.exact_on_gpu and not exact:
+                self._go_plain()
         except BaseException:
             self.close()
             raise
         self.seconds = time.perf_counter() - started
+
+    def _go_plain(self) -> None:
+        self.target.one_shape, self.methods = False, ()
+        if self.draft:
+            self.draft.close()
+            self.draft = None
+        if self.plan.speculate:
+            self.plan = self.plan.plainly(f"A draft could change its output. {_GIVE_UP}")
 
     def _keep_rows_apart(self, reason: str) -> None:
         name = self.settings.target.ref.name

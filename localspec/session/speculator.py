@@ -17,7 +17,7 @@ from localspec.drafters.habits import Habits
 from localspec.drafters.prediction import Prediction
 from localspec.drafters.trimmed import DraftVocabulary, open_draft_vocabulary
 from localspec.drafters.universal import ROWS, Universal
-from localspec.engine import LLAMA_MAX_SEQ, LlamaModel, longest_context, settled_context
+from localspec.engine import LLAMA_MAX_SEQ, SHAPE_ROWS, LlamaModel, longest_context, settled_context
 from localspec.gguf_header import read_header
 from localspec.heads import Head, open_head
 from localspec.planner import learned
@@ -135,8 +135,9 @@ class Speculator:
         """A planner for these drafters. A request's grammar and prediction draft beside any method."""
         speculative, target = self._settings.speculative, self._target
         teams = [[*team, Forced(), Prediction()] for team in zip(*drafters.values(), strict=True)]
+        one_pass = target.one_shape and not speculative.length_given
         limits = Limits(
-            max_draft=_max_draft(self._settings),
+            max_draft=SHAPE_ROWS - 1 if one_pass else _max_draft(self._settings),
             adaptive=speculative.adaptive,
             max_depth=self.depth if self.head or speculative.token_tree else None,
             max_length=speculative.max_model_len,

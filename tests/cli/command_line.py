@@ -2,10 +2,11 @@
 
 import json
 import os
-import pty
 import select
 import subprocess
 import sys
+
+import pytest
 
 COMMAND = [sys.executable, "-m", "localspec"]
 TIMEOUT = 120
@@ -37,11 +38,18 @@ def error_of(*arguments, **options) -> str:
     return line
 
 
+def open_terminal():
+    """Our end and the program's."""
+    if not hasattr(os, "openpty"):
+        pytest.skip("needs a POSIX terminal")
+    return os.openpty()
+
+
 class Terminal:
     """A process whose stdin and stderr, and by default its stdout, are a pseudo-terminal."""
 
     def __init__(self, command, stdout=None):
-        self.ours, theirs = pty.openpty()
+        self.ours, theirs = open_terminal()
         self.process = subprocess.Popen(
             list(map(str, command)), stdin=theirs, stdout=stdout or theirs, stderr=theirs
         )

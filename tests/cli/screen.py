@@ -1,15 +1,12 @@
 """A process on a pseudo-terminal, with an emulator that shows what a user would see."""
 
-import fcntl
 import os
-import pty
 import select
 import struct
 import subprocess
-import termios
 
 import pyte
-from command_line import TIMEOUT
+from command_line import TIMEOUT, open_terminal
 
 # The shell makes the terminal the process's own, so that the key Ctrl-C becomes a signal.
 _OWN_TERMINAL = ["sh", "-c", 'exec "$@" <>"$TERMINAL"', "sh"]
@@ -34,7 +31,10 @@ class Emulator:
 class Screen(Emulator):
     def __init__(self, command, columns=120, rows=24, term="xterm"):
         super().__init__(columns, rows)
-        self.ours, theirs = pty.openpty()
+        self.ours, theirs = open_terminal()
+        import fcntl
+        import termios
+
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
         self.screen.write_process_input = self.type  # it answers where its cursor is
         self.raw = b""

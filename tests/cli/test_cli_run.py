@@ -1,15 +1,14 @@
 import json
 import os
-import pty
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from command_line import COMMAND, TIMEOUT, Terminal, error_of, json_of, localspec
+from command_line import COMMAND, TIMEOUT, Terminal, error_of, json_of, localspec, open_terminal
+from systems import OWN_CONSOLE, press_ctrl_c
 from tiny import THINKING
 
 pytestmark = pytest.mark.slow
@@ -92,7 +91,7 @@ def test_closed_stdin(run, joined):
 
 
 def test_a_pipe_is_read_to_its_end_and_a_terminal_is_told_of_the_wait(run, joined):
-    ours, theirs = pty.openpty()
+    ours, theirs = open_terminal()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": theirs}
     with (
         subprocess.Popen([*COMMAND, *run, "Translate", "--json"], **pipes) as process,
@@ -190,9 +189,9 @@ def test_a_full_disk_exits_with_1(run):
 
 def test_ctrl_c_exits_with_130(run):
     command = [*COMMAND, *run, "hi", "--max-tokens", "100000", "--context-length", "32768", "--no-stdin"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **OWN_CONSOLE) as process:
         assert process.stdout.read(1)
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
         _, stderr = process.communicate(timeout=TIMEOUT)
     assert process.returncode == 130 and b"Traceback" not in stderr
 

@@ -20,6 +20,7 @@ from pathlib import Path
 import released_probes as probes
 import yaml
 from released_support import COMMAND, DRAFT, RECORDED, TARGET, command, printed
+from systems import OWN_CONSOLE
 
 import localspec
 from localspec.bench import plots
@@ -217,7 +218,9 @@ def keywords():
 def served(*arguments, **variables):
     """A process of `localspec serve`, and a function that sends it a request."""
     line = [*COMMAND, "serve", "-m", str(TARGET), "--threads", "1", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(line, env=os.environ | variables, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        line, env=os.environ | variables, stderr=subprocess.PIPE, text=True, **OWN_CONSOLE
+    ) as process:
 
         def ask(path, body=None, **headers):
             with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:

@@ -2,11 +2,11 @@
 
 import json
 import shutil
-import signal
 
 import pytest
 from released_support import DRAFT, RECORDED, TARGET, command, empty_hub, printed, snapshot
 from released_surface import AREAS, broken, help_facts, served, shape, signature_facts
+from systems import press_ctrl_c
 
 from localspec import IncompatibleError, Runner
 
@@ -82,7 +82,7 @@ def test_the_key_variable_and_the_status_of_ctrl_c():
     with served(LOCALSPEC_API_KEY="secret") as (process, ask):
         assert ask("/v1/models")[0] == 401
         assert ask("/v1/models", Authorization="Bearer secret")[0] == ask("/health")[0] == 200
-        process.send_signal(signal.SIGINT)
+        press_ctrl_c(process)
         assert process.wait() == 130
 
 

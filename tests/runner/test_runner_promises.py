@@ -32,7 +32,7 @@ def test_only_our_own_arithmetic_is_portable(tiny, monkeypatch):
     assert promised(plain(tiny(quant="tq2_0", n_layer=1, n_ff=256))) == (True, False)
     with monkeypatch.context() as patch:
         patch.setattr(params, "has_gpu", lambda: True)
-        assert promised(plain(model, gpu_layers=1)) == (False, False)
+        assert promised(plain(model, gpu_layers=1, exact=False)) == (False, False)
     monkeypatch.setenv(binding.CHOICE_VARIABLE, "off")
     assert promised(plain(model)) == (False, False)
 

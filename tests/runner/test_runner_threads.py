@@ -1,6 +1,5 @@
 """Sharing, cancelling and closing a runner."""
 
-import signal
 import subprocess
 import sys
 import threading
@@ -8,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from runner_support import PROMPT, SEEDED, assert_accepted_and_rejected, drafted, outcome, plain, prompt_of
+from systems import OWN_CONSOLE, press_ctrl_c
 
 from localspec import CancelledError, LocalSpecError
 from localspec.decode import queue
@@ -178,10 +178,10 @@ with Runner(sys.argv[1], speculative_config=config, n_threads=1) as runner:
 
 def interrupted(*arguments, ready):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, *map(str, arguments)], **pipes) as child:
+    with subprocess.Popen([sys.executable, *map(str, arguments)], **pipes, **OWN_CONSOLE) as child:
         try:
             assert child.stdout.read(ready), child.stderr.read()
-            child.send_signal(signal.SIGINT)
+            press_ctrl_c(child)
             out, errors = child.communicate(timeout=PATIENCE)
         finally:
             child.kill()
@@ -189,14 +189,12 @@ def interrupted(*arguments, ready):
     return child.returncode, out
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.slow
 def test_ctrl_c_leaves_the_runner_usable(tiny, cold):
     code, out = interrupted("-c", CHILD, tiny(quant="q8_0"), LONG, ready=len("ready\n"))
     assert (code, out.decode().strip()) == (0, cold[1])
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_ctrl_c_exits_with_130(tiny):
     model = tiny(quant="q8_0")
     start = "import runpy, signal; signal.signal(2, signal.default_int_handler); "

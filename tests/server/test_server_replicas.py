@@ -55,7 +55,9 @@ def test_a_conversation_stays_on_one_replica_and_outlives_it(tiny, tmp_path, pro
             "1",
         ]
         processes = [
-            start([*serve, *own], signal.SIGKILL, stderr=subprocess.PIPE, text=True)
+            start(
+                [*serve, *own], getattr(signal, "SIGKILL", signal.SIGTERM), stderr=subprocess.PIPE, text=True
+            )
             for own in (["--method", "none"], ["--method", "auto", "--n-parallel", "2"])
         ]
         replicas = [Site(process.stderr.readline().split()[-1].removesuffix("/v1")) for process in processes]

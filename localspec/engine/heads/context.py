@@ -71,6 +71,8 @@ class HeadContext:
         for name, value in knobs.model_dump(include=set(shared), exclude_defaults=True).items():
             if value != getattr(target.knobs, name):
                 log.warning("This head shares the target's %s, so the draft's has no effect.", name)
+        if not knobs.gpu_layers and (self._encoder or self._shares_cache):  # it reads the target's tensors
+            shared += ("gpu_layers", "tensor_split", "split_mode", "main_gpu")
         unset = [name for name in ("n_threads", "context_length") if not getattr(knobs, name)]
         knobs = knobs.model_copy(update={name: getattr(target.knobs, name) for name in (*shared, *unset)})
         knobs = params.settle(knobs, self.header, self.path.name)
@@ -79,7 +81,7 @@ class HeadContext:
 
     def _choose_hook(self, target: LlamaModel) -> binding.Hook | None:
         """A head that multiplies by a matrix of the target's uses its hook, which has that one repacked."""
-        if not target.hook or self.knobs.gpu_layers:
+        if not target.hook or self.knobs.gpu_layers or target.knobs.gpu_layers:
             return None
         tensors = self.header.tensors
         if self.inside_target or (self._encoder and all(each.name != "output.weight" for each in tensors)):

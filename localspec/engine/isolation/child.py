@@ -241,6 +241,8 @@ def serve() -> NoReturn:
     inside = True
     jobs, answers = os.fdopen(os.dup(0), "rb", 0), os.fdopen(os.dup(1), "wb", 0)
     os.dup2(2, 1)
+    # On Windows a library that is being loaded looks at stdin, and waits while another thread reads that.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     faulthandler.disable()
     if sys.platform != "win32":
         import resource

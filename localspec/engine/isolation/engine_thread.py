@@ -10,9 +10,11 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from queue import SimpleQueue
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
+
+WAKE_SECONDS = 0.1  # Windows lets Ctrl-C in only between waits
 
 T = TypeVar("T")
 Answers = SimpleQueue[tuple[Any, BaseException | None]]
@@ -44,7 +46,9 @@ def _do(work: Callable[[], Any], answers: Answers) -> None:
 def _ask(work: Callable[[], T]) -> tuple[T, BaseException | None]:
     answers: Answers = SimpleQueue()
     _jobs.put((work, answers))
-    return answers.get()
+    while True:
+        with suppress(Empty):
+            return answers.get(timeout=WAKE_SECONDS)
 
 
 def on_engine_thread(work: Callable[[], T], interrupt: Callable[[], None] = lambda: None) -> T:

@@ -19,13 +19,18 @@ from localspec.machine import cpu_name
 
 SELFTEST_ROWS = 9  # llama.cpp's own kernels change at 2, 4 and 8 rows
 DECLINED = "it has a product or an attention that our kernels do not know"
+GPU_DIFFERS = "its GPU gives other logits when it checks a draft"
 _SPLITS = (1, 1, 3, 4)
+_KEPT = (4, 1, 3, 2, 4, 2)  # of each draft of four rows
 
 
 def why_not_exact(model: Loaded) -> str | None:
     """None if speculation cannot change this model's logits; otherwise the reason. Empties its cache."""
     if model.knobs.gpu_layers:
-        return "it runs on a GPU"
+        if not model.one_shape:
+            return "it has layers on a GPU"
+        agree = decoded_bits(model, drafts=False) == decoded_bits(model, drafts=True)
+        return None if agree else GPU_DIFFERS
     if model.kernel_paths()["isa"] == "off":
         return f"{binding.CHOICE_VARIABLE} turns our kernels off"
     if model.declined:
@@ -79,6 +84,26 @@ def rows_agree(model: Loaded) -> bool:
     apart = np.concatenate([model.score(part, len(part)).copy() for part in parts])
     model.rollback(0)
     return together.tobytes() == apart.tobytes()
+
+
+def decoded_bits(model: Loaded, drafts: bool) -> bytes:
+    """The logits of a few tokens, past any window and across a step in the cache's width. Empties its cache.
+
+    The result is not remembered, since a GPU's driver may change.
+    """
+    window = model.header.count("attention.sliding_window")
+    step = (window // pinned.CONTEXT_STEP + 1) * pinned.CONTEXT_STEP
+    tokens = _tokens(model, min(step + sum(_KEPT) // 2, model.context_length))
+    start, found = max(len(tokens) - sum(_KEPT), 0), b""
+    model.rollback(0)
+    model.score(tokens[:start], 0)
+    for kept in _KEPT if drafts else [1] * sum(_KEPT):
+        right = tokens[start : start + kept]
+        rows = (right + [1] * (4 - kept) * drafts)[: model.context_length - start]
+        found += model.score(rows, len(rows))[: len(right)].tobytes()
+        model.rollback(start := start + len(right))
+    model.rollback(0)
+    return found
 
 
 def sequences_agree(model: Loaded) -> bool:

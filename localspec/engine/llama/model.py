@@ -13,6 +13,7 @@ from localspec.engine.knobs import Knobs
 from localspec.engine.llama import params
 from localspec.engine.llama.batch import Batch, Row, padding_after
 from localspec.engine.llama.model_file import ModelFile, for_trial, graph_facts
+from localspec.engine.llama.one_shape import in_batches, in_one_shape
 from localspec.engine.llama.passes import floats_at
 from localspec.engine.llama.recurrent_state import RecurrentState, keeps_state
 from localspec.engine.llama.slots import Slots
@@ -49,6 +50,7 @@ class LlamaModel(ModelFile):
         self.cached: list[list[int]] = [[]]
         self.state: RecurrentState | None = None
         self.tap: Tap | None = None
+        self.one_shape = False  # see one_shape.py. It needs one slot, no trees and no recurrent state.
         self._pads = False
         super().__init__(path, knobs, slots, stock_kernels, load_mtp, repack)
 
@@ -74,9 +76,9 @@ class LlamaModel(ModelFile):
         if self.state and self.context_length > 1:
             self.state.measure(lambda: self.score([0], 1))
         self.rollback(0)
-        self.token_bytes = self.hook.token_bytes() if self.hook else 0
+        self.token_bytes = self.hook.token_bytes() if self.hook and not self.knobs.gpu_layers else 0
         has_all = self.token_bytes or lib.llama_model_is_recurrent(self.handle)
-        self.is_movable = bool(has_all and (not self.state or self.state.size))
+        self.is_movable = bool(has_all and not self.knobs.gpu_layers and (not self.state or self.state.size))
 
     @property
     def tokens(self) -> list[int]:
@@ -89,7 +91,7 @@ class LlamaModel(ModelFile):
         """For a draft model, whose steps read one token or two. llama.cpp builds a new graph whenever the
         count changes, which takes a third as long as a step. So a lone token gets padding that we skip.
         """
-        self._pads = not (self.declined or self.state or self.knobs.gpu_layers) and self.knobs.n_ubatch > 1
+        self._pads = not (self.declined or self.state) and self.knobs.n_ubatch > 1
 
     def score(self, tokens: Sequence[int], rows: int) -> Logits:
         return self.score_parts([Part(0, tokens, rows)])[0].logits
@@ -128,15 +130,20 @@ class LlamaModel(ModelFile):
         tap = self.tap
         flag_all = bool(tap and tap.every_row and tap.outputs_only)
         size = min(self.knobs.n_ubatch, self.max_rows) if flag_all else self.knobs.n_ubatch
+        calls = list(
+            in_one_shape(rows, size, self.context_length) if self.one_shape else in_batches(rows, size)
+        )
         all_logits, all_states = [], []
-        for start in range(0, len(rows), size):
-            call = rows[start : start + size]
+        for call, padding in calls:
             wanted = [at for at, row in enumerate(call) if row.output]
             if flag_all and len(wanted) < len(call):
                 logits = self._decode([row._replace(output=True) for row in call], len(call))[wanted]
+            elif padding:
+                logits = self._decode([*call, *padding_after(call[-1], padding, True)], len(call))
+                self._slots.drop_padding(call[-1])
             else:
                 logits = self._decode(call, len(wanted))
-            all_logits.append(logits.copy() if start + size < len(rows) else logits)
+            all_logits.append(logits if call is calls[-1][0] else logits.copy())
             if tap:
                 states = tap.read(len(call), len(call) if flag_all else len(wanted))
                 all_states.append(states if tap.every_row or tap.outputs_only else states[wanted])

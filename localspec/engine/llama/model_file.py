@@ -47,7 +47,7 @@ class ModelFile(ABC):
         self.handle: Any = None  # llama_model
         self.context: Any = None  # llama_context
         try:
-            self._isa = None if stock_kernels or self.knobs.gpu_layers else binding.chosen_instruction_set()
+            self._isa = None if stock_kernels else binding.chosen_instruction_set()
             self._require_trial(stock_kernels)
             with self.files.reading():
                 self._load()
@@ -66,8 +66,8 @@ class ModelFile(ABC):
     def start(self, slots: int) -> None:
         """Two files can be read at once, but hooks and contexts set up what the whole process shares."""
         if self._isa:
-            types = self.header.matrix_types
-            self.hook = binding.Hook(self._isa, types, fits_in_memory=self.repack, lock=self.knobs.use_mlock)
+            types, lock, gpu = self.header.matrix_types, self.knobs.use_mlock, bool(self.knobs.gpu_layers)
+            self.hook = binding.Hook(self._isa, types, fits_in_memory=self.repack, lock=lock, beside_gpu=gpu)
         self.passes = Passes(self.path.name, self.hook, self.knobs.n_threads)
         self._start(slots)
         self.passes.set_threads(self.knobs.n_threads)  # which forgets the first pass's cost
@@ -84,17 +84,17 @@ class ModelFile(ABC):
     @property
     def declined(self) -> bool:
         """Whether llama.cpp's own kernels have run a product or an attention."""
-        return not self.hook or self.hook.declined
+        return not self.hook or self.hook.declined or bool(self.knobs.gpu_layers)
 
     @property
     def portable(self) -> bool:
         """Whether its bits so far are the same on every CPU."""
         header = self.header
         scaled = header.architecture in pinned.SCALE_BY_LOG and header.setting("rope.scaling.type") == "yarn"
-        return bool(self.hook and self.hook.portable and not scaled)
+        return bool(self.hook and self.hook.portable and not (scaled or self.declined))
 
     def kernel_paths(self) -> dict[str, Any]:
-        """Which code multiplies each type of matrix in the file, and which attends."""
+        """Which code multiplies each type of matrix in the file, and which attends, in layers on the CPU."""
         if self.hook:
             return self.hook.describe() | {"attention": "own" if self.knobs.flash_attn else "row by row"}
         types = dict.fromkeys(self.header.matrix_types, "stock")
@@ -127,7 +127,7 @@ class ModelFile(ABC):
 def graph_facts(knobs: Knobs, stock_kernels: bool) -> tuple[object, ...]:
     """The settings that decide which operations a pass has, and which code runs them."""
     on_gpu = bool(knobs.gpu_layers) and params.has_gpu()
-    isa = None if stock_kernels or on_gpu else binding.chosen_instruction_set()
+    isa = None if stock_kernels else binding.chosen_instruction_set()
     return isa, on_gpu, knobs.flash_attn, knobs.cache_type_k, knobs.cache_type_v
 
 

@@ -3,12 +3,13 @@
 import ctypes
 import logging
 import sys
+from pathlib import Path
 from typing import Any
 
 from localspec.engine import ggml, pinned
 from localspec.engine.knobs import FirstCount, Knobs
 from localspec.engine.llama.windows import most_cells
-from localspec.engine.native import lib
+from localspec.engine.native import METAL_VARIABLE, lib, start
 from localspec.errors import ConfigError
 from localspec.gguf_header import Array, Header
 from localspec.machine import physical_cores
@@ -40,7 +41,10 @@ def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
     gpu_layers = knobs.gpu_layers
     if gpu_layers and not has_gpu():
         log.warning(
-            "gpu_layers is %d, but llama.cpp has no GPU here, so %s runs on the CPU.", gpu_layers, name
+            "gpu_layers is %d, but llama.cpp has no GPU here, so %s runs on the CPU. %s",
+            gpu_layers,
+            name,
+            _how_to_get_one(),
         )
         gpu_layers = 0
     chosen = {
@@ -53,7 +57,19 @@ def settle(knobs: Knobs, header: Header, name: str) -> Knobs:
 
 
 def has_gpu() -> bool:
+    """Ask before any model is loaded, or Metal stays hidden."""
+    start(gpu=True)
     return bool(lib.llama_supports_gpu_offload())
+
+
+def _how_to_get_one() -> str:
+    if sys.platform == "darwin" and any(Path(lib._lib._name).parent.glob("*ggml-metal*")):
+        return f"To use Metal after a model that did not, start with {METAL_VARIABLE}=1."
+    options = "-DGGML_METAL=ON" if sys.platform == "darwin" else "-DGGML_VULKAN=ON or -DGGML_CUDA=ON"
+    return (
+        f"To build it for one, set CMAKE_ARGS to {options}, and run scripts/localspec or "
+        f"`pip install --force-reinstall --no-deps --no-cache-dir llama-cpp-python=={pinned.VERSION}`."
+    )
 
 
 def _key_sizes(header: Header) -> list[int]:

@@ -40,6 +40,7 @@ class Passes:
             settings.cb_eval = ctypes.cast(binding.library().ls_offer, lib.ggml_backend_sched_eval_callback)
             settings.cb_eval_user_data = self.hook.pointer
             settings.n_threads = settings.n_threads_batch = 1
+            settings.op_offload = False  # a GPU would take the products of layers that are ours
         with (
             ggml.without_accelerators() if self.hook else nullcontext(),
             lazy_cache(),

@@ -5,6 +5,8 @@ once and the caller can report progress.
 """
 
 import ctypes
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,24 +34,34 @@ def quantize(source: Path, target: Path, quant: str, on_written: Callable[[int],
     A failed write raises `OSError`.
     """
 
+    # On Windows llama.cpp can write only to a path in the system's code page.
+    plain = target.with_name(re.sub(r"[^ -~]", "_", target.name))
+
     def report() -> None:
-        on_written(target.stat().st_size if target.exists() else 0)
+        on_written(plain.stat().st_size if plain.exists() else 0)
 
     try:
-        child.call(_quantize, source, target, quant, tick=report)
+        child.call(_quantize, source.absolute(), plain, quant, tick=report)
+        plain.replace(target)
     except (child.Died, EngineError) as error:
         if "iostream" in str(error):
             raise OSError("the write failed, probably because the disk is full") from None
         raise EngineError(f"Quantising to {quant} failed: {str(error).rstrip('.')}.") from None
+    finally:
+        if plain != target:
+            plain.unlink(missing_ok=True)
 
 
 def _quantize(source: Path, target: Path, quant: str) -> None:
-    from localspec.engine.native import captured_errors, lib, reason
+    from localspec.engine.native import captured_errors, lib, reason, start
+
+    start()
+    os.chdir(target.parent)
 
     params = lib.llama_model_quantize_default_params()
     params.ftype = file_type(quant)
     params.max_buf_size = _BUFFER_BYTES
     with captured_errors() as errors:
-        failed = lib.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(params))
+        failed = lib.llama_model_quantize(bytes(source), target.name.encode(), ctypes.byref(params))
     if failed:
         raise EngineError(reason(errors))

@@ -122,7 +122,10 @@ class Splitter:
         while count < 0:
             tokens = np.empty(-count, np.int32)
             pointer = tokens.ctypes.data_as(lib.llama_token_p)
-            count = lib.llama_tokenize(self._vocab, data, len(data), pointer, len(tokens), False, control)
+            try:
+                count = lib.llama_tokenize(self._vocab, data, len(data), pointer, len(tokens), False, control)
+            except OSError:  # a C++ exception on Windows, where MSVC's regex gives up on a long match
+                raise PromptError("The text has too long a run for this tokenizer. Break it up.") from None
         if (tokens[:count] < 0).any():  # the id of an unknown token that the model does not have
             raise PromptError("This model has no token for some character of the text. Leave that out.")
         found: list[int] = tokens[:count].tolist()

@@ -46,7 +46,8 @@ static bool mend(void *address) {
 
 static void on_bus_error(int number, siginfo_t *info, void *context) {
     const int error = errno;
-    const bool mended = info->si_code == BUS_ADRERR && mend(info->si_addr);
+    /* macOS on ARM calls every bus error a misalignment. */
+    const bool mended = (info->si_code == BUS_ADRERR || info->si_code == BUS_ADRALN) && mend(info->si_addr);
     errno = error;
     if (mended) return;
     if (hosts.sa_flags & SA_SIGINFO) hosts.sa_sigaction(number, info, context);

@@ -1,0 +1,29 @@
+"""What tests do differently on Windows. There Ctrl-C goes to a console, so a child needs its own."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+WINDOWS = sys.platform == "win32"
+OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {}  # for `Popen`
+_PRESS = """
+import ctypes, sys
+k = ctypes.windll.kernel32
+k.FreeConsole()
+assert k.AttachConsole(int(sys.argv[1])) and k.SetConsoleCtrlHandler(None, 1)
+assert k.GenerateConsoleCtrlEvent(0, 0)
+"""
+
+
+def press_ctrl_c(process):
+    if WINDOWS:
+        subprocess.run([sys.executable, "-c", _PRESS, str(process.pid)], check=True)
+    else:
+        process.send_signal(signal.SIGINT)
+
+
+def posix(what):
+    """Marks a test of something that Windows lacks."""
+    return pytest.mark.skipif(WINDOWS, reason=f"needs {what}")
