@@ -4,6 +4,8 @@ version: 1
 models:
   smollm2_1_7b:
     description: SmolLM2 1.7B Instruct
+    good_for: quick, simple English
+    rank: 8
     architecture: llama
     licence: Apache-2.0
     family: smollm2
@@ -22,6 +24,8 @@ models:
 
   smollm2_360m:
     description: SmolLM2 360M Instruct
+    good_for: trying things out
+    variant_of: smollm2_1_7b
     architecture: llama
     licence: Apache-2.0
     family: smollm2
@@ -39,6 +43,8 @@ models:
 
   smollm2_135m:
     description: SmolLM2 135M Instruct
+    good_for: drafting for others
+    variant_of: smollm2_1_7b
     architecture: llama
     licence: Apache-2.0
     family: smollm2
@@ -60,6 +66,9 @@ models:
 
   smollm3_3b:
     description: SmolLM3 3B, with reasoning and tools
+    good_for: chat in six languages
+    can: [tools, thinking]
+    rank: 6
     architecture: smollm3
     licence: Apache-2.0
     family: smollm3
@@ -76,6 +85,8 @@ models:
 
   granite3_1_1b_a400m:
     description: Granite 3.1 1B-A400M Instruct, a small mixture of experts
+    good_for: the quickest replies
+    can: [tools]
     architecture: granitemoe
     licence: Apache-2.0
     family: granite3_1
@@ -92,6 +103,8 @@ models:
 
   all_minilm_l6_v2:
     description: all-MiniLM-L6-v2, which embeds text as 384 numbers
+    good_for: search by meaning
+    can: [embedding]
     architecture: bert
     licence: Apache-2.0
     family: all_minilm
@@ -105,8 +118,60 @@ models:
     safetensors:
       repo: sentence-transformers/all-MiniLM-L6-v2
 
+  ms_marco_minilm_l6_v2:
+    description: ms-marco-MiniLM-L6-v2, which scores English passages for a query
+    good_for: ordering search results
+    can: [rerank]
+    architecture: bert
+    licence: Apache-2.0
+    size: 22m
+    quant: f16
+    size_gb: 0.05
+    tokenizer: bert-uncased
+    vocab_size: 30522
+    gguf: # its publisher offers none, so it is converted
+      repo: cross-encoder/ms-marco-MiniLM-L6-v2
+    safetensors:
+      repo: cross-encoder/ms-marco-MiniLM-L6-v2
+      revision: 233902d25c440f23af6f7d6e94d2946bac0bee0a
+
+  gpt_oss_20b:
+    description: gpt-oss 20B, a mixture of experts
+    good_for: reasoning and agents
+    can: [tools, thinking]
+    rank: 2
+    architecture: gpt-oss
+    licence: Apache-2.0
+    family: gpt_oss
+    size: 20b
+    quant: mxfp4
+    size_gb: 12.1
+    tokenizer: o200k-harmony
+    vocab_size: 201088
+    gguf:
+      repo: ggml-org/gpt-oss-20b-GGUF
+
+  granite4_1_3b:
+    description: Granite 4.1 3B
+    good_for: documents and tools
+    can: [tools]
+    architecture: granite
+    licence: Apache-2.0
+    family: granite4_1
+    size: 3b
+    quant: q4_k_m
+    size_gb: 2.1
+    tokenizer: granite4
+    vocab_size: 100352
+    gguf:
+      repo: ibm-granite/granite-4.1-3b-GGUF
+      file: granite-4.1-3b-Q4_K_M.gguf
+      revision: ab4701481089b58a082ef63cc1cee738887293ff
+
   qwen2_5_7b:
     description: Qwen2.5 7B Instruct
+    good_for: chat without thinking
+    can: [tools]
     architecture: qwen2
     licence: Apache-2.0
     family: qwen2_5
@@ -125,6 +190,9 @@ models:
 
   qwen2_5_1_5b:
     description: Qwen2.5 1.5B Instruct
+    good_for: light chat
+    can: [tools]
+    variant_of: qwen2_5_7b
     architecture: qwen2
     licence: Apache-2.0
     family: qwen2_5
@@ -142,6 +210,9 @@ models:
 
   qwen2_5_0_5b:
     description: Qwen2.5 0.5B Instruct
+    good_for: drafting for others
+    can: [tools]
+    variant_of: qwen2_5_7b
     architecture: qwen2
     licence: Apache-2.0
     family: qwen2_5
@@ -159,6 +230,9 @@ models:
 
   qwen2_5_coder_32b:
     description: Qwen2.5-Coder 32B Instruct
+    good_for: code
+    can: [tools]
+    variant_of: qwen2_5_coder_7b
     architecture: qwen2
     licence: Apache-2.0
     family: qwen2_5_coder
@@ -175,6 +249,8 @@ models:
 
   qwen2_5_coder_7b:
     description: Qwen2.5-Coder 7B Instruct
+    good_for: code
+    can: [tools]
     architecture: qwen2
     licence: Apache-2.0
     family: qwen2_5_coder
@@ -193,6 +269,9 @@ models:
 
   qwen2_5_coder_1_5b:
     description: Qwen2.5-Coder 1.5B Instruct
+    good_for: light code
+    can: [tools]
+    variant_of: qwen2_5_coder_7b
     architecture: qwen2
     licence: Apache-2.0
     family: qwen2_5_coder
@@ -209,6 +288,9 @@ models:
 
   qwen2_5_coder_0_5b:
     description: Qwen2.5-Coder 0.5B Instruct
+    good_for: drafting for others
+    can: [tools]
+    variant_of: qwen2_5_coder_7b
     architecture: qwen2
     licence: Apache-2.0
     family: qwen2_5_coder
@@ -225,6 +307,8 @@ models:
 
   qwen2_5_coder_14b_base:
     description: Qwen2.5-Coder 14B, for completion rather than chat
+    good_for: completion in editors
+    variant_of: qwen2_5_coder_7b_base
     architecture: qwen2
     licence: Apache-2.0
     family: qwen2_5_coder_base
@@ -242,6 +326,7 @@ models:
 
   qwen2_5_coder_7b_base:
     description: Qwen2.5-Coder 7B, for completion rather than chat
+    good_for: completion in editors
     architecture: qwen2
     licence: Apache-2.0
     family: qwen2_5_coder_base
@@ -254,11 +339,17 @@ models:
     gguf:
       repo: ggml-org/Qwen2.5-Coder-7B-Q8_0-GGUF
       file: qwen2.5-coder-7b-q8_0.gguf
+    quants:
+      q4_k_m:
+        repo: QuantFactory/Qwen2.5-Coder-7B-GGUF
+        file: Qwen2.5-Coder-7B.Q4_K_M.gguf
     safetensors:
       repo: Qwen/Qwen2.5-Coder-7B
 
   qwen2_5_coder_0_5b_base:
     description: Qwen2.5-Coder 0.5B, for completion rather than chat
+    good_for: completion in editors
+    variant_of: qwen2_5_coder_7b_base
     architecture: qwen2
     licence: Apache-2.0
     family: qwen2_5_coder_base
@@ -275,6 +366,9 @@ models:
 
   qwen3_8b:
     description: Qwen3 8B
+    good_for: chat, code and agents
+    can: [tools, thinking]
+    rank: 3
     architecture: qwen3
     licence: Apache-2.0
     family: qwen3
@@ -293,6 +387,9 @@ models:
 
   qwen3_4b:
     description: Qwen3 4B
+    good_for: chat, code and agents
+    can: [tools, thinking]
+    rank: 5
     architecture: qwen3
     licence: Apache-2.0
     family: qwen3
@@ -311,6 +408,9 @@ models:
 
   qwen3_0_6b:
     description: Qwen3 0.6B
+    good_for: drafting for others
+    can: [tools, thinking]
+    variant_of: qwen3_4b
     architecture: qwen3
     licence: Apache-2.0
     family: qwen3
@@ -331,6 +431,8 @@ models:
 
   llama3_1_8b:
     description: Llama 3.1 8B Instruct
+    good_for: general chat
+    can: [tools]
     architecture: llama
     licence: Llama 3.1 Community License
     family: llama3_1
@@ -348,6 +450,9 @@ models:
 
   llama3_2_1b:
     description: Llama 3.2 1B Instruct
+    good_for: light chat
+    can: [tools]
+    variant_of: llama3_1_8b
     architecture: llama
     licence: Llama 3.2 Community License
     family: llama3_2
@@ -364,6 +469,9 @@ models:
 
   gemma4_a4b:
     description: Gemma 4 26B-A4B, a mixture of experts
+    good_for: writing and many languages
+    can: [tools, thinking]
+    rank: 1
     architecture: gemma4
     licence: Apache-2.0
     family: gemma4
@@ -380,6 +488,9 @@ models:
 
   gemma4_e4b:
     description: Gemma 4 E4B
+    good_for: writing and many languages
+    can: [tools, thinking]
+    variant_of: gemma4_e4b_qat
     architecture: gemma4
     licence: Apache-2.0
     family: gemma4
@@ -396,6 +507,9 @@ models:
 
   gemma4_e2b:
     description: Gemma 4 E2B
+    good_for: light chat in many languages
+    can: [tools, thinking]
+    variant_of: gemma4_e2b_qat
     architecture: gemma4
     licence: Apache-2.0
     family: gemma4
@@ -412,6 +526,9 @@ models:
 
   gemma4_e4b_q4:
     description: Gemma 4 E4B, 4-bit
+    good_for: writing and many languages
+    can: [tools, thinking]
+    variant_of: gemma4_e4b_qat
     architecture: gemma4
     licence: Apache-2.0
     family: gemma4
@@ -428,6 +545,9 @@ models:
 
   gemma4_e2b_q4:
     description: Gemma 4 E2B, 4-bit
+    good_for: light chat in many languages
+    can: [tools, thinking]
+    variant_of: gemma4_e2b_qat
     architecture: gemma4
     licence: Apache-2.0
     family: gemma4
@@ -444,6 +564,9 @@ models:
 
   gemma4_e4b_qat:
     description: Gemma 4 E4B, trained for 4 bits
+    good_for: writing and many languages
+    can: [tools, thinking]
+    rank: 4
     architecture: gemma4
     licence: Apache-2.0
     family: gemma4
@@ -460,6 +583,9 @@ models:
 
   gemma4_e2b_qat:
     description: Gemma 4 E2B, trained for 4 bits
+    good_for: light chat in many languages
+    can: [tools, thinking]
+    rank: 7
     architecture: gemma4
     licence: Apache-2.0
     family: gemma4
@@ -476,6 +602,9 @@ models:
 
   gemma4_e4b_qat_mobile:
     description: Gemma 4 E4B, 2-bit, of low quality
+    good_for: writing and many languages
+    can: [tools, thinking]
+    variant_of: gemma4_e4b_qat
     architecture: gemma4
     licence: Apache-2.0
     family: gemma4
@@ -492,6 +621,9 @@ models:
 
   gemma4_e2b_qat_mobile:
     description: Gemma 4 E2B, 2-bit, of low quality
+    good_for: light chat in many languages
+    can: [tools, thinking]
+    variant_of: gemma4_e2b_qat
     architecture: gemma4
     licence: Apache-2.0
     family: gemma4
@@ -508,6 +640,8 @@ models:
 
   mtp_e4b:
     description: The multi-token prediction head of Gemma 4 E4B; not a model of its own
+    good_for: drafting for Gemma 4
+    variant_of: gemma4_e4b_qat
     architecture: gemma4-assistant
     licence: Apache-2.0
     size_gb: 0.06
@@ -520,6 +654,8 @@ models:
 
   mtp_e2b:
     description: The multi-token prediction head of Gemma 4 E2B; not a model of its own
+    good_for: drafting for Gemma 4
+    variant_of: gemma4_e2b_qat
     architecture: gemma4-assistant
     licence: Apache-2.0
     size_gb: 0.06
@@ -532,6 +668,8 @@ models:
 
   mtp_a4b:
     description: The multi-token prediction head of Gemma 4 26B-A4B; not a model of its own
+    good_for: drafting for Gemma 4
+    variant_of: gemma4_a4b
     architecture: gemma4-assistant
     licence: Apache-2.0
     size_gb: 0.46
@@ -544,6 +682,8 @@ models:
 
   mtp_e4b_qat:
     description: The multi-token prediction head of Gemma 4 E4B QAT; not a model of its own
+    good_for: drafting for Gemma 4
+    variant_of: gemma4_e4b_qat
     architecture: gemma4-assistant
     licence: Apache-2.0
     size_gb: 0.06
@@ -556,6 +696,8 @@ models:
 
   mtp_e2b_qat:
     description: The multi-token prediction head of Gemma 4 E2B QAT; not a model of its own
+    good_for: drafting for Gemma 4
+    variant_of: gemma4_e2b_qat
     architecture: gemma4-assistant
     licence: Apache-2.0
     size_gb: 0.06
@@ -569,6 +711,9 @@ models:
   # Hybrid models. They speculate only with `--hybrid rollback`.
   qwen3_5_0_8b:
     description: Qwen3.5 0.8B
+    good_for: light chat
+    can: [tools, thinking]
+    variant_of: qwen3_5_2b_mtp
     architecture: qwen35
     licence: Apache-2.0
     family: qwen3_5
@@ -583,6 +728,9 @@ models:
 
   qwen3_5_2b:
     description: Qwen3.5 2B
+    good_for: light chat and agents
+    can: [tools, thinking]
+    variant_of: qwen3_5_2b_mtp
     architecture: qwen35
     licence: Apache-2.0
     family: qwen3_5
@@ -598,6 +746,9 @@ models:
   qwen3_5_4b:
     aliases: [lightweight]
     description: Qwen3.5 4B
+    good_for: agents and long texts
+    can: [tools, thinking]
+    variant_of: qwen3_5_4b_mtp
     architecture: qwen35
     licence: Apache-2.0
     family: qwen3_5
@@ -613,6 +764,9 @@ models:
   qwen3_5_9b:
     aliases: [mid]
     description: Qwen3.5 9B
+    good_for: agents and long texts
+    can: [tools, thinking]
+    variant_of: qwen3_5_9b_mtp
     architecture: qwen35
     licence: Apache-2.0
     family: qwen3_5
@@ -628,6 +782,9 @@ models:
   qwen3_6_a3b:
     aliases: [primary]
     description: Qwen3.6 35B-A3B, a mixture of experts
+    good_for: code and agents
+    can: [tools, thinking]
+    variant_of: qwen3_6_a3b_mtp
     architecture: qwen35moe
     licence: Apache-2.0
     family: qwen3_6
@@ -642,6 +799,8 @@ models:
 
   qwen3_5_2b_mtp:
     description: Qwen3.5 2B, 4-bit, with its MTP layer for `--hybrid rollback`
+    good_for: light chat and agents
+    can: [tools, thinking]
     architecture: qwen35
     licence: Apache-2.0
     quant: q4_k_xl
@@ -653,6 +812,8 @@ models:
 
   qwen3_5_4b_mtp:
     description: Qwen3.5 4B, 4-bit, with its MTP layer for `--hybrid rollback`
+    good_for: agents and long texts
+    can: [tools, thinking]
     architecture: qwen35
     licence: Apache-2.0
     quant: q4_k_xl
@@ -664,6 +825,8 @@ models:
 
   qwen3_5_9b_mtp:
     description: Qwen3.5 9B, 4-bit, with its MTP layer for `--hybrid rollback`
+    good_for: agents and long texts
+    can: [tools, thinking]
     architecture: qwen35
     licence: Apache-2.0
     quant: q4_k_xl
@@ -675,6 +838,8 @@ models:
 
   qwen3_6_a3b_mtp:
     description: Qwen3.6 35B-A3B, 4-bit, with its MTP layer for `--hybrid rollback`
+    good_for: code and agents
+    can: [tools, thinking]
     architecture: qwen35moe
     licence: Apache-2.0
     quant: q4_k_xl
@@ -684,8 +849,26 @@ models:
     gguf:
       repo: unsloth/Qwen3.6-35B-A3B-MTP-GGUF
 
+  lfm2_5_1_2b:
+    description: LFM2.5 1.2B Instruct
+    good_for: quick chat and extraction
+    can: [tools]
+    architecture: lfm2
+    licence: LFM Open License 1.0
+    family: lfm2_5
+    size: 1.2b
+    quant: q4_k_m
+    size_gb: 0.73
+    tokenizer: lfm2
+    vocab_size: 65536
+    gguf:
+      repo: LiquidAI/LFM2.5-1.2B-Instruct-GGUF
+      file: LFM2.5-1.2B-Instruct-Q4_K_M.gguf
+
   nemotron3_nano_4b:
     description: Nemotron 3 Nano 4B
+    good_for: reasoning and tools
+    can: [tools, thinking]
     architecture: nemotron_h
     licence: NVIDIA Open Model License
     family: nemotron3

@@ -1,7 +1,7 @@
 """Sends requests, hang-ups and bad bodies through every API of a server of its own, from several clients.
 
 Every completed answer is then compared with a plain server's, which runs it alone and without a prompt cache.
-/infill needs a model with its tokens, and /v1/embeddings needs --embedder.
+/infill needs a model with its tokens, embeddings need --embedder, and /v1/rerank --reranker.
 Other flags, such as --threads, go to both servers. Exits with 1 if anything is wrong.
 """
 
@@ -33,6 +33,7 @@ Json = dict[str, Any]
 KINDS = {
     **{"chat": 20, "stream": 20, "legacy": 8, "constrained": 12, "tools": 6, "choices": 4, "prediction": 4},
     **{"responses": 14, "messages": 14, "infill": 4, "tokens": 4, "embeddings": 4},
+    **{"ollama chat": 10, "ollama generate": 6, "ollama embeddings": 2, "rerank": 3, "cards": 3},
     **{"hang-up, streaming": 6, "hang-up, waiting": 6, "hang-up, sending": 2, "bad body": 12},
 }
 TOPICS = (
@@ -71,7 +72,12 @@ PATHS = {
     "messages": "/v1/messages",
     "infill": "/infill",
     "embeddings": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "ollama chat": "/api/chat",
+    "ollama generate": "/api/generate",
+    "ollama embeddings": "/api/embed",
 }
+AT_ONCE = ("embeddings", "ollama embeddings", "rerank")  # they generate nothing
 FLAT = 1.05  # the most that the last quarter's memory may be, over the second's
 
 
@@ -86,8 +92,16 @@ def make_body(kind: str, draw: random.Random) -> Json:
         return body | {"prompt": text, "logprobs": draw.choice((None, 2))}
     if kind == "infill":
         return body | {"input_prefix": text, "input_suffix": draw.choice(TOPICS)}
-    if kind == "embeddings":
+    if kind == "rerank":
+        return {"model": "reranker", "query": text[:40], "documents": draw.sample(TOPICS, 3)}
+    if kind in AT_ONCE:
         return {"model": "embedder", "input": [text[:40]] * draw.randint(1, 3)}
+    if kind.startswith("ollama"):
+        asked = (
+            {"messages": [{"role": "user", "content": text}]} if kind == "ollama chat" else {"prompt": text}
+        )
+        options = {"num_predict": body.pop("max_tokens"), **body}
+        return asked | {"options": options, "format": draw.choice(("", "", "json", CITY))}
     if kind == "responses":
         tool = {"type": "function", "name": "forecast", "parameters": CITY}
         return body | {"input": text} | draw.choice(({}, {"tools": [tool], "tool_choice": "required"}))
@@ -117,7 +131,7 @@ def post(server: Running, path: str, body: Json) -> list[Json]:
         text = response.read().decode()
     if response.status != 200:
         raise http.client.HTTPException(f"status {response.status}: {text}")
-    lines = [line[6:] for line in text.split("\n") if line.startswith("data: ")] or [text]
+    lines = [line[6:] for line in text.split("\n") if line.startswith("data: ")] or text.strip().split("\n")
     return list(map(json.loads, lines))
 
 
@@ -130,8 +144,14 @@ def ask(server: Running, kind: str, body: Json, stream: bool) -> object:
             post(server, "/detokenize", split),
             post(server, "/v1/messages/count_tokens", {"messages": body["messages"]}),
         )
-    if kind == "embeddings":
-        return post(server, PATHS[kind], body)
+    if kind == "cards":
+        get(server, "/", "/props", "/v1/models", "/api/tags", "/api/ps", "/api/version")
+        return post(server, "/api/show", {})[0]["model_info"]
+    if kind in AT_ONCE:
+        return post(server, PATHS[kind], body)[0] | {"total_duration": None}
+    if kind.startswith("ollama"):
+        last = post(server, PATHS[kind], body | {"stream": stream})[-1]
+        return last["token_ids"], last["logits_digest"]
     if kind not in ("responses", "messages", "infill"):
         return complete(server.client, body, stream)
     events = post(server, PATHS[kind], body | {"stream": stream})
@@ -170,15 +190,17 @@ def misbehave(server: Running, kind: str, api: str, draw: random.Random) -> str 
     with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=3600)) as connection:
         stream = kind == "hang-up, streaming" or draw.random() < 0.5
         body = make_body(api, draw)
-        if api != "embeddings":
+        if api not in AT_ONCE:
             body |= {"max_tokens": 4000, "stop": None, "regex": "[a-z ]{9000}", "stream": stream}
-            body = {name: value for name, value in body.items() if not name.startswith("tool")}
+            body = {name: body[name] for name in body if not name.startswith(("tool", "format", "options"))}
         data = draw.choice(BAD_BODIES) if kind == "bad body" else json.dumps(body).encode()
         length = len(data) + 100 * (kind == "hang-up, sending")
         connection.request("POST", PATHS[api], data, {"Content-Length": str(length)})
         if kind == "bad body":
             response = connection.getresponse()
-            if response.status not in (400, 404, 413) or "message" not in json.load(response)["error"]:
+            answer = json.load(response)  # Ollama's routes take a body without a prompt as "load the model"
+            refused = response.status in (400, 404, 413) and answer["error"]
+            if not refused and answer.get("done_reason") != "load":
                 return f"status {response.status} for {data[:80]!r}"
         elif kind == "hang-up, streaming":
             with connection.getresponse() as response:
@@ -190,10 +212,20 @@ def misbehave(server: Running, kind: str, api: str, draw: random.Random) -> str 
     return None
 
 
-def busy(server: Running) -> float:
+def get(server: Running, *paths: str) -> str:
+    """The last one's text."""
     with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
-        connection.request("GET", "/metrics")
-        lines = connection.getresponse().read().decode().splitlines()
+        for path in paths:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            text = response.read().decode()
+            if response.status != 200:
+                raise http.client.HTTPException(f"status {response.status}: {text}")
+    return text
+
+
+def busy(server: Running) -> float:
+    lines = get(server, "/metrics").splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith("localspec_requests_"))
 
 
@@ -215,7 +247,7 @@ def report_memory(samples: list[float]) -> bool:
 @contextmanager
 def tiers(options: argparse.Namespace, inference: Json) -> Iterator[Path]:
     """A config file with the models."""
-    named = {"lead": options.model, "embedder": options.embedder}
+    named = {"lead": options.model, "embedder": options.embedder, "reranker": options.reranker}
     models = {
         tier: str(Path(name).absolute()) if Path(name).exists() else name
         for tier, name in named.items()
@@ -233,6 +265,7 @@ def main() -> None:
     parser.add_argument("-m", "--model", default="smollm2_135m")
     parser.add_argument("-d", "--draft", help="for the server under test")
     parser.add_argument("--embedder", help="an embedding model to serve beside it")
+    parser.add_argument("--reranker", help="a reranker to serve beside it")
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--clients", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
@@ -258,11 +291,13 @@ def main() -> None:
         except (OSError, http.client.HTTPException, openai.OpenAIError, psutil.Error) as error:
             faults.append(f"request {number} ({kind}): {error!r}")
 
-    for name in filter(None, (options.model, options.embedder)):
+    for name in filter(None, (options.model, options.embedder, options.reranker)):
         fetch(resolve(name))  # or the server would log the download
     draft = ["-d", options.draft] if options.draft else ["--method", "auto"]
     with tiers(options, {}) as config, serving("-c", config, *draft, *flags) as server:
-        lacking = {"embeddings"} if not options.embedder else set()
+        lacking = {
+            kind for kind in AT_ONCE if not (options.reranker if kind == "rerank" else options.embedder)
+        }
         try:
             post(server, "/infill", make_body("infill", random.Random(0)))
         except http.client.HTTPException:

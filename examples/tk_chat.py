@@ -54,6 +54,7 @@ class Worker(threading.Thread):
     def _answer(self, runner, history, question):
         messages, reply, status = [*history, {"role": "user", "content": question}], "", "Ready"
         try:
+            messages = runner.fit(messages, **self._options)  # forgets the oldest turns if it must
             self._stream = runner.stream(messages, **self._options)
             if self._stopped:  # before there was a stream to close
                 self._stream.close()
@@ -64,8 +65,8 @@ class Worker(threading.Thread):
         except CancelledError:
             status = "Stopped"
         except LocalSpecError as error:
-            self.events.put(("ready", f"{error} The conversation starts afresh."))
-            return []
+            self.events.put(("ready", str(error)))
+            return history
         self.events.put(("ready", status))
         return [*messages, {"role": "assistant", "content": reply}]
 

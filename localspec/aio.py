@@ -5,7 +5,7 @@ import functools
 import threading
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -20,6 +20,7 @@ from localspec.models.long_jobs import Progress
 from localspec.runner import Runner, Stream, StrPath
 from localspec.session.embedding import Texts, embed
 from localspec.session.plan import Plan
+from localspec.session.reranking import Ranking, rerank
 from localspec.session.session import Session
 from localspec.text.prompt import Messages
 
@@ -223,11 +224,33 @@ class AsyncRunner:
         """A reply, a token at a time. A bad request raises at `async with`, or else at the first read."""
         return AsyncStream(self, prompt, options)
 
+    async def count_tokens(self, prompt: str | Messages, **options: Unpack[RequestKwargs]) -> int:
+        """The `prompt_tokens` that this request would have, even if they do not fit."""
+        runner = self._open_runner()
+        return await self._in_steps(lambda _: runner.count_tokens(prompt, **options))
+
+    async def fit(self, messages: Messages, **options: Unpack[RequestKwargs]) -> Messages:
+        """`messages` without as many of the oldest turns as must go to leave room for a reply."""
+        runner = self._open_runner()
+        return await self._in_steps(lambda _: runner.fit(messages, **options))
+
     async def embed(self, texts: Texts, *, truncate: bool = False) -> Embeddings:
         """One vector for each text or list of token ids. `truncate` cuts those that are too long."""
-        shared, stop, loop = self._open_runner()._shared, threading.Event(), asyncio.get_running_loop()
+        return await self._in_steps(functools.partial(embed, self._open_runner()._shared, texts, truncate))
+
+    async def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> list[float]:
+        """A score for each document, in their order. `truncate` cuts those that are too long."""
+        return (await self._ranking(query, documents, truncate)).scores
+
+    async def _ranking(self, query: str, documents: Sequence[str], truncate: bool) -> Ranking:
+        shared = self._open_runner()._shared
+        return await self._in_steps(functools.partial(rerank, shared, query, documents, truncate))
+
+    async def _in_steps(self, work: Callable[[threading.Event], T]) -> T:
+        """Run `work` off the loop. Its event is set once nobody waits for it."""
+        stop = threading.Event()
         try:
-            return await loop.run_in_executor(self._checking, embed, shared, texts, truncate, stop)
+            return await asyncio.get_running_loop().run_in_executor(self._checking, work, stop)
         finally:
             stop.set()
 

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from localspec.models.long_jobs import Progress
 from localspec.session.embedding import Texts, embed
 from localspec.session.loading import load
 from localspec.session.plan import Plan
+from localspec.session.reranking import rerank
 from localspec.session.session import Session
 from localspec.session.shared import SharedSession
 from localspec.text.prompt import Messages
@@ -113,6 +114,20 @@ class Runner:
         """Like `generate` for a string and `chat` for messages, a token at a time."""
         merged = self._loaded.defaults.merged(dict(options), chat=not isinstance(prompt, str))
         return self._with_session(lambda session: Stream(self, session.request(prompt, merged)))
+
+    def count_tokens(self, prompt: str | Messages, **options: Unpack[RequestKwargs]) -> int:
+        """The `prompt_tokens` that this request would have, even if they do not fit."""
+        merged = self._loaded.defaults.merged(dict(options), chat=not isinstance(prompt, str))
+        return self._with_session(lambda session: session.count(prompt, merged))
+
+    def fit(self, messages: Messages, **options: Unpack[RequestKwargs]) -> Messages:
+        """`messages` without as many of the oldest turns as must go to leave room for a reply."""
+        merged = self._loaded.defaults.merged(dict(options), chat=True)
+        return self._with_session(lambda session: session.fit(messages, merged))
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> list[float]:
+        """A score for each document, in their order. `truncate` cuts those that are too long."""
+        return rerank(self._shared, query, documents, truncate).scores
 
     def embed(self, texts: Texts, *, truncate: bool = False) -> Embeddings:
         """One vector for each text or list of token ids. `truncate` cuts those that are too long."""

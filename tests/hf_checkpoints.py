@@ -93,6 +93,12 @@ def write_embedder(folder, pooling="mean_tokens", *, lowercase=True, **changes):
     return add_pooling(folder, pooling)
 
 
+def write_reranker(folder):
+    write_embedder(folder, architectures=["BertForSequenceClassification"], id2label={"0": "LABEL_0"})
+    (folder / "modules.json").unlink()
+    return folder
+
+
 def add_pooling(folder, pooling, modules=("Transformer", "Pooling", "Normalize")):
     """Make a checkpoint one of sentence-transformers."""
     listed = [{"type": f"sentence_transformers.models.{module}"} for module in modules]
@@ -140,6 +146,9 @@ def _bert_shapes(config):
     layers = {f"encoder.layer.{n}.{name}": shape for n in numbers for name, shape in parts.items()}
     for name, shape in {**layers, "embeddings.LayerNorm": (width,), "pooler.dense": (width, width)}.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    if "id2label" in config:
+        shapes = {f"bert.{name}": shape for name, shape in shapes.items()}
+        shapes |= {"classifier.weight": (1, width), "classifier.bias": (1,)}
     return shapes
 
 

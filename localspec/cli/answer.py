@@ -1,6 +1,6 @@
 """Prints an answer and its line of statistics."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import cycle
 from pathlib import Path
@@ -24,7 +24,7 @@ _PER_REQUEST = ("grammar", "prediction")  # in the legend only if they guessed a
 
 def print_answer(
     runner: "Runner",
-    prompt: str | Messages,
+    prompt: str | Sequence[Mapping[str, Any]],
     *,
     as_json: bool,
     stream: bool,

@@ -10,8 +10,9 @@ import typer
 
 from localspec.cli import terminal
 from localspec.cli.bench import bench
-from localspec.cli.pull_list_rm import list_, pull, rm
-from localspec.cli.run import run
+from localspec.cli.listing import list_
+from localspec.cli.pull_rm import pull, rm
+from localspec.cli.run import BriefHelp, run
 from localspec.cli.serve import serve
 from localspec.cli.show import check, show
 from localspec.cli.sweep import sweep
@@ -49,7 +50,7 @@ def build_app(only: str | None = None) -> typer.Typer:
     app.callback()(_root)
     for name, command in COMMANDS.items():
         if name == only or only not in COMMANDS:
-            app.command(name)(_guarded(command))
+            app.command(name, cls=BriefHelp if name == "run" else None)(_guarded(command))
     return app
 
 

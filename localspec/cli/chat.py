@@ -10,26 +10,33 @@ from typing import TYPE_CHECKING, Any
 
 from localspec.cli import terminal
 from localspec.cli.answer import Messages, statistics_line
+from localspec.cli.attachments import read_attachment, with_attachments
 from localspec.cli.chat_files import Saved, load_chat, save_chat
+from localspec.cli.progress import Progress
 from localspec.errors import (
     ConfigError,
-    ContextFullError,
     InputError,
+    LocalSpecError,
     PromptError,
     StorageError,
     brief,
     did_you_mean,
 )
+from localspec.runner import Runner
+from localspec.session.fetching import fetched
+from localspec.session.plan import Plan
 from localspec.storage import expanded
 
 if TYPE_CHECKING:
     from localspec.config.options import RequestOptions
     from localspec.decode.result import Result
-    from localspec.runner import Runner
+
 
 COMMANDS = {  # each is a method of `Chat`, and has its arguments and its help here
     "/system": ("[TEXT]", "Show or set the system message; none removes it."),
     "/set": ("[NAME VALUE]", "Show the options, or set one, as in /set temperature 0."),
+    "/file": ("FILE", "Add a text file to the next message."),
+    "/model": ("[MODEL]", "Show the model, or go on with another."),
     "/retry": ("", "Answer the last message again."),
     "/stats": ("", "Show the speed, the drafts and how full the context is."),
     "/save": ("FILE", "Save the conversation and its options."),
@@ -43,18 +50,33 @@ OPTIONS = (
     "presence_penalty", "stop", "enable_thinking", "reasoning_effort", "reasoning_budget", "repeat_last_n",
 )  # fmt: skip
 _ALIASES = {"quit": "exit", "bye": "exit", "?": "help"}
-_COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
+_COMMAND = re.compile(r"/(\w[\w-]*|\?)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 
 
 class Chat:
-    """One conversation. `answer` is `print_answer`, bound to the runner and the way to print."""
+    """One conversation. `plan_for` gives another model's plan, and `answer` is `print_answer`."""
 
-    def __init__(self, runner: "Runner", answer: Callable[..., "Result"]) -> None:
-        self._target, self._answer = runner.describe()["target"], answer
-        self._initial = self._options = runner._loaded.defaults.options
+    def __init__(
+        self,
+        plan: Plan,
+        plan_for: Callable[[str], Plan],
+        answer: Callable[..., "Result"],
+        attached: list[str],
+    ) -> None:
+        self._plan_for, self._answer, self._attached = plan_for, answer, attached
+        self._changed: dict[str, Any] = {}  # the options that the user has set, which outlast a model
         self._results: list[Result] = []
         self._over = False
         self._begin([])
+        self._open(plan)
+
+    def _open(self, plan: Plan) -> None:
+        self._runner, self._plan = Runner.from_plan(plan, progress=Progress()), plan
+        self._target, self._initial = self._runner.describe()["target"], self._runner._loaded.defaults.options
+        self._options = self._initial.merged(**self._changed)
+
+    def close(self) -> None:
+        self._runner.close()
 
     def _begin(self, messages: Messages) -> None:
         self._messages = messages
@@ -91,38 +113,62 @@ class Chat:
                     raise ConfigError(f"/{word} takes nothing after it.")
                 getattr(self, f"_{name}")(*[argument] * takes_argument)
                 return
-            hint = did_you_mean(f"/{word}", COMMANDS, 0.78)
-            if hint or not argument:  # but "/etc holds what?" is a message
-                raise ConfigError(f"Unknown command /{word}.{hint or ' /help lists them.'}")
+            hint = did_you_mean(f"/{word}", COMMANDS, 0.78) or " /help lists them."
+            raise ConfigError(
+                f"Unknown command /{word[:40]}.{hint} To send it as a message, put it in quotes."
+            )
         if typed.strip():  # pasted code keeps the indent of its first line
             message = typed.strip("\n").rstrip() if "\n" in typed.strip() else typed.strip()
-            self._reply([*self._messages, {"role": "user", "content": message}])
+            content, self._attached = with_attachments(self._attached, message), []
+            self._reply([*self._messages, {"role": "user", "content": content}])
 
     def _reply(self, asked: Messages) -> None:
         """Answer `asked`, less as many early turns as must go for it to fit. Only a reply makes it count."""
         self._asked = asked
         options = {name: getattr(self._options, name) for name in ("system", *OPTIONS)}
-        starts, shown = _starts(asked, self._start), list[str]()
-        for start in starts:
-            try:
-                with terminal.without_echo():
-                    result = self._answer(asked[start:], options=options, shown=shown)
-            except ContextFullError:
-                if start == starts[-1]:
-                    raise
-                continue
-            except KeyboardInterrupt:
-                terminal.note("Stopped. /retry answers again, and Ctrl-C again leaves.")
-                if not (text := "".join(shown)).strip():
-                    return
-                self._used = None
-            else:
-                text, self._used = result.text, result.stats.prompt_tokens + result.stats.completion_tokens
-                self._results.append(result)
-            break
+        seen, shown = self._runner.fit(asked[self._start :], **options), list[str]()
+        start = len(asked) - len(seen)
+        try:
+            with terminal.without_echo():
+                result = self._answer(self._runner, seen, options=options, shown=shown)
+        except KeyboardInterrupt:
+            terminal.note("Stopped. /retry answers again, and Ctrl-C again leaves.")
+            if not (text := "".join(shown)).strip():
+                return
+            self._used = None
+        else:
+            text, self._used = result.text, result.stats.prompt_tokens + result.stats.completion_tokens
+            self._results.append(result)
         if start > self._start:
             terminal.note(f"notice: The context is full, so the oldest {start} messages are forgotten.")
         self._messages, self._start = [*asked, {"role": "assistant", "content": text}], start
+
+    def _file(self, argument: str) -> None:
+        path = _path("/file", argument, "notes.txt")
+        text, context = read_attachment(path), self._target["settings"]["context_length"]
+        content = with_attachments(self._attached, text)
+        if (tokens := self._runner.count_tokens([{"role": "user", "content": content}])) >= context:
+            raise PromptError(f"{path} would make {tokens} tokens, too many for a context of {context}.")
+        self._attached.append(text)
+        terminal.note(f"{path.name} goes with your next message ({tokens} tokens so far).")
+
+    def _model(self, name: str) -> None:
+        if name:
+            before = self._plan
+            try:
+                plan = fetched(self._plan_for(name.strip("\"'")), Progress())
+                if plan.embeds:
+                    raise ConfigError(f"{name} cannot chat: it embeds or reranks.")
+                self.close()  # two may not fit in memory
+                self._start, self._used = 0, None
+                try:
+                    self._open(plan)
+                except (LocalSpecError, KeyboardInterrupt):
+                    self._open(before)
+                    raise
+            except (LocalSpecError, KeyboardInterrupt) as error:
+                terminal.note(f"error: {str(error) or 'Stopped.'}")
+        terminal.note(f"Chatting with {self._target['name']}.")
 
     def _retry(self) -> None:
         if not self._asked:
@@ -162,6 +208,9 @@ class Chat:
             except ValueError:
                 raise ConfigError("stop has an unclosed quote or a final backslash.") from None
         self._options = self._options.merged(**{name: value})
+        self._changed[name] = value
+        if text.lower() == "default":
+            del self._changed[name]
 
     def _stats(self) -> None:
         used = "not counted until the next reply" if self._used is None else self._used
@@ -184,6 +233,7 @@ class Chat:
         model, options, messages = load_chat(path)
         system = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else None
         self._options = _with_saved(self._options, options, system, path)
+        self._changed |= {**options, "system": system}
         self._begin(messages)
         other = f", a chat with {model}" if model not in ("", self._target["name"]) else ""
         terminal.note(f"Loaded {len(messages)} messages from {path}{other}.")
@@ -192,6 +242,7 @@ class Chat:
 
     def _clear(self) -> None:
         self._begin([])
+        self._attached = []
         terminal.note("The conversation is forgotten. The system message and the options stay.")
 
     def _help(self) -> None:
@@ -202,16 +253,6 @@ class Chat:
 
     def _exit(self) -> None:
         self._over = True
-
-
-def _starts(messages: Messages, first: int) -> list[int]:
-    """Where a prompt may begin, earliest first. Each try renders it, so a long chat is cut in strides."""
-    turns = [index for index in range(first + 1, len(messages)) if messages[index]["role"] == "user"]
-    starts = [first]
-    while turns:
-        starts.append(turns[0])
-        turns = turns[1 if len(starts) < 4 else max(1, len(turns) // 8) :]
-    return starts
 
 
 def _require_option(name: str) -> None:
@@ -231,10 +272,10 @@ def _with_saved(
         raise ConfigError(f"{path}: {error}") from None
 
 
-def _path(command: str, argument: str) -> Path:
+def _path(command: str, argument: str, example: str = "chat.json") -> Path:
     name = argument.strip("\"'")  # as a terminal quotes a file that is dropped on it
     if not name or re.search("[\0\n]", name):
-        raise ConfigError(f"{command} needs one file, as in {command} chat.json.")
+        raise ConfigError(f"{command} needs one file, as in {command} {example}.")
     return expanded(name)
 
 

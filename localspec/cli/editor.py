@@ -65,14 +65,14 @@ def _keys() -> KeyBindings:
 
 
 class _Commands(Completer):
-    """Completes commands, the options of `/set`, and the files of `/save` and `/load`."""
+    """Completes commands, the options of `/set`, and the files that commands take."""
 
     def __init__(self, commands: Mapping[str, str], options: Sequence[str]) -> None:
         self._commands, self._options = commands, dict.fromkeys(options, "")
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         command, space, rest = document.text_before_cursor.partition(" ")
-        if command in ("/save", "/load") and space:
+        if command in ("/save", "/load", "/file") and space:
             yield from PathCompleter(expanduser=True).get_completions(Document(rest), complete_event)
         elif command.startswith("/") and (not space or command == "/set"):
             typed, known = (rest, self._options) if space else (command, self._commands)

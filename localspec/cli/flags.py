@@ -278,6 +278,7 @@ class Flags:
     """The shared flags that the user gave."""
 
     def __init__(self, given: Mapping[Flag, Any]) -> None:
+        self.given = given
         self.values = {flag.key: value for flag, value in given.items()}
         self._names = {flag.key: flag.name for flag in given}
 

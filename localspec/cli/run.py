@@ -2,13 +2,16 @@
 
 import functools
 import os
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from localspec.cli import resume_collecting, stdin, terminal
 from localspec.cli.answer import print_answer
+from localspec.cli.attachments import read_attachment, with_attachments
 from localspec.cli.flags import (
     CACHE_FLAG,
     LOGPROB_FLAGS,
@@ -26,6 +29,51 @@ from localspec.cli.progress import Progress
 from localspec.encoding import decode_text
 from localspec.errors import ConfigError, PromptError
 
+if TYPE_CHECKING:
+    from localspec.config.settings import RunnerSettings
+
+_COMMON = {
+    *(
+        "--file",
+        "--json",
+        "--stdin",
+        "--no-markdown",
+        "--model",
+        "--draft",
+        "--config",
+        "--method",
+        "--hybrid",
+    ),
+    *(
+        "--max-tokens",
+        "--temperature",
+        "--seed",
+        "--system",
+        "--raw",
+        "--enable-thinking",
+        "--reasoning-budget",
+    ),
+    *("--json-schema", "--regex", "--threads", "--context-length", "--gpu-layers", "--help", "--help-all"),
+}
+
+
+class BriefHelp(TyperCommand):
+    """Its help has only the common flags, unless all are asked for."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        everything = self.params
+        if not ctx.meta.get("all"):
+            self.params = [each for each in everything if each.name == "words" or _COMMON & set(each.opts)]
+        super().format_options(ctx, formatter)
+        self.params = everything
+
+
+def _print_all_help(context: typer.Context, wanted: bool) -> None:
+    if wanted:
+        context.meta["all"] = True
+        print(context.get_help())
+        raise typer.Exit
+
 
 @with_flags(REQUEST_FLAGS, SHAPING_FLAGS, LOGPROB_FLAGS, [CACHE_FLAG], MODEL_FLAGS)
 def run(
@@ -38,6 +86,10 @@ def run(
             show_default=False,
             autocompletion=complete_first_word,
         ),
+    ] = None,
+    files: Annotated[
+        list[Path] | None,
+        typer.Option("--file", "-f", metavar="FILE", help="Add a text file to the prompt. May be repeated."),
     ] = None,
     as_json: JsonOption = False,
     highlight: Annotated[
@@ -60,14 +112,16 @@ def run(
     receipt: Annotated[
         Path | None, option("--receipt", "FILE", "Record the reply, for `verify --receipt` to replay.")
     ] = None,
+    help_all: Annotated[
+        bool, typer.Option("--help-all", callback=_print_all_help, is_eager=True, help="Show every flag.")
+    ] = False,
 ) -> None:
     """Answer a prompt, or chat.
 
     Piped input is added to the prompt. With neither, a chat starts.
     """
     model, words = split_model(words) if words and "model" not in flags.values else (None, words)
-    # More slots would only cost memory.
-    settings = flags.settings(model).model_copy(update={"n_parallel": 1, "keep_opening": True})
+    settings = _for_one_user(flags.settings(model))
     raw = settings.request.raw
     as_json = as_json or settings.request.logprobs
     if highlight and as_json:
@@ -86,12 +140,14 @@ def run(
         raise PromptError("--receipt needs a prompt: it records one reply, not a chat.")
     if receipt:
         check_writable(receipt)
+    attached = [read_attachment(file, raw) for file in files or ()]
+    _hint_at_files(words or [])
 
     # Without a prompt stdin is all there is, so it is read first and an empty one fails before any download.
     if use_stdin is None and not chatting and not typed.strip() and not stdin.is_terminal():
         use_stdin = True
     text = _join(typed, stdin.read_all() if use_stdin else "", raw)
-    if not chatting and not (text if raw else text.strip()):
+    if not (chatting or attached) and not (text if raw else text.strip()):
         raise PromptError("The prompt is empty. Give one as an argument or on standard input.")
 
     is_prose = not (no_markdown or as_json or highlight or raw or settings.request.constraint)
@@ -100,24 +156,50 @@ def run(
     from localspec.runner import Runner
     from localspec.session.plan import Plan
 
+    answer = functools.partial(
+        print_answer, as_json=as_json, stream=settings.stream_output, highlight=highlight, markdown=markdown
+    )
+
+    def plan_for(name: str) -> Plan:
+        """A draft that was named is for the first model."""
+        others = {
+            key: value
+            for key, value in flags.given.items()
+            if key.key not in ("model", "speculative_config.model")
+        }
+        return Plan.of(_for_one_user(Flags(others).settings(name)))
+
+    if chatting:
+        from localspec.cli.chat import Chat
+
+        with closing(Chat(Plan.of(settings), plan_for, answer, attached)) as chat:
+            resume_collecting()
+            chat.run(keep_history=not no_history)
+        return
     with Runner.from_plan(Plan.of(settings), progress=Progress()) as runner:
         resume_collecting()
-        answer = functools.partial(
-            print_answer,
-            runner,
-            as_json=as_json,
-            stream=settings.stream_output,
-            highlight=highlight,
-            markdown=markdown,
-        )
-        if chatting:
-            from localspec.cli.chat import Chat
-
-            Chat(runner, answer).run(keep_history=not no_history)
-            return
         if use_stdin is None and not stdin.is_terminal():  # after loading, while a slow producer worked
-            text = _join(typed, stdin.read_all(), raw)
-        answer(text if raw else [{"role": "user", "content": text}], receipt=receipt)
+            piped = stdin.read_all()
+            if not piped.strip() and stdin.is_pipe():
+                terminal.note("notice: The pipe was empty, so the model sees only the prompt.")
+            text = _join(typed, piped, raw)
+        text = with_attachments(attached, text)
+        answer(runner, text if raw else [{"role": "user", "content": text}], receipt=receipt)
+
+
+def _for_one_user(settings: "RunnerSettings") -> "RunnerSettings":
+    """More slots would only cost memory."""
+    return settings.model_copy(update={"n_parallel": 1, "keep_opening": True})
+
+
+def _hint_at_files(words: list[str]) -> None:
+    for word in (word for word in words if not word.lower().endswith(".gguf")):
+        with suppress(OSError, ValueError):
+            if (len(words) == 1 or not word.isalpha() or word.isupper()) and Path(word).is_file():
+                terminal.note(
+                    f"notice: The model sees only the name {word}. To add the file, give -f {word}."
+                )
+                return
 
 
 def _argument_text(argument: str) -> str:

@@ -46,10 +46,13 @@ def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False
     if as_json:
         names = {"target": plan.settings.target.ref.name, "draft": plan.draft and plan.draft.ref.name}
         facts = {"ok": verdict.ok, "known": verdict.known, "reason": verdict.reason, **names}
+        facts["drafts_with"] = plan.drafts_with
         terminal.write_json({**facts, "memory": memory and memory.describe() | {"free_bytes": free_bytes()}})
     else:
         word = "refused" if not verdict.ok else "ok" if verdict.known else "unknown"
         terminal.write(f"{word}: {verdict.reason}\n")
+        if verdict.ok or not plan.asked_for:
+            terminal.write(f"drafts with: {plan.drafts_with or 'nothing'}\n")
         if memory:
             terminal.write(f"memory: {memory}; {gigabytes(free_bytes())} are free.\n")
     if not verdict.ok:

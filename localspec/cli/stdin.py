@@ -2,6 +2,7 @@
 
 import os
 import select
+import stat
 import sys
 import threading
 
@@ -15,6 +16,10 @@ _PATIENCE_SECONDS = 1.0  # before a terminal is told why nothing happens
 
 def is_terminal() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
+
+
+def is_pipe() -> bool:
+    return sys.stdin is not None and stat.S_ISFIFO(os.fstat(sys.stdin.fileno()).st_mode)
 
 
 def read_all() -> str:

@@ -128,11 +128,17 @@ def write_json(value: object) -> None:
 
 
 def write_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
-    """Write rows of equal length in left-aligned columns."""
-    cells = [[" ".join(str(cell).splitlines()) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        write(indent + "  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
+    """Write rows of equal length in left-aligned columns. A text in place of a row stands as it is."""
+    lines = [
+        row if isinstance(row, str) else [" ".join(str(cell).splitlines()) for cell in row] for row in rows
+    ]
+    widths = [
+        max(map(len, each)) for each in zip(*(row for row in lines if isinstance(row, list)), strict=True)
+    ]
+    for row in lines:
+        write(
+            (row if isinstance(row, str) else indent + "  ".join(map(str.ljust, row, widths)).rstrip()) + "\n"
+        )
 
 
 def note(line: str) -> None:

@@ -16,12 +16,14 @@ from localspec.engine.protocol import common_prefix
 from localspec.errors import LocalSpecError
 from localspec.grammar.compiler import Grammar, Grammars
 from localspec.text.calls.parameters import arguments_schema
+from localspec.text.forgetting import newest_turns
 from localspec.text.prompt import Messages, Prompt, PromptEncoder
 from localspec.text.reply import Calling, ReplyParser
 
 if TYPE_CHECKING:
     from localspec.engine import Vocabulary
 
+_MOST_COUNTED = 1 << 18  # tokens, unless the context has more
 _PREDICTED = 16  # characters of a prediction that are used, for each token of the context
 
 
@@ -73,8 +75,16 @@ class RequestMaker:
         return request
 
     def count(self, prompt: str | Messages, options: RequestOptions) -> int:
-        """The length of the prompt in tokens."""
-        return len(self._prompts.encode(prompt, options).tokens)
+        """The length of the prompt in tokens, which may be more than the context."""
+        return len(self._prompts.encode(prompt, options, _MOST_COUNTED).tokens)
+
+    def fit(self, messages: Messages, options: RequestOptions, room: int | None) -> Messages:
+        """By default it leaves room for `max_tokens`, up to half of the context, or else for an eighth."""
+        context = self._context_length
+        room = min(options.max_tokens or context // 8, context // 2) if room is None else room
+        return newest_turns(
+            messages, lambda each: len(self._prompts.encode(each, options).tokens), context, max(room, 1)
+        )
 
     def opening(self, options: RequestOptions) -> list[int]:
         """The template's own tokens before a first message. Of the options, only their thinking counts."""

@@ -37,9 +37,9 @@ _NEEDED_KEYS = {
 }
 _PUBLISHED = {
     **{f"gemma3:{size}": f"ggml-org/gemma-3-{size}-it-GGUF" for size in ("1b", "4b", "12b", "27b")},
-    **{f"gpt-oss:{size}": f"ggml-org/gpt-oss-{size}-GGUF" for size in ("20b", "120b")},
+    "gpt-oss:120b": "ggml-org/gpt-oss-120b-GGUF",
     "gemma3:latest": "ggml-org/gemma-3-4b-it-GGUF",
-    "gpt-oss:latest": "ggml-org/gpt-oss-20b-GGUF",
+    "gpt-oss:latest": "gpt_oss_20b",
 }
 
 

@@ -12,6 +12,7 @@ from localspec.engine import (
     LLAMA_POOLING_TYPE_CLS,
     LLAMA_POOLING_TYPE_LAST,
     LLAMA_POOLING_TYPE_MEAN,
+    LLAMA_POOLING_TYPE_RANK,
     ROLL_BACK,
     WITHOUT_CACHE,
 )
@@ -123,12 +124,20 @@ def judge_own_layers(target: Facts, method: str) -> Verdict:
 
 
 def embeds(facts: Facts) -> bool:
-    """Whether a model makes vectors, by its file or else by what the registry records."""
-    return (
-        facts.header.setting("pooling_type") in _POOLINGS
-        if facts.header
-        else facts.architecture in WITHOUT_CACHE
-    )
+    """Whether a model makes vectors or scores, by its file or else by what the registry records."""
+    return pools(facts.header) if facts.header else facts.architecture in WITHOUT_CACHE
+
+
+def reranks(header: Header) -> bool:
+    """Whether it is an encoder with a classifier of one score on top."""
+    shapes = {tensor.name: tensor.shape for tensor in header.tensors}
+    last = shapes.get("cls.output.weight") or shapes.get("cls.weight")
+    ranked = header.setting("pooling_type", LLAMA_POOLING_TYPE_RANK) == LLAMA_POOLING_TYPE_RANK
+    return bool(last and last[1:] in ((), (1,)) and ranked and _is_encoder(header.architecture, header))
+
+
+def pools(header: Header) -> bool:
+    return header.setting("pooling_type") in _POOLINGS or reranks(header)
 
 
 def embeds_in_pieces(header: Header) -> bool:
@@ -164,8 +173,8 @@ def cannot_run(
         return f"is a diffusion model ({architecture}), which does not generate token by token"
     if traits.has_encoder:
         return f"has an encoder ({architecture}), and only decoder-only models can run"
-    pools = header is not None and header.setting("pooling_type") in _POOLINGS
-    if (pools or _is_encoder(architecture, header)) and not (pools and or_embed):
+    pooled = header is not None and pools(header)
+    if (pooled or _is_encoder(architecture, header)) and not (pooled and or_embed):
         other = ", and has no pooling to embed with" if or_embed else ""
         return f"is an encoder or embedding model ({architecture}), which cannot generate text{other}"
     if header is None:

@@ -21,11 +21,24 @@ FORMAT_VERSION = 1
 REPO = re.compile(r"\w[\w.-]{0,99}/\w[\w.-]{0,99}", re.ASCII)
 REVISION = re.compile(r"\w[\w.-]{0,199}(/\w[\w.-]{0,199})*", re.ASCII)
 KEY = re.compile(r"[a-z0-9][a-z0-9_.-]{0,199}")
-_TEXT_FIELDS = ("description", "architecture", "licence", "family", "size", "quant", "tokenizer", "draft")
+_TEXT_FIELDS = (
+    "description",
+    "architecture",
+    "licence",
+    "family",
+    "size",
+    "quant",
+    "tokenizer",
+    "draft",
+    "good_for",
+    "variant_of",
+)
 _ENTRY_FIELDS: dict[str, type] = {
     **dict.fromkeys((*_TEXT_FIELDS, "path"), str),
     **dict.fromkeys(("gguf", "safetensors", "quants"), dict),
     "aliases": list,
+    "can": list,
+    "rank": int,
     "size_gb": float,
     "vocab_size": int,
     "hidden_size": int,
@@ -59,6 +72,10 @@ class Entry:
     vocab_size: int | None = None
     hidden_size: int | None = None  # of a head: its target's
     draft: str | None = None
+    good_for: str | None = None
+    can: tuple[str, ...] = ()  # of `tools`, `thinking`, `embedding` and `rerank`
+    variant_of: str | None = None  # the key under which `list` folds it
+    rank: int | None = None  # among the recommended: the lowest that fits comes first
     gguf: Source | None = None
     safetensors: Source | None = None
     path: Path | None = None
@@ -107,6 +124,7 @@ def _entries(document: object, path: Path) -> dict[str, Entry]:
 def _entry(key: str, raw: object, folder: Path) -> Entry:
     fields = _checked(raw, _ENTRY_FIELDS, _key(key))
     fields["aliases"] = tuple(_key(str(alias).lower()) for alias in fields.get("aliases", ()))
+    fields["can"] = tuple(map(str, fields.get("can", ())))
     if ("path" in fields) == ("gguf" in fields or "safetensors" in fields):
         raise ConfigError(f"{key} needs either `path`, or one or both of `gguf` and `safetensors`.")
     if "path" in fields:

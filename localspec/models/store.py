@@ -27,7 +27,7 @@ class Listing:
     architecture: str | None
     quant: str | None
     licence: str | None
-    draft: str | None  # the recommended one
+    entry: Entry  # an empty one for a model that is not in the registry
     problem: str | None = None  # why a present file cannot be used
     needs_ollama: bool = False  # that is the problem
 
@@ -170,5 +170,5 @@ def _listing(name: str, origin: str, path: Path | None, entry: Entry | None) -> 
             problem = str(error)
     quant = (quant_of(path.name) if path else None) or entry.quant
     return Listing(
-        name, origin, path, size, architecture, quant, entry.licence, entry.draft, problem, bool(foreign)
+        name, origin, path, size, architecture, quant, entry.licence, entry, problem, bool(foreign)
     )

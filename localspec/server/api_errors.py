@@ -40,6 +40,9 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
+    def ollama_body(self) -> dict[str, Any]:
+        return {"error": str(self)}
+
     def anthropic_body(self) -> dict[str, Any]:
         kind = (_TYPES | _ANTHROPIC_TYPES).get(self.status, "invalid_request_error")
         details = {"details": {"error_code": self.code}} if self.code else {}

@@ -46,8 +46,9 @@ def respond(value: object, status: int = 200, headers: Mapping[str, str] | None 
 
 def refuse(error: ApiError, path: str) -> Response:
     """The error in the shape of the API that `path` belongs to."""
-    shaped = error.anthropic_body() if path.startswith("/v1/messages") else error.body()
-    return respond(shaped, error.status, error.headers)
+    shapes = {"/v1/messages": error.anthropic_body, "/api/": error.ollama_body}
+    shaped = next((shape for start, shape in shapes.items() if path.startswith(start)), error.body)
+    return respond(shaped(), error.status, error.headers)
 
 
 async def read_body(request: Request, limit: int) -> bytes:

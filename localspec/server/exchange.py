@@ -23,11 +23,7 @@ from localspec.server.pool import Pool, Served
 KEEP_ALIVE_SECONDS = 5.0  # a stream that is silent for this long, or at most twice as long, sends one
 _HOSTED = re.compile(r"gpt-\d|o\d|codex-|claude-")
 _HUNG_UP = 499  # nginx's status for it; never sent
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 Arrivals = asyncio.Queue[tuple[int, Chunk | Exception | None]]  # a choice and its news, or a tick
 
 
@@ -56,6 +52,7 @@ class Endpoint:
     service: Service
     read: Reader
     hosted_names: bool = False  # whether its clients name a hosted model unless they are told otherwise
+    older_name: bool = False  # whether `name` may stand for `model`
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope[access.STATUS] = status = await _Exchange(self, Request(scope, receive), send).run()
@@ -115,6 +112,15 @@ class _Exchange:
         self._watcher = asyncio.create_task(self._watch(self._work))
         model, job = await asyncio.to_thread(self._read, data)
         self._facts.append(f"model={model.name}")
+        response = await self._do(model, job)
+        if model.keep_alive == 0:
+            await service.pool.unload_idle()
+        return response
+
+    async def _do(self, model: Served, job: Job) -> Response | None:
+        service = self._service
+        if isinstance(job, dict):
+            return body.respond(job)
         if not isinstance(job, Generation):
             async with service.pool.lease(model, 1) as runner:
                 return await asyncio.to_thread(body.respond, await job(runner))
@@ -129,6 +135,8 @@ class _Exchange:
 
     def _read(self, data: bytes) -> tuple[Served, Job]:
         given, pool = body.parse(data), self._service.pool
+        if self._endpoint.older_name and not given.get("model") and "name" in given:
+            given["model"] = given.pop("name")
         name = given.get("model")
         if not isinstance(name, str | None):
             raise api_errors.bad("model", f"must be a name from /v1/models, not {brief(name)}.")
@@ -146,9 +154,8 @@ class _Exchange:
             ]
             try:
                 if reply.call.stream:
-                    await self._send(
-                        {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                    )
+                    headers = [(b"content-type", reply.stream_type.encode()), *_STREAM_HEADERS]
+                    await self._send({"type": "http.response.start", "status": 200, "headers": headers})
                     self._streaming, self._unsent = reply, reply.opening(streams[0]._prompt_tokens)
                 await self._relay(model, streams, reply)
             except BaseException as error:

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from localspec.aio import AsyncRunner, in_thread
@@ -19,6 +19,7 @@ from localspec.errors import CancelledError, ModelFileError
 from localspec.gguf_header import read_header
 from localspec.machine import free_bytes, memory_bytes
 from localspec.models.fetch import local_path
+from localspec.models.foreign_names import key_of
 from localspec.models.long_jobs import Progress, silent
 from localspec.server.api_errors import ApiError, internal, log
 from localspec.server.catalog import Catalog, ServerSettings
@@ -49,7 +50,9 @@ class Served:
     size: int = 0  # estimated bytes
     loads: int = 0
     last_used: float = 0.0
+    keep_alive: float | None = None  # seconds that it may stay idle, if its last request said so
     pace: float = 1.0  # recent seconds for a request, waiting included
+    abilities: dict[str, list[str]] = field(default_factory=dict)  # by the digest of its header
     fetching: "asyncio.Future[Plan] | None" = None
 
     @property
@@ -83,7 +86,12 @@ class Pool:
         self.may_download = True
 
     def named(self, name: str) -> Served | None:
-        return next((model for model in self.models if normal_key(name) == normal_key(model.name)), None)
+        """By our name, or as Ollama's clients spell it."""
+        by_name = {normal_key(model.name): model for model in reversed(self.models)}
+        short = name.lower().removesuffix(":latest")
+        spellings = name, f"ollama:{name}", f"ollama:{short}:latest", f"ollama:{short}", short
+        found = next((by_name[key] for key in map(normal_key, spellings) if key in by_name), None)
+        return found or by_name.get(key_of(name[:200]) or "")
 
     def find(self, name: str | None) -> Served:
         if model := self.named(name or ""):
@@ -137,14 +145,24 @@ class Pool:
 
     async def watch(self) -> None:
         """Unload idle models, until cancelled."""
-        limit = self._settings.idle_seconds or math.inf
         while True:
-            await asyncio.sleep(max(0.05, min(_CHECK_SECONDS, limit / 4)))
-            async with self._changing:
-                while unused := [model for model in self._unheld() if not model.admitted]:
-                    if time.monotonic() - unused[0].last_used < limit and spare_bytes() >= 0:
-                        break
-                    await self._unload(unused[0])
+            limits = (self._idle_limit(model) for model in self.models if self._idle_limit(model))
+            await asyncio.sleep(max(0.05, min([4 * _CHECK_SECONDS, *limits]) / 4))
+            await self.unload_idle()
+
+    async def unload_idle(self) -> None:
+        async with self._changing:
+            for model in self._unheld():
+                expired = time.monotonic() - model.last_used >= self._idle_limit(model)
+                if not model.admitted and (expired or spare_bytes() < 0):
+                    await self._unload(model)
+
+    def seconds_left(self, model: Served) -> float:
+        """Until it is unloaded for being idle."""
+        return self._idle_limit(model) - (0 if model.admitted else time.monotonic() - model.last_used)
+
+    def _idle_limit(self, model: Served) -> float:
+        return (self._settings.idle_seconds or math.inf) if model.keep_alive is None else model.keep_alive
 
     async def close(self) -> None:
         """Unload every model. A download or a load that is under way fails at its next progress report."""

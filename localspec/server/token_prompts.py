@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from localspec.config.validation import brief
 from localspec.server.api_errors import bad
 from localspec.session.session import Session
-from localspec.text.prompt import Tokenized
+from localspec.text.prompt import Messages, Tokenized
 
 if TYPE_CHECKING:
     from localspec.engine import Vocabulary
 
-Deferred = Callable[[Session], Tokenized]
+Deferred = Callable[[Session], Tokenized | Messages]
 
 
 def token_ids(value: object, param: str) -> list[int]:

@@ -30,7 +30,7 @@ Texts = str | Sequence[str | Sequence[int]]
 
 
 class EmbeddingSession(Session):
-    """The session of a plan that embeds. It has no drafters, and refuses every request to generate."""
+    """The session of a plan that embeds or reranks. It has no drafters, and refuses to generate."""
 
     target: EmbeddingModel  # type: ignore[assignment]
 
@@ -42,7 +42,10 @@ class EmbeddingSession(Session):
         if plan.settings.prompt_cache_dir:
             log.warning("%s is an embedding model, so it keeps no prompts on disk.", self.name)
         in_pieces = gate.embeds_in_pieces(read_header(plan.path))
-        self.target = EmbeddingModel(plan.path, plan.settings.target.knobs, in_pieces, plan.repack)
+        self.reranks = gate.reranks(read_header(plan.path))
+        self.target = EmbeddingModel(
+            plan.path, plan.settings.target.knobs, in_pieces, plan.repack, self.reranks
+        )
         self.files, self.defaults = self.target.files, Defaults(plan.settings, None)
         try:
             metadata = metadata_of(plan.settings.target.ref, self.target.header)
@@ -80,9 +83,10 @@ class EmbeddingSession(Session):
         )
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise PromptError(f"{self.name} is an embedding model, which cannot generate text. Use it to embed.")
+        kind, use = ("a reranker", "rerank") if self.reranks else ("an embedding model", "embed")
+        raise PromptError(f"{self.name} is {kind}, which cannot generate text. Use it to {use}.")
 
-    request = count = decoder = _refuse
+    request = count = fit = decoder = _refuse
 
     def lasting_decoder(self) -> Decoder:
         """One that stays idle, for the queue that tracks closing and forks."""
@@ -113,18 +117,21 @@ class EmbeddingSession(Session):
         }
 
 
+def in_turn(
+    shared: SharedSession, stop: threading.Event | None, work: Callable[..., T], *arguments: object
+) -> T:
+    if stop and stop.is_set():
+        raise CancelledError("The request was cancelled.")
+    return shared.use(lambda _: work(*arguments))
+
+
 def embed(
     shared: SharedSession, texts: Texts, truncate: bool, stop: threading.Event | None = None
 ) -> Embeddings:
     """Check every text, then embed them. Other threads, closing and `stop` come in between two batches."""
-
-    def step(work: Callable[..., T], *arguments: object) -> T:
-        if stop and stop.is_set():
-            raise CancelledError("The request was cancelled.")
-        return shared.use(lambda _: work(*arguments))
-
+    step = partial(in_turn, shared, stop)
     session = shared.use(lambda session: session)
-    if not isinstance(session, EmbeddingSession):
+    if not isinstance(session, EmbeddingSession) or session.reranks:
         name = session.settings.target.ref.name
         raise PromptError(f"{name} is not an embedding model. Use one, such as all_minilm_l6_v2.")
     listed = [texts] if isinstance(texts, str) else texts

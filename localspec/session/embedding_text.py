@@ -35,12 +35,16 @@ class TextReader:
 
     def tokens(self, text: str, *, truncate: bool) -> list[int]:
         """With those around it. Of a text that is far too long, only enough to show that."""
+        tokens = self.opening + self.bare(text)
+        return (tokens[: max(self._limit - len(self.closing), 1)] if truncate else tokens) + self.closing
+
+    def bare(self, text: str) -> list[int]:
+        """As `tokens`, without those around it."""
         text = self._prompt + well_formed(text[: self.most_characters])
         text, size = text.lower() if self._lowercase else text, max(16 * self._limit, 32_768)
         while len(tokens := self._split(text[:size])) < 2 * self._limit and size < len(text):
             size *= 2
-        tokens = self.opening + tokens
-        return (tokens[: max(self._limit - len(self.closing), 1)] if truncate else tokens) + self.closing
+        return tokens
 
     def _split_as_llama(self, text: str) -> list[int]:
         kind, strips, lowercase = (

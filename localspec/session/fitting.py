@@ -26,6 +26,11 @@ def estimate(plan: Plan, free: int) -> Memory:
     return _estimate(plan, *_shape(plan, free)[:2]) if _headers(plan) else Memory()
 
 
+def context_length(plan: Plan, free: int) -> int:
+    """The one that loading would choose, for a target whose file is here."""
+    return _shape(plan, free)[0]
+
+
 def mapped_bytes(plan: Plan) -> int:
     return sum(header.weight_bytes for header in _headers(plan))
 

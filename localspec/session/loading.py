@@ -1,6 +1,7 @@
 """From a plan to its session, by way of the trials of its files."""
 
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from localspec.config.methods import DRAFT_MODELS
@@ -13,6 +14,7 @@ from localspec.engine import (
     on_engine_thread,
     require_model_trial,
     require_trial,
+    watching,
 )
 from localspec.errors import ConfigError, IncompatibleError, LocalSpecError, ModelFileError, ReplacedError
 from localspec.gguf_header import read_header
@@ -35,14 +37,15 @@ def load(plan: Plan, progress: Progress | None = None) -> Session:
 
 
 def _load(given: Plan, report: Progress) -> Session:
-    size = given.path.stat().st_size
-    report("load", 0, size)
+    stages = _Stages(report, given.path.stat().st_size, mapped_bytes(given))
     made: list[Session] = []  # a wait that Ctrl-C ends would lose a return value
     try:
         plan = on_engine_thread(lambda: _fitted_here(given))  # after any freeing that is queued
         try:
-            plan = plan if plan.embeds else _tried(plan)
-            on_engine_thread(lambda: made.append(_open(plan)))
+            with stages.up_to(0.5):
+                plan = plan if plan.embeds else _tried(plan)
+            with stages.up_to(0.95):
+                on_engine_thread(lambda: made.append(_open(plan)))
         except (IncompatibleError, ModelFileError) as error:  # some faults of a head show only when it runs
             if isinstance(error, ReplacedError) or not plan.source or plan.source.method in DRAFT_MODELS:
                 raise
@@ -53,11 +56,30 @@ def _load(given: Plan, report: Progress) -> Session:
                 raise
             plan = plan.without_recommended_draft(str(error)) or plan.plainly(str(error))
             on_engine_thread(lambda: made.append(_open(plan)))
-        report("load", size, size)
+        stages.reach(1.0)
         return made[0]
     except BaseException:
         later(lambda: made[0].close() if made else None)
         raise
+
+
+class _Stages:
+    """Reports "load" in bytes of the target's file. A stage that packs no weights is hardly counted."""
+
+    def __init__(self, report: Progress, size: int, weights: int) -> None:
+        self._report, self._size, self._weights, self._share = report, size, max(weights, 1), 0.0
+        report("load", 0, size)
+
+    @contextmanager
+    def up_to(self, end: float) -> Iterator[None]:
+        start = self._share
+        with watching(lambda packed: self.reach(start + (end - start) * min(packed / self._weights, 1))):
+            yield
+        self.reach(self._share + 0.02)
+
+    def reach(self, share: float) -> None:
+        self._share = share
+        self._report("load", int(share * self._size), self._size)
 
 
 def _fitted_here(plan: Plan) -> Plan:

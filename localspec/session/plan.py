@@ -21,6 +21,8 @@ from localspec.planner.tuning import Timing, in_force
 
 log = logging.getLogger("localspec")
 
+LOOKUPS = "lookups"  # the drafters that need no model
+
 
 class Source(NamedTuple):
     """The file of a draft model or a head, and the method that drafts from it."""
@@ -123,6 +125,16 @@ class Plan:
         """Whether the target makes vectors in place of text, as far as is known."""
         ref = self.settings.target.ref
         return embeds(Facts(ref, read_header(path) if (path := local_path(ref)) else None))
+
+    @property
+    def drafts_with(self) -> str | None:
+        """What a run would draft with, as far as is known: a model's name, or words for something else."""
+        target = self.settings.target.ref
+        if not self.speculate or self.embeds:
+            return None
+        if self.verdict.ok:
+            return self.draft.ref.name if self.draft else "its own MTP layers" if self.own_layers else LOOKUPS
+        return LOOKUPS if not self.asked_for and judge(target, None, None, self.may_roll_back).ok else None
 
     @property
     def methods(self) -> tuple[str, ...]:

@@ -165,6 +165,9 @@ class Session:
     def count(self, prompt: str | Messages, options: RequestOptions) -> int:
         return self._requests.count(prompt, options)
 
+    def fit(self, messages: Messages, options: RequestOptions, room: int | None = None) -> Messages:
+        return self._requests.fit(messages, options, room)
+
     def decoder(self, methods: Sequence[str] | None = None, *, trees: bool = True) -> Decoder:
         """A decoder with fresh drafters for these methods, by default all of the plan's."""
         return self._decoder(self._drafters(self.methods if methods is None else methods), trees)

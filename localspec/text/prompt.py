@@ -65,14 +65,16 @@ class PromptEncoder:
     def dialect(self) -> Dialect:
         return Dialect(self._template, self._vocabulary.control_ids)
 
-    def encode(self, prompt: str | Messages, options: RequestOptions) -> Prompt:
+    def encode(self, prompt: str | Messages, options: RequestOptions, limit: int = 0) -> Prompt:
+        """A prompt that is surely longer than both the context and `limit` tokens is refused early."""
+        limit = max(limit, self._context_length)
         if isinstance(prompt, Tokenized):
             if prompt.stage is None:
                 return Prompt(prompt.tokens)
             return Prompt(prompt.tokens, self.dialect.thinking, prompt.stage)
         if isinstance(prompt, str):
-            return Prompt(self._tokens(self._raw(prompt, options)))
-        messages = self._messages(prompt, options)
+            return Prompt(self._tokens(self._raw(prompt, options), limit))
+        messages = self._messages(prompt, options, limit)
         begun = _to_continue(messages) if options.continue_final_message else None
         segments, thinking, stage = self._chat(messages, options), self.dialect.thinking, Stage.OVER
         if thinking:
@@ -80,13 +82,13 @@ class PromptEncoder:
             thinking = None if stage is Stage.OVER and not thinking.noise else thinking
         if begun and stage is Stage.OVER:
             segments.append(Segment(begun["content"], trusted=False))
-        return Prompt(self._tokens(segments), thinking, stage)
+        return Prompt(self._tokens(segments, limit), thinking, stage)
 
     def reasoning_budget(self, options: RequestOptions) -> int | None:
         return self._variables.budget(options)
 
-    def _tokens(self, segments: list[Segment]) -> list[int]:
-        text, limit = "".join(segment.text for segment in segments), self._context_length
+    def _tokens(self, segments: list[Segment], limit: int) -> list[int]:
+        text = "".join(segment.text for segment in segments)
         if len(text) > _LONGEST_TOKEN * limit or self._vocabulary.overflows(text, limit):
             raise self._too_many(len(text), "characters")
         return self._vocabulary.encode(segments)
@@ -104,13 +106,13 @@ class PromptEncoder:
             raise PromptError(f"{name} needs the chat template, which a raw prompt skips. Leave one out.")
         return [Segment(well_formed(prompt), trusted=True)]
 
-    def _messages(self, prompt: Messages, options: RequestOptions) -> list[Message]:
+    def _messages(self, prompt: Messages, options: RequestOptions, limit: int) -> list[Message]:
         if options.raw:
             raise PromptError("raw skips the chat template, so it takes a string and not messages.")
-        if isinstance(prompt, list | tuple) and len(prompt) > self._context_length:
+        if isinstance(prompt, list | tuple) and len(prompt) > limit:
             raise self._too_many(len(prompt), "messages")
         messages = normalise(prompt)
-        if (size := sum(len(each["content"]) for each in messages)) > _LONGEST_TOKEN * self._context_length:
+        if (size := sum(len(each["content"]) for each in messages)) > _LONGEST_TOKEN * limit:
             raise self._too_many(size, "characters")
         thinking = self.dialect.thinking
         messages = history.for_templates(messages, thinking.block if thinking else None)

@@ -7,6 +7,8 @@ import pytest
 from command_line import COMMAND, json_of
 from screen import Screen
 
+from localspec import Runner
+
 pytestmark = pytest.mark.slow
 
 PASTE = "\x1b[200~{}\x1b[201~"
@@ -59,6 +61,26 @@ def test_editing_pasting_completion_and_history(run, saved, localspec_home):
         assert screen.finish() == 130
 
 
+def test_a_file_and_another_model_join_the_conversation(run, saved, tiny, tmp_path):
+    (notes := tmp_path / "my notes.txt").write_text("Zo\u00eb\r\n", "utf-16")
+    (tmp_path / "long.txt").write_text("x y " * 9000)
+    other = tiny("qwen2")
+    with chat(run, "--context-length", "512") as screen:
+        assert "error:" in screen.say(f"/file {tmp_path}/long.txt")
+        assert "goes with" in screen.say(f"/file '{notes}'")
+        screen.say("Who?")
+        assert "error:" in screen.say("/model absent.gguf")
+        assert "Unknown command" in screen.say("/show info")
+        screen.say("/set max_tokens 3")
+        assert "qwen2" in screen.say(f"/model {other}")
+        screen.say("Again")
+        document = saved(screen)
+    assert said(document) == ["my notes.txt:\n```\nZo\u00eb\n```\n\nWho?", "Again"]
+    with Runner(other) as runner:
+        wanted = runner.chat(document["messages"][:-1], temperature=0, max_tokens=3).text
+    assert said(document, "assistant")[-1] == wanted
+
+
 def test_commands_change_the_reply_and_a_saved_chat_goes_on(run, saved, tmp_path, localspec_home):
     wanted = json_of(*run, "hi", "--system", "Be brief", "--max-tokens", 9)["text"]
     with chat(run, "--no-history") as screen:
@@ -83,14 +105,14 @@ def test_commands_change_the_reply_and_a_saved_chat_goes_on(run, saved, tmp_path
             assert message in screen.say(line)
         assert saved(screen) == first
 
-        screen.say("/etc holds what?")
+        screen.say("/etc/hosts holds what?")
         second = saved(screen)
         (tmp_path / "first.json").write_text(json.dumps(first), "utf-16")
         for line in ("/clear", "/system none", "/set max_tokens default"):
             screen.say(line)
         assert (saved(screen)["messages"], saved(screen)["options"]["max_tokens"]) == ([], 6)
         assert "Loaded 2 messages" in screen.say(f"/load '{tmp_path}/first.json'")
-        screen.say("/etc holds what?")
+        screen.say("/etc/hosts holds what?")
         assert saved(screen) == second and len(said(second)) == 2
     assert not (localspec_home / "history.json").exists()
 

@@ -86,7 +86,7 @@ def test_pull_list_and_rm(stored):
     assert localspec("pull", name).stdout == f"{stored}\n"
     listed = {model["name"]: model for model in json_of("list")}
     assert Path(listed[name]["path"]) == stored and not listed["smollm2_1_7b"]["present"]
-    assert localspec("list").stdout.splitlines()[1].split()[:2] == [name, "yes"]
+    assert localspec("list").stdout.partition("On this machine:")[2].split()[:2] == [name, "yes"]
 
     assert "smollm2_135m" in error_of("rm", name, "smollm2_135")
     assert stored.exists()

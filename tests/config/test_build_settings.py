@@ -50,7 +50,7 @@ def test_defaults(caplog):
     assert settings.target.ref == resolve(DEFAULT_MODEL)
     assert (settings.target.knobs, settings.request) == (Knobs(), RequestOptions())
     assert (settings.speculative.method, settings.speculative.num_speculative_tokens) == ("auto", 16)
-    assert (settings.exact, settings.prompt_cache, settings.stream_output) == (False, True, True)
+    assert (settings.exact, settings.prompt_cache, settings.stream_output) == (None, True, True)
     assert not caplog.messages
 
 

@@ -118,7 +118,7 @@ def test_keys_are_judged_from_their_records_alone(hub, tiny):
         result = judge(ref, recommended_draft(ref))
         is_hybrid = ref.name.startswith(("qwen3_5", "qwen3_6", "nemotron"))
         assert ("is a hybrid model" in result.reason) == is_hybrid, key
-        assert result.ok == (not is_hybrid and not key.startswith(("mtp_", "all_minilm_"))), key
+        assert result.ok == (not is_hybrid and not key.startswith(("mtp_", "all_minilm_", "ms_marco_"))), key
     assert verdict("gemma4_e4b", "gemma4_e2b").ok
     assert verdict("qwen2_5_0_5b", "qwen2_5_7b").ok
     assert "that of qwen3 and the draft that of qwen2.5" in verdict("qwen3_8b", "qwen2_5_0_5b").reason

@@ -168,7 +168,7 @@ def header_only(path, architecture, keys=(), tensors=()):
 @pytest.mark.parametrize(
     ("name", "architecture", "keys", "tensors", "instead"),
     [
-        ("gpt-oss:20b", "gptoss", {}, [], "ggml-org/gpt-oss-20b-GGUF"),
+        ("gpt-oss:20b", "gptoss", {}, [], "gpt_oss_20b"),
         ("gemma3:4b-it-q8_0", "gemma3", {}, ["v.blk.0.attn_q.weight"], "ggml-org/gemma-3-4b-it-GGUF"),
         ("gemma3:1b", "gemma3", {}, [], "ggml-org/gemma-3-1b-it-GGUF"),
         ("gemma4:e2b", "gemma4", {}, ["a.conv.weight"], "such as gemma4_e2b."),
@@ -204,7 +204,7 @@ def test_the_commands_say_that_a_file_needs_ollama(tmp_path):
     give_to_ollama("gpt-oss:20b", header_only(tmp_path / "m.gguf", "gptoss"))
     assert "needs Ollama" in localspec("list").stdout
     verdict = checked("ollama:gpt-oss:20b")
-    assert not verdict["ok"] and "ggml-org/gpt-oss-20b-GGUF" in verdict["reason"]
+    assert not verdict["ok"] and "gpt_oss_20b" in verdict["reason"]
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_a_fresh_machine_lists_the_registry():
     assert list(listings) == list(registry.entries())
     assert present() == {}
     qwen = listings["qwen3_8b"]
-    assert (qwen.architecture, qwen.licence, qwen.draft) == ("qwen3", "Apache-2.0", "qwen3_0_6b")
+    assert (qwen.architecture, qwen.licence, qwen.entry.draft) == ("qwen3", "Apache-2.0", "qwen3_0_6b")
     assert qwen.size_bytes == pytest.approx(5e9, rel=0.1)
 
 

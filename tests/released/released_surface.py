@@ -110,7 +110,9 @@ def help_facts(text):
 def flags():
     root = help_facts(command("--help").stdout)
     names = [name for name in root if name[0] != "-"]
-    return {"localspec": root} | {name: help_facts(command(name, "--help").stdout) for name in names}
+    pages = {name: command(name, "--help").stdout for name in names}
+    pages |= {name: command(name, "--help-all").stdout for name in names if "--help-all" in pages[name]}
+    return {"localspec": root} | {name: help_facts(page) for name, page in pages.items()}
 
 
 def shape(value, path=""):

@@ -101,4 +101,5 @@ def test_progress_follows_the_load_and_the_prompt(tiny):
     with Runner(tiny(), n_threads=1, progress=lambda *call: calls.append(call)) as runner:
         runner.generate(prompt_of(300), max_tokens=3)
     size = tiny().stat().st_size
-    assert calls == [("load", 0, size), ("load", size, size), *(("prefill", n, 300) for n in (128, 256, 300))]
+    assert calls[0] == ("load", 0, size)
+    assert calls[-4:] == [("load", size, size), *(("prefill", n, 300) for n in (128, 256, 300))]

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from heads import test_nextn_runs as heads
 
 from localspec import Runner
 from localspec.engine import StepTimes, has_gpu
@@ -87,3 +88,17 @@ def test_no_exact_drafts_with_trees_and_several_requests(tiny, caplog):
     ) as runner:
         assert not runner.generate("Hello", max_tokens=8).exact
         assert (runner.describe()["trees"], runner.describe()["n_parallel"], caplog.text) == (True, 2, "")
+
+
+@pytest.mark.parametrize("layers", [-1, 2])
+@pytest.mark.parametrize("make", [heads.eagle3, heads.inside, heads.assistant])
+def test_a_head_changes_nothing(tiny, tmp_path, caplog, make, layers):
+    def hot(config):
+        with Runner(path, speculative_config=config, context_length=96, gpu_layers=layers) as runner:
+            return runner.generate(heads.PROMPT, **OPTIONS | {"temperature": 20.0, "top_p": 1.0})
+
+    path, config = make(tmp_path, tiny)
+    plain, drafted = hot({"method": "none"}), hot(config | {"adaptive": False, "num_speculative_tokens": 3})
+    assert (drafted.token_ids, drafted.logits_digest) == (plain.token_ids, plain.logits_digest)
+    assert drafted.stats.spec_accept_token_num or "exact" in caplog.text
+    assert drafted.stats.spec_accept_token_num or make is not heads.inside

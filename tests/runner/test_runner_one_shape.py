@@ -29,10 +29,10 @@ def reply(tiny, monkeypatch):
     monkeypatch.setenv(binding.CHOICE_VARIABLE, "off")
 
     def run(drafts, **knobs):
-        draft = {"model": str(tiny(quant="q4_0")), "num_speculative_tokens": 6, "adaptive": False}
+        draft = {"model": str(tiny(quant="q4_k_m")), "num_speculative_tokens": 6, "adaptive": False}
         speculative = draft if drafts else {"method": "none"}
         with Runner(
-            tiny(quant="q8_0"), speculative_config=speculative, gpu_layers=1, n_threads=1, **knobs
+            tiny(quant="q4_k_m"), speculative_config=speculative, gpu_layers=1, n_threads=1, **knobs
         ) as runner:
             return runner.generate("x y z " * 39, max_tokens=40, ignore_eos=True, seed=1)
 

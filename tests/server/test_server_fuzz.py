@@ -4,7 +4,7 @@ import json
 
 import pytest
 from fuzzing import fuzz, mutate_bytes, mutate_json
-from hf_checkpoints import write_embedder
+from hf_checkpoints import write_embedder, write_reranker
 from server_support import (
     CHAT,
     LEGACY,
@@ -26,6 +26,7 @@ FUNCTION = {"name": "f", "description": "d", "strict": True}
 TEXT = [{"type": "text", "text": "Hi"}]
 SAMPLING = {"model": "default", "stream": False, "temperature": 1, "top_p": 0.9, "seed": 1}
 CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+OLLAMA = {"model": "plain:latest", "stream": False, "keep_alive": "1h", "options": {"seed": 1, "stop": ["x"]}}
 ANTHROPIC = {
     "system": TEXT,
     "messages": [
@@ -93,6 +94,32 @@ BODIES = {
         "dimensions": 4,
     },
     "/detokenize": {"tokens": [1, 9]},
+    "/v1/rerank": {"model": "reranker", "query": "a", "documents": ["b", {"text": "c"}], "top_n": 1},
+    "/api/chat": {
+        "messages": [
+            {"role": "user", "content": "Hi", "images": []},
+            {
+                "role": "assistant",
+                "thinking": "Hm",
+                "tool_calls": [{"function": {"name": "f", "arguments": {}}}],
+            },
+            {"role": "tool", "tool_name": "f", "content": "1"},
+        ],
+        "tools": [{"type": "function", "function": {**FUNCTION, "parameters": SCHEMA}}],
+        **{"format": SCHEMA, "think": "low", "logprobs": True, "top_logprobs": 1, **OLLAMA},
+    },
+    "/api/generate": {
+        "prompt": "Hi",
+        "system": "Be brief.",
+        "suffix": "",
+        "context": [],
+        "raw": False,
+        **OLLAMA,
+    },
+    "/api/embed": {"model": "embedder", "input": ["Hi"], "truncate": True, "dimensions": 4, "keep_alive": 99},
+    "/api/embeddings": {"model": "embedder", "prompt": "Hi", "options": {}},
+    "/api/show": {"model": "plain", "verbose": False},
+    "/api/pull": {"model": "plain", "stream": False},
 }
 WORDS = [
     *("type", "role", "content", "text", "name", "id", "n", "stream", "suffix", "prompt", "tools", "tool"),
@@ -105,9 +132,12 @@ WORDS = [
 def site(tmp_path_factory):
     small = {"n_layer": 1, "n_embd": 32, "n_ff": 32, "n_head": 1, "n_head_kv": 1}
     path = write_coder(tmp_path_factory.mktemp("fuzz") / "model.gguf", chat_template=THINKING, **small)
-    with serving(
-        {"plain": settings(path), "embedder": settings(write_embedder(tmp_path_factory.mktemp("embedder")))}
-    ) as running:
+    catalog = {
+        "plain": settings(path),
+        "embedder": settings(write_embedder(tmp_path_factory.mktemp("embedder"))),
+        "reranker": settings(write_reranker(tmp_path_factory.mktemp("reranker"))),
+    }
+    with serving(catalog) as running:
         yield running
 
 
@@ -127,7 +157,10 @@ def test_fuzz_request_bodies(site, path, monkeypatch, caplog):
         response = site.raw(path, data if whole else mutate_bytes(rng, data))
         if response.status != 200:
             assert response.status in (400, 404), caplog.text[-300:]
-            assert len(json.loads(response.text)["error"]["message"]) < 1000
+            error = json.loads(response.text)["error"]
+            assert len(error.strip() if path.startswith("/api/") else error["message"]) < 1000
+        elif response.getheader("content-type") == "application/x-ndjson":
+            assert json.loads(response.text.split("\n")[-2]).get("done"), caplog.text[-300:]
         elif response.getheader("content-type") != "application/json":
             assert not any("error" in event for event in events_of(response.text)), caplog.text[-300:]
 

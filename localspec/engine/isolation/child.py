@@ -17,11 +17,12 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, Any, NoReturn
 
-from localspec.engine.isolation import engine_thread
+from localspec.engine.isolation import engine_thread, packed
 from localspec.errors import EngineError, LocalSpecError
 
 VARIABLE = "LOCALSPEC_CHILD"  # also spelt in localspec/__init__.py, which must stay quick to import
@@ -179,6 +180,9 @@ class _Child:
                 engine_thread.end_if_exiting()
                 tick()
                 continue
+            if isinstance(answer, int):  # bytes that it has packed meanwhile
+                packed.tick(answer)
+                continue
             if answer is _GONE:
                 raise Died(self._last_words())
             return answer
@@ -254,9 +258,26 @@ def serve() -> NoReturn:
         answers.write(_READY)
         while True:
             job = _receive(jobs)
-            engine_thread.later(lambda job=job: _send(answers, pickle.dumps(_outcome(job))))  # type: ignore[misc]
+            engine_thread.later(partial(_answer, job, answers))
     finally:
         os._exit(0)
+
+
+def _answer(job: bytes, answers: IO[bytes]) -> None:
+    done = threading.Event()
+
+    def tell() -> None:
+        told = packed.packed_bytes()
+        while not done.wait(_TICK_SECONDS):
+            if more := packed.packed_bytes() - told:
+                told += more
+                _send(answers, pickle.dumps(more))
+
+    (teller := threading.Thread(target=tell)).start()
+    outcome = _outcome(job)
+    done.set()
+    teller.join()
+    _send(answers, pickle.dumps(outcome))
 
 
 def _outcome(job: bytes) -> LocalSpecError | str | None:

@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from localspec.engine.isolation import packed
+
 WAKE_SECONDS = 0.1  # Windows lets Ctrl-C in only between waits
 
 T = TypeVar("T")
@@ -43,12 +45,13 @@ def _do(work: Callable[[], Any], answers: Answers) -> None:
         answers.put((None, error))
 
 
-def _ask(work: Callable[[], T]) -> tuple[T, BaseException | None]:
+def _ask(work: Callable[[], T], tick: Callable[[], None] = lambda: None) -> tuple[T, BaseException | None]:
     answers: Answers = SimpleQueue()
     _jobs.put((work, answers))
     while True:
         with suppress(Empty):
             return answers.get(timeout=WAKE_SECONDS)
+        tick()
 
 
 def on_engine_thread(work: Callable[[], T], interrupt: Callable[[], None] = lambda: None) -> T:
@@ -57,7 +60,7 @@ def on_engine_thread(work: Callable[[], T], interrupt: Callable[[], None] = lamb
         return work()
     end_if_exiting()
     try:
-        result, error = _ask(work)
+        result, error = _ask(work, packed.tick)
     except BaseException:
         interrupt()
         _ask(lambda: None)  # jobs run in order

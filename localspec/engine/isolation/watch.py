@@ -45,6 +45,9 @@ class Watch:
         for start in range(0, file.version[0], _BLOCK):
             yield file.read(start, _BLOCK)
 
+    def read(self, path: Path, start: int, size: int) -> bytes:
+        return next(file for file in self._files if file.path == path).read(start, size)
+
     def require_in_place(self, versions: Sequence[tuple[int, ...]]) -> None:
         """Raise unless the paths have held these files, of these `versions`, all along."""
         for file, version in zip(self._files, versions, strict=True):

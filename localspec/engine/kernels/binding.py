@@ -52,6 +52,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ls_settle_states": (None, c_void_p, c_int64),
     "ls_op_name": (c_char_p, c_int),
     "ls_profile_into": (None, c_void_p, c_int64, c_void_p),
+    "ls_packed_bytes": (ctypes.c_uint64,),
     "ls_token_bytes": (c_size_t, c_void_p),
     "ls_run_nodes": (None, c_void_p, c_void_p, c_int),
     "ls_weigh": (None, c_void_p, c_int64, ctypes.c_float, ctypes.c_float, c_void_p),

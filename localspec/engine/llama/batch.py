@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from localspec.engine.native import lib
 
@@ -63,10 +64,15 @@ class Batch:
         for name, array in arrays.items():
             setattr(self._batch, name, array.ctypes.data_as(type(getattr(self._batch, name))))
 
-    def fill(self, rows: Sequence[Row]) -> Any:
+    def fill(self, rows: Sequence[Row], embedded: NDArray[np.float32] | None = None) -> Any:
+        """`embedded`, a row for each token, takes the place of the tokens' own embeddings."""
         count = self._batch.n_tokens = len(rows)
         self._tokens[:count], self._positions[:count], lists, self._outputs[:count] = zip(*rows, strict=True)
         self._counts[:count] = [len(own) for own in lists]
         for at, own in enumerate(lists):
             self._sequences[at, : len(own)] = own
-        return self._batch
+        if embedded is None:
+            return self._batch
+        batch: Any = type(self._batch).from_buffer_copy(self._batch)
+        batch.token, batch.embd = None, embedded.ctypes.data_as(type(batch.embd))
+        return batch

@@ -8,6 +8,7 @@ from typing import Any
 
 from localspec.errors import ModelFileError, brief
 from localspec.models.convert.checkpoint import ITEM_BYTES, Floats, Stored, positive
+from localspec.models.convert.pooling import is_reranker
 from localspec.models.convert.rope import rope_settings
 
 # But for mistral, these are also GGUF's names.
@@ -278,6 +279,9 @@ def _bert(config: dict[str, Any], mapper: _Mapper) -> dict[str, Any]:
             ("output.LayerNorm", "layer_output_norm", (width,)),
         ):
             mapper.layer(f"encoder.layer.{number}.{old}", f"blk.{number}.{new}", shape, bias=True)
+    if is_reranker(config):
+        mapper.layer("pooler.dense", "cls", (width, width), bias=True)
+        mapper.layer("classifier", "cls.output", (1, width), bias=True)
     for part in ("weight", "bias"):  # sentence-transformers pools the states themselves
         mapper.unused.pop(f"pooler.dense.{part}", None)
     return {

@@ -6,7 +6,7 @@ from typing import Any
 
 from localspec.errors import ModelFileError
 from localspec.models.convert.checkpoint import read_json, understood
-from localspec.models.convert.pooling import MODULES, POOLING
+from localspec.models.convert.pooling import MODULES, POOLING, is_reranker
 from localspec.models.convert.tokenizer_keys import ends_of_a_text
 from localspec.models.converted import READING_KEY, TOKENIZER_KEY
 
@@ -20,7 +20,8 @@ _SAMPLING = {
 
 def companion_metadata(folder: Path, name: str) -> dict[str, Any]:
     with understood(name):
-        return _reading(folder, name) if (folder / MODULES).exists() else _sampling(folder)
+        reads = (folder / MODULES).exists() or is_reranker(read_json(folder / "config.json"))
+        return _reading(folder, name) if reads else _sampling(folder)
 
 
 def _sampling(folder: Path) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Reads how a sentence-transformers checkpoint turns the states of a text's tokens into one vector."""
 
 from pathlib import Path
+from typing import Any
 
+from localspec.engine import LLAMA_POOLING_TYPE_RANK
 from localspec.errors import ModelFileError
 from localspec.models.convert.checkpoint import read_json, read_json_value
 
@@ -9,8 +11,16 @@ MODULES, POOLING = "modules.json", "1_Pooling/config.json"
 _TYPES = {"mean": 1, "mean_tokens": 1, "cls": 2, "cls_token": 2, "lasttoken": 3}  # llama_pooling_type
 
 
+def is_reranker(config: dict[str, Any]) -> bool:
+    """Whether it is a BERT that gives one score."""
+    one_label = config.get("num_labels", len(config.get("id2label") or ())) == 1
+    return one_label and config.get("architectures") == ["BertForSequenceClassification"]
+
+
 def pooling_type(folder: Path, name: str) -> int | None:
     """llama.cpp's number for the pooling, or None for a checkpoint of another kind."""
+    if is_reranker(read_json(folder / "config.json")):
+        return LLAMA_POOLING_TYPE_RANK
     if not (folder / MODULES).exists():
         return None
     steps = [module["type"].rpartition(".")[2] for module in read_json_value(folder / MODULES)]

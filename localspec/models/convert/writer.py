@@ -82,7 +82,7 @@ def _small_metadata(folder: Path, config: dict[str, Any], name: str) -> dict[str
     architecture, pooling = architecture_of(config, name), pooling_type(folder, name)
     if pooling is None and architecture == "bert":
         raise ModelFileError(
-            f"Cannot convert {name}: it has no {MODULES}. Use a BERT that sentence-transformers saved."
+            f"Cannot convert {name}: it has no {MODULES}. Use a reranker, or a sentence-transformers BERT."
         )
     return (
         tokenizer_metadata(folder, config, name)
@@ -106,7 +106,7 @@ def _least_bytes(weights: int, quant: str) -> int:
 def _type_of(tensor: Planned, wanted: str | None) -> str:
     """llama.cpp adds or multiplies element by element only in F32. A router is small, and decisive."""
     if len(tensor.shape) == 1 or tensor.name.endswith(
-        ("position_embd.weight", "token_types.weight", "gate_inp.weight")
+        ("position_embd.weight", "token_types.weight", "gate_inp.weight", "cls.output.weight")
     ):
         return "F32"
     return wanted or tensor.stored_as

@@ -1,6 +1,7 @@
 """OpenAI's embeddings."""
 
 from base64 import b64encode
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from localspec.aio import AsyncRunner
 from localspec.config.validation import brief
 from localspec.server.api_errors import bad
-from localspec.server.apis.job import Job
 from localspec.server.body import Json
 from localspec.server.fields import HARMLESS, section
 from localspec.server.objects import Fields
@@ -20,7 +20,7 @@ from localspec.session.session import Session
 MAX_INPUTS = 2048  # OpenAI's own limit
 
 
-def read_embeddings(given: Json, model: Served) -> Job:
+def read_embeddings(given: Json, model: Served) -> Callable[[AsyncRunner], Awaitable[Json]]:
     body = Fields(
         section(given, "", ("model", "input", "encoding_format", "dimensions", "truncate", *HARMLESS))
     )

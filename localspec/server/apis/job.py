@@ -24,7 +24,7 @@ _SHARED_TIMES = ("load_seconds", "e2e_latency")  # the longest counts, where oth
 class Reply(ABC):
     """The response to one call, built from the chunks of its choices: whole, or as the events of a stream."""
 
-    end_of_stream = ""
+    end_of_stream, stream_type = "", "text/event-stream; charset=utf-8"
 
     def __init__(self, call: Call, model: str) -> None:
         self.call, self.model = call, model
@@ -65,7 +65,7 @@ class Generation(NamedTuple):
     reply: Callable[[Call, str], Reply]
 
 
-Job = Generation | Callable[[AsyncRunner], Awaitable[Json]]
+Job = Generation | Callable[[AsyncRunner], Awaitable[Json]] | Json  # the last needs no loaded model
 Reader = Callable[[Json, Served], Job]  # runs off the event loop, before the model is loaded
 
 

@@ -97,6 +97,7 @@ bool ls_is_packable(const ls_hook *hook, const ls_tensor *weights);
 const uint8_t *ls_panels_of(ls_hook *hook,
                             const ls_tensor *weights); /* repacks them once; NULL if they stay as they are */
 void ls_free_records(ls_hook *hook);
+LS_API uint64_t ls_packed_bytes(void); /* of all files so far, to show progress */
 
 /* kept_rows.c */
 bool ls_is_output_matrix(const ls_tensor *weights);

@@ -75,6 +75,10 @@ static uint8_t *allocate(ls_hook *hook, size_t bytes) {
     return slab->pages + slab->used - bytes;
 }
 
+static uint64_t packed_bytes;
+
+uint64_t ls_packed_bytes(void) { return ls_load(&packed_bytes); }
+
 typedef struct {
     ls_job job;
     const ls_tensor *weights;
@@ -125,6 +129,7 @@ const uint8_t *ls_panels_of(ls_hook *hook, const ls_tensor *w) {
         return NULL;
     }
     ls_pool_run(&all.job, hook->threads);
+    ls_add(&packed_bytes, w->nb[3]);
     if (!strcmp(hook->engine->buffer_name(w->buffer), "CPU_Mapped")) ls_pages_evict(w->data, w->nb[3]);
     if (hook->options & LS_LOCK && !ls_pages_lock(all.panels, bytes)) ls_report(hook, LS_FAILED_LOCK);
     return record->panels = all.panels;

@@ -62,18 +62,16 @@ void ls_pages_evict(const void *start, size_t bytes) {
 }
 
 void ls_pages_renew(void *start, size_t bytes) {
-    void *pages = whole_pages(start, &bytes);
 #ifdef MADV_HUGEPAGE
+    void *pages = whole_pages(start, &bytes);
     if (madvise(pages, bytes, MADV_HUGEPAGE) == 0) madvise(pages, bytes, MADV_DONTNEED);
-#else
 #endif
 }
 
 void ls_pages_keep_small(void *start, size_t bytes) {
-    void *pages = whole_pages(start, &bytes);
 #ifdef MADV_NOHUGEPAGE
+    void *pages = whole_pages(start, &bytes);
     madvise(pages, bytes, MADV_NOHUGEPAGE);
-#else
 #endif
 }
 

@@ -1,13 +1,12 @@
-"""`localspec pull`, `list` and `rm`: the models on this machine."""
+"""`localspec pull` and `rm`."""
 
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from localspec.cli import terminal
-from localspec.cli.flags import JsonOption, option
+from localspec.cli.flags import option
 from localspec.cli.model_names import complete_model, complete_stored
 from localspec.cli.progress import Progress
 from localspec.errors import InputError, LocalSpecError
@@ -66,26 +65,6 @@ def _pull_draft(target: "ModelRef", path: Path, progress: Progress) -> None:
             fetch(draft, progress)
     except LocalSpecError as error:
         terminal.note(f"notice: {target.name} is here, but its draft model is not. {error}")
-
-
-def list_(as_json: JsonOption = False) -> None:
-    """List the registry and the models on this machine."""
-    from localspec.models.store import list_models
-
-    models = list_models()
-    if as_json:
-        terminal.write_json([{**dataclasses.asdict(model), "present": model.present} for model in models])
-        return
-    rows: list[tuple[str | None, ...]] = [("NAME", "LOCAL", "SIZE", "QUANT", "ARCHITECTURE", "DRAFT")]
-    for model in sorted(models, key=lambda model: not model.present):
-        unusable = "needs Ollama" if model.needs_ollama else "damaged"
-        local = unusable if model.problem else "yes" if model.present else "no"
-        size = terminal.size_text(model.size_bytes) if model.size_bytes else None
-        rows.append((model.name, local, size, model.quant, model.architecture, model.draft))
-    terminal.write_table([cell or "-" for cell in row] for row in rows)
-    for model in models:
-        if model.problem:
-            terminal.note(f"notice: {model.problem}")
 
 
 def rm(
