@@ -59,10 +59,10 @@ def apt(*packages: str) -> None:
         run(*get, "install", "-y", "--no-install-recommends", *packages)
 
 
-def conda_python(platform: str) -> Path:
-    if not (folder := WORK / platform).exists():
-        require(shutil.which("micromamba"), "micromamba is needed, to fetch a Python for another system.")
-        run("micromamba", "create", "-qy", "-p", folder, "--platform", platform, "-c", "conda-forge", PYTHON)
+def conda(name: str, platform: str, package: str = PYTHON) -> Path:
+    if not (folder := WORK / name).exists():
+        require(shutil.which("micromamba"), f"micromamba is needed, to fetch {package} for {platform}.")
+        run("micromamba", "create", "-qy", "-p", folder, "--platform", platform, "-c", "conda-forge", package)
     return folder
 
 
@@ -113,7 +113,7 @@ class Systems:
         os.environ.update(WINEPREFIX=str(WORK / "wine"), WINEDEBUG="-all", LC_ALL="C.UTF-8")
         os.environ.pop("PIP_FIND_LINKS", None)
         engine, package = wheels_for("windows-x86_64")
-        python = "wine", conda_python("win-64") / "python.exe"
+        python = "wine", conda("win-64", "win-64") / "python.exe"
         shutil.rmtree(python[1].with_name("lib"), ignore_errors=True)  # where Linux has put pip, beside `Lib`
         run("wine", "winecfg", "-v", "win10")
         run(*python, "-m", "ensurepip")
@@ -175,7 +175,7 @@ class Systems:
     def arm(self) -> None:
         apt("qemu-user", "libc6-arm64-cross", "libstdc++6-arm64-cross")
         engine, package = wheels_for("linux-aarch64")
-        folder, site = conda_python("linux-aarch64"), fresh(WORK / "arm-packages")
+        folder, site = conda("linux-aarch64", "linux-aarch64"), fresh(WORK / "arm-packages")
         platforms = [
             f"--platform=manylinux{age}_aarch64" for age in ("_2_28", "_2_27", "_2_24", "_2_17", "2014")
         ]
@@ -199,8 +199,10 @@ class Systems:
 
     def gpu(self, *tests: str) -> None:
         apt("mesa-vulkan-drivers", "libvulkan-dev", "glslc", "spirv-headers")
+        headers = conda("vulkan", "linux-64", "libvulkan-headers") / "include"  # Debian 12's are too old
+        unoptimised = "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG"  # builds sooner
         variables = {
-            "CMAKE_ARGS": "-DGGML_VULKAN=ON -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG",  # builds sooner
+            "CMAKE_ARGS": f"-DGGML_VULKAN=ON -DVulkan_INCLUDE_DIR={headers} {unoptimised}",
             "GGML_VK_VISIBLE_DEVICES": "0",  # or a software device is passed over
             "LOCALSPEC_VENV": str(WORK / "gpu-venv"),
             "LOCALSPEC_TEST_GPU": "1",

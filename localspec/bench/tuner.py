@@ -1,4 +1,9 @@
-"""Finds the threads, the pass costs and the draft model for this machine, within a time budget."""
+"""Finds the threads, the pass costs and the draft model for this machine, within a time budget.
+
+Threads get 15% of it, on all, nearly all and half of the cores and on every logical CPU. Passes of 1 to 16
+rows get 20%. The rest runs `auto` with and without each candidate: the draft and its other quantisations that
+are here. Downloads are outside the budget, and a measurement that has started is finished.
+"""
 
 import logging
 import statistics

@@ -2,6 +2,11 @@
 
 A prompt is a chain of blocks. An entry holds either the cached rows of up to `BLOCK` tokens from the start of
 a block, or the recurrent state after them, and is named by all that comes before it and by its own tokens.
+
+Its name is `BLOCK-PARENT-KEY.KIND`. KEY is the 128-bit BLAKE2b of PARENT and its tokens, and PARENT is the
+key of the block before, or of the model and its settings. A third kind, `model`, holds the XXH3-128 of a
+model's file, under its path, size and times. The checksum in `PREAMBLE` is the XXH3-128 of the name and the
+data. Tokens have 32 bits, and numbers are little-endian.
 """
 
 import hashlib

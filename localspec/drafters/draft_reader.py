@@ -1,4 +1,8 @@
-"""What a draft model has read of a request: all of it, or an excerpt."""
+"""What a draft model has read of a request: all of it, or an excerpt.
+
+An excerpt takes up to three fifths from the start of what is unread, and the rest from its end. The next turn
+keeps the same gap, and so reuses the cache.
+"""
 
 from localspec.engine.protocol import Logits, Model, common_prefix
 

@@ -1,4 +1,7 @@
-"""Finds where the end of a text has occurred before, and what came next, by binary search."""
+"""Finds where the end of a text has occurred before, and what came next, by binary search.
+
+Of many occurrences it looks at an even sample of 8, and matches beyond 64 tokens count as equally long.
+"""
 
 import struct
 from abc import ABC, abstractmethod

@@ -1,4 +1,10 @@
-"""Token recycling (arXiv 2408.08696): the target's likeliest tokens the last times that it saw such text."""
+"""Token recycling (arXiv 2408.08696): the target's likeliest tokens the last times that it saw such text.
+
+Every row of a pass, rejected ones too, updates the eight best candidates for its context. A guess mixes those
+of the same last one to three tokens, those after a guess that was just rejected (a synonym has the same
+sequel), what the previous row passed over, and common phrases. Of a prompt only the last row is used: logits
+for the others would add the output matrix to the cost of reading each token.
+"""
 
 from collections.abc import Sequence
 from operator import itemgetter

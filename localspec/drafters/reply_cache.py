@@ -1,4 +1,8 @@
-"""The file in which the suffix method keeps earlier replies between runs."""
+"""The file in which the suffix method keeps earlier replies between runs.
+
+After `_HEAD` come each reply's length, oldest first, and then all their token ids. Numbers are unsigned,
+32-bit and little-endian. The tokenizer's hash is that of the GGUF's token list.
+"""
 
 import hashlib
 import logging

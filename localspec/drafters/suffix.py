@@ -1,4 +1,7 @@
-"""Suffix decoding (arXiv 2411.04975): what most often followed this text, here or in earlier replies."""
+"""Suffix decoding (arXiv 2411.04975): what most often followed this text, here or in earlier replies.
+
+Unlike vLLM's, each token of a draft comes from the longest match at that point.
+"""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,11 @@
-"""The tokens that a draft model may guess: only their rows of its output matrix are computed."""
+"""The tokens that a draft model may guess: only their rows of its output matrix are computed.
+
+Special tokens are always kept. Those of the prompt and the reply, and the target's best, are added as they
+appear, and the longest unused makes way. When too much of the target's probability falls outside them, a
+file's tokens are first joined by those of `auto`, and after that the whole matrix is used. Confidence is
+lowered by that missing mass, since a softmax over the kept rows overstates it. If a grammar allows no kept
+token, the step is done again with the whole matrix.
+"""
 
 import logging
 import math

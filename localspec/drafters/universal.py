@@ -3,6 +3,11 @@
 The draft continues the text in its own tokens. Each way in which it may go on is a `_Way`, and adds its
 probability to the target's token that its bytes start with. A way costs a further pass only while it is
 likely and the target's token may be longer than its bytes.
+
+The draft reads messages in its own chat template, or else the text of the target's prompt. Texts are compared
+as bytes. Control tokens cross by name, and end tokens as end tokens. The guess is drawn in the target's ids
+with the target's random numbers. `auto` does not trim its vocabulary: the rare words would cost it as much as
+the quicker step saves.
 """
 
 import logging

@@ -1,4 +1,11 @@
-"""The base of the converters of heads: checks, the choice of each tensor's type, and the file."""
+"""The base of the converters of heads: checks, the choice of each tensor's type, and the file.
+
+Layers are Q8_0, or Q4_0 for a target with up to 6 bits a weight. An output matrix is kept as both: a step
+scores every token with Q4_0, and up to 32 of the best with Q8_0. One that is copied from a target's Q4_0 or
+Q4_K stays so. Embeddings are Q8_0, rows that are no multiple of 32 long F16, and norms and biases F32.
+
+Only localspec reads the result: `general.architecture` is the method, and `METHOD.format` the version.
+"""
 
 import math
 import re

@@ -1,4 +1,15 @@
-"""EAGLE-3: one decoder layer that reads the inputs of three of the target's layers. llama.cpp runs it."""
+"""EAGLE-3: one decoder layer that reads the inputs of three of the target's layers. llama.cpp runs it.
+
+- SafeAILab's layout (`midlayer.*`) reads the inputs of layers 2, n/2 and n-3 of n.
+- SpecForge's names layers by their outputs, in `eagle_config.eagle_aux_hidden_state_layer_ids`.
+- That of speculators (`layers.0.*`, `transformer_layer_config`) and a GGUF name them by their inputs.
+
+Only gpt-oss can supply the output of its last layer. `d2t`, `norm_before_residual`, `norm_before_fc` and rope
+scaling carry over; a sliding window does not. Missing embeddings and output matrices are the target's, with
+no copy. The graph computes logits for every row that it reads, so a small vocabulary also reads faster.
+
+Refused: more than one layer, other than three states, biases, `norm_output`, and parallel drafting.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

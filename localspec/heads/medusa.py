@@ -1,4 +1,13 @@
-"""Medusa (arXiv 2401.10774): from one hidden state, head i predicts the token i + 2 positions on."""
+"""Medusa (arXiv 2401.10774): from one hidden state, head i predicts the token i + 2 positions on.
+
+- The original layout has `H.L.linear.weight` and `.bias` for head H and layer L, and the output matrix
+  `H.N.weight` after N layers. vLLM's has `blocks.H.layers.L.weight`, with or without a bias, and
+  `lm_heads.H.weight` or one `lm_head.weight`. The tensors give the counts; the config's are not read.
+- With `original_lm_head` all heads share the first matrix, and with no matrix they use the target's.
+- `token_map` limits the heads to those tokens, unless `truncated_vocab_size` is the whole vocabulary.
+  `logit_scale` applies.
+- Names may start with `medusa_head.` or `medusa_heads.`. The other tensors are then the base model's.
+"""
 
 import re
 from functools import partial

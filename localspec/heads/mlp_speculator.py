@@ -1,4 +1,9 @@
-"""The MLP speculator (arXiv 2404.19124): each stage mixes the last state with a token's embedding."""
+"""The MLP speculator (arXiv 2404.19124): each stage mixes the last state with a token's embedding.
+
+Stage S has `emb.S.weight`, `proj.S.weight`, `ln.S.weight`, `ln.S.bias` and `head.S.weight`, with or without
+`speculator.` before them. With `tie_weights`, which needs `n_predict`, stages share all but the first
+projection, and a shared tensor may be stored once. `scale_input` normalises the target's state first.
+"""
 
 import math
 from functools import partial

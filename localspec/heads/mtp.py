@@ -1,4 +1,10 @@
-"""Multi-token prediction: layers inside the target's file, the same split off, or Gemma 4's assistant."""
+"""Multi-token prediction: layers inside the target's file, the same split off, or Gemma 4's assistant.
+
+A single layer is fed its own state, so it drafts to any depth. Several draft one token each, and all read the
+target's states for the verified positions. Layers in the target take its GPU settings. The assistant attends
+to the target's cache and never writes to it, so it takes the target's context, cache types and rope.
+llama.cpp does not use its centroids.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,14 @@
-"""The vocabulary size that best weighs coverage against a draft step's time, with the figures behind it."""
+"""The vocabulary size that best weighs coverage against a draft step's time, with the figures behind it.
+
+1. Rank: special tokens, then by count, then by id.
+2. Coverage: replies are dealt into ten folds, and one is held out for the report. Each other is scored with
+  the ranking of the remaining eight, so a small corpus gets a larger vocabulary. The floor applies to this
+  expected coverage, and the held-out figure may fall below it.
+3. Cost: two operations for each weight and attention over 256 tokens, or a line through steps timed at four
+  sizes, since a CPU is bound by bytes read.
+4. Search: the utility is `weight * coverage + (1 - weight) * share of the step saved`. Optuna's TPE gets 100
+  seeded trials. Every size is also scanned, which wins if it is better by over 0.001 or Optuna is absent.
+"""
 
 import importlib.util
 from dataclasses import asdict, dataclass

@@ -109,7 +109,11 @@ def test_the_docs_name_every_key():
         "stream_output",
     }
     not_ours = {*document.AGENT_MODEL_KEYS, *document.VLLM_ONLY_KEYS, "tensor_parallel_size"}
-    assert not keys - not_ours - code_words("settings.md")
+    assert (
+        not keys
+        - not_ours
+        - set().union(*map(code_words, ("settings.md", "drafters.md", "tools.md", "structured.md")))
+    )
 
 
 def test_controls_are_neutralised_on_a_terminal_only():
@@ -132,3 +136,18 @@ def test_progress_in_a_log_is_a_few_lines_on_stderr(capsys):
     out, err = capsys.readouterr()
     expected = [f"Downloading m.gguf: {percent}% of 1.00 GB" for percent in range(0, 101, 25)]
     assert (out, err.splitlines()) == ("", [*expected, "Quantising"])
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in (*DOCS.parent.glob("*.md"), *DOCS.rglob("*.md"), *DOCS.parent.glob("benchmarks/**/*.md")):
+        for path, _, anchor in (
+            each.partition("#") for each in re.findall(r"\]\((?!http)(.+?)\)", page.read_text("utf-8"))
+        ):
+            target = page.parent / (path or page.name)
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall("^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (
+                    page,
+                    anchor,
+                )

@@ -1,4 +1,12 @@
-"""EAGLE (arXiv 2401.15077) and EAGLE-2, which has the same weights: the method and its checkpoint."""
+"""EAGLE (arXiv 2401.15077) and EAGLE-2, which has the same weights: the method and its checkpoint.
+
+`fc` reads a token's embedding and then a state. Llama layers follow under `layers.N`, the first without an
+input norm. Names may start with `model.`, and the config may be nested under `model`. Biases, grouped
+queries, Qwen3's norms of queries and keys, and linear, Llama 3 and YaRN rope carry over. Missing embeddings
+and output matrices are copied from the target, but not its output bias, scale or soft cap.
+
+Refused: a final norm, norms before `fc`, an activation other than SiLU, dynamic or partial rope, and experts.
+"""
 
 from pathlib import Path
 

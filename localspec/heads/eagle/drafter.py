@@ -1,4 +1,8 @@
-"""EAGLE's drafter. The cell for position p is made from the state at p and the token at p + 1."""
+"""EAGLE's drafter. The cell for position p is made from the state at p and the token at p + 1.
+
+It reads the target's states when it is asked for a guess, or when over 512 wait. It reuses what any slot has
+of a prompt's start, and attends to the positions that it has where it never saw the others.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence

@@ -1,4 +1,12 @@
-"""The table of tool-call formats."""
+"""The table of tool-call formats.
+
+Some models have a format of their own, and get the generic one:
+
+- DeepSeek R1 and V3.1: their own templates never show the tools.
+- Command R+: its prompt demands a call in every reply, and an answer needs another template.
+- Functionary 3.2: its prompt already opens the call, and its template fails on arguments that are a mapping.
+- MiniMax M3: it writes nested values as nested tags, for which there is no grammar.
+"""
 
 # ruff: noqa: RUF001 (DeepSeek's markers are made of wide bars)
 
