@@ -59,10 +59,21 @@ def apt(*packages: str) -> None:
         run(*get, "install", "-y", "--no-install-recommends", *packages)
 
 
-def conda(name: str, platform: str, package: str = PYTHON) -> Path:
+def conda(name: str, platform: str, *packages: str) -> Path:
     if not (folder := WORK / name).exists():
-        require(shutil.which("micromamba"), f"micromamba is needed, to fetch {package} for {platform}.")
-        run("micromamba", "create", "-qy", "-p", folder, "--platform", platform, "-c", "conda-forge", package)
+        require(shutil.which("micromamba"), f"micromamba is needed, to fetch {packages[0]} for {platform}.")
+        run(
+            "micromamba",
+            "create",
+            "-qy",
+            "-p",
+            folder,
+            "--platform",
+            platform,
+            "-c",
+            "conda-forge",
+            *packages,
+        )
     return folder
 
 
@@ -113,7 +124,7 @@ class Systems:
         os.environ.update(WINEPREFIX=str(WORK / "wine"), WINEDEBUG="-all", LC_ALL="C.UTF-8")
         os.environ.pop("PIP_FIND_LINKS", None)
         engine, package = wheels_for("windows-x86_64")
-        python = "wine", conda("win-64", "win-64") / "python.exe"
+        python = "wine", conda("win-64", "win-64", PYTHON) / "python.exe"
         shutil.rmtree(python[1].with_name("lib"), ignore_errors=True)  # where Linux has put pip, beside `Lib`
         run("wine", "winecfg", "-v", "win10")
         run(*python, "-m", "ensurepip")
@@ -175,7 +186,7 @@ class Systems:
     def arm(self) -> None:
         apt("qemu-user", "libc6-arm64-cross", "libstdc++6-arm64-cross")
         engine, package = wheels_for("linux-aarch64")
-        folder, site = conda("linux-aarch64", "linux-aarch64"), fresh(WORK / "arm-packages")
+        folder, site = conda("linux-aarch64", "linux-aarch64", PYTHON), fresh(WORK / "arm-packages")
         platforms = [
             f"--platform=manylinux{age}_aarch64" for age in ("_2_28", "_2_27", "_2_24", "_2_17", "2014")
         ]
@@ -198,19 +209,22 @@ class Systems:
             toolchain.compile_kernels(ROOT, compiler, WORK / name / "liblocalspec.so")
 
     def gpu(self, *tests: str) -> None:
-        apt("mesa-vulkan-drivers", "libvulkan-dev", "glslc", "spirv-headers")
-        headers = conda("vulkan", "linux-64", "libvulkan-headers") / "include"  # Debian 12's are too old
+        apt("libvulkan-dev", "glslc", "spirv-headers")
+        # Debian 12's headers are too old, and its driver crashes in stock llama.cpp's attention.
+        vulkan = conda("vulkan", "linux-64", "libvulkan-headers", "mesa-lavapipe")
         unoptimised = "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG"  # builds sooner
         variables = {
-            "CMAKE_ARGS": f"-DGGML_VULKAN=ON -DVulkan_INCLUDE_DIR={headers} {unoptimised}",
+            "CMAKE_ARGS": f"-DGGML_VULKAN=ON -DVulkan_INCLUDE_DIR={vulkan / 'include'} {unoptimised}",
             "GGML_VK_VISIBLE_DEVICES": "0",  # or a software device is passed over
             "LOCALSPEC_VENV": str(WORK / "gpu-venv"),
             "LOCALSPEC_TEST_GPU": "1",
+            "MESA_SHADER_CACHE_DIR": str(WORK / "shaders"),
+            "VK_ICD_FILENAMES": str(vulkan / "share/vulkan/icd.d/lvp_icd.x86_64.json"),
         }
         run(
             ROOT / "scripts" / "test",
             "-q",
-            "tests/runner/test_runner_gpu.py",
+            *("-k", "gpu", "tests/runner/test_runner_gpu.py", "tests/heads/test_nextn_runs.py"),
             *tests,
             env=variables,
             cwd=ROOT,

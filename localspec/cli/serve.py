@@ -2,9 +2,10 @@
 
 import functools
 import os
-import select
+import queue
 import sys
-from contextlib import suppress
+import threading
+from contextlib import closing, suppress
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -101,15 +102,35 @@ def serve(
     def announce() -> None:
         terminal.note(f"Serving {', '.join(catalog)} at {server.url}/v1")
 
-    server = Server(catalog, settings, Progress(), announce, _log_request, stored)
-    server.run()
+    with closing(_RequestLog()) as log:
+        server = Server(catalog, settings, Progress(), announce, log.add, stored)
+        server.run()
     if server.interrupted:
         raise KeyboardInterrupt
 
 
-def _log_request(line: str) -> None:
-    """The line is dropped if stderr is a full pipe: a parent that never reads it must not stop the server."""
-    with suppress(OSError, ValueError):  # Windows can ask only sockets
-        if not select.select([], [sys.stderr], [], 0)[1]:
-            return
-    terminal.note(line)
+class _RequestLog:
+    """Writes from a thread, and drops lines once too many wait: a parent that never reads stderr must not
+    stop the server. Windows cannot ask whether a pipe is full.
+    """
+
+    def __init__(self) -> None:
+        self._lines: queue.Queue[str | None] = queue.Queue(1000)
+        self._writer = threading.Thread(target=self._write, name="localspec-log", daemon=True)
+        self._writer.start()
+
+    def add(self, line: str | None) -> None:
+        with suppress(queue.Full):
+            self._lines.put_nowait(line)
+
+    def _write(self) -> None:
+        for line in iter(self._lines.get, None):
+            with suppress(OSError, ValueError):
+                if sys.stderr.isatty():
+                    terminal.note(line)
+                else:  # past the stream, whose lock a blocked thread would hold at exit
+                    os.write(sys.stderr.fileno(), f"{terminal.visible(line)}\n".encode())
+
+    def close(self) -> None:
+        self.add(None)
+        self._writer.join(0.5)

@@ -1,5 +1,6 @@
 """Each kind of head, through the whole of the runner."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import nextn_models as models
@@ -108,3 +109,19 @@ def test_a_trimmed_head_leaves_the_targets_matrix_whole(tmp_path, tiny, family):
     with Runner(path, speculative_config=config, n_threads=1) as runner:
         assert runner.generate(PROMPT, max_tokens=4).stats.spec_draft_token_num
         assert runner.describe()["head"]["vocabulary"]["trimmed_steps"] > 0
+
+
+@pytest.mark.skipif(not os.environ.get("LOCALSPEC_TEST_GPU"), reason="needs LOCALSPEC_TEST_GPU")
+@pytest.mark.parametrize("layers", [-1, 2])
+@pytest.mark.parametrize("make", [eagle3, inside, assistant])
+def test_on_a_gpu_a_head_changes_nothing(tiny, tmp_path, caplog, make, layers):
+    def hot(config):
+        with Runner(path, speculative_config=config, context_length=96, gpu_layers=layers) as runner:
+            return runner.generate(
+                PROMPT, max_tokens=30, ignore_eos=True, temperature=20.0, top_p=1.0, seed=3
+            )
+
+    path, config = make(tmp_path, tiny)
+    plain, drafted = hot({"method": "none"}), hot(config | {"adaptive": False, "num_speculative_tokens": 3})
+    assert (drafted.token_ids, drafted.logits_digest) == (plain.token_ids, plain.logits_digest)
+    assert drafted.stats.spec_accept_token_num or ("--no-exact" in caplog.text and make is not inside)

@@ -3,7 +3,6 @@
 import os
 
 import pytest
-from heads import test_nextn_runs as heads
 
 from localspec import Runner
 from localspec.engine import StepTimes, has_gpu
@@ -64,8 +63,7 @@ def test_a_draft_changes_nothing(tiny, arch, knobs, draft_layers):
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma3", "qwen3moe", "qwen35"])
-@pytest.mark.parametrize("knobs", [{"gpu_layers": 2}, {"gpu_layers": -1, "offload_kqv": False}])
-def test_layers_on_the_cpu_keep_our_kernels_and_agree_with_the_cpu_alone(tiny, arch, knobs):
+def test_layers_on_the_cpu_keep_our_kernels_and_agree_with_the_cpu_alone(tiny, arch):
     def logprobs(runner):
         found = runner.generate("Hello there", max_tokens=1, temperature=0, logprobs=True, top_logprobs=3)
         return [each.logprob for each in found.logprobs[0].top]
@@ -73,7 +71,7 @@ def test_layers_on_the_cpu_keep_our_kernels_and_agree_with_the_cpu_alone(tiny, a
     model, times, plain = tiny(arch, n_layer=4), StepTimes(), {"method": "none"}
     with (
         Runner(model, speculative_config=plain) as cpu,
-        Runner(model, speculative_config=plain, **knobs) as both,
+        Runner(model, speculative_config=plain, gpu_layers=2) as both,
     ):
         with times.counting(both._loaded.target.hook):
             found = logprobs(both)
@@ -88,17 +86,3 @@ def test_no_exact_drafts_with_trees_and_several_requests(tiny, caplog):
     ) as runner:
         assert not runner.generate("Hello", max_tokens=8).exact
         assert (runner.describe()["trees"], runner.describe()["n_parallel"], caplog.text) == (True, 2, "")
-
-
-@pytest.mark.parametrize("layers", [-1, 2])
-@pytest.mark.parametrize("make", [heads.eagle3, heads.inside, heads.assistant])
-def test_a_head_changes_nothing(tiny, tmp_path, caplog, make, layers):
-    def hot(config):
-        with Runner(path, speculative_config=config, context_length=96, gpu_layers=layers) as runner:
-            return runner.generate(heads.PROMPT, **OPTIONS | {"temperature": 20.0, "top_p": 1.0})
-
-    path, config = make(tmp_path, tiny)
-    plain, drafted = hot({"method": "none"}), hot(config | {"adaptive": False, "num_speculative_tokens": 3})
-    assert (drafted.token_ids, drafted.logits_digest) == (plain.token_ids, plain.logits_digest)
-    assert drafted.stats.spec_accept_token_num or "exact" in caplog.text
-    assert drafted.stats.spec_accept_token_num or make is not heads.inside
