@@ -16,6 +16,7 @@ import json
 import os
 import shlex
 import shutil
+import stat
 import statistics
 import subprocess
 import sys
@@ -34,6 +35,10 @@ ODD = "Zo\u00eb's \u6a21\u578b files"  # a folder's name
 PYTHON = "python=3.11"  # under Wine, 3.12 crashes when it asks WMI about the system
 APP = """import sys, localspec
 print(localspec.Runner(sys.argv[1]).generate("One, two,", max_tokens=4, temperature=0).text)
+"""
+# Wine 8 lacks this library, which every extension that is written in Rust needs.
+PRIMITIVES = """unsigned char SystemFunction036(void *, unsigned long);
+__declspec(dllexport) int ProcessPrng(void *to, unsigned long long n) { return SystemFunction036(to, n); }
 """
 REPORT = {"stdout": None}
 
@@ -62,18 +67,8 @@ def apt(*packages: str) -> None:
 def conda(name: str, platform: str, *packages: str) -> Path:
     if not (folder := WORK / name).exists():
         require(shutil.which("micromamba"), f"micromamba is needed, to fetch {packages[0]} for {platform}.")
-        run(
-            "micromamba",
-            "create",
-            "-qy",
-            "-p",
-            folder,
-            "--platform",
-            platform,
-            "-c",
-            "conda-forge",
-            *packages,
-        )
+        create = "micromamba", "create", "-qy", "-c", "conda-forge"
+        run(*create, "-p", folder, "--platform", platform, *packages)
     return folder
 
 
@@ -120,32 +115,29 @@ class Systems:
         run(*versus, "passes", MODEL, "--rows", "1,4,8,32", "--repeats", 9, **REPORT)
 
     def windows(self, *tests: str) -> None:
+        require(not stat.S_ISREG(os.fstat(2).st_mode), "Wine cannot write to a file. Pipe the output to tee.")
         apt("wine", "wine64")
         os.environ.update(WINEPREFIX=str(WORK / "wine"), WINEDEBUG="-all", LC_ALL="C.UTF-8")
+        os.environ["WINEDLLOVERRIDES"] = "ucrtbase=n,b;winedbg.exe=d"  # Wine's own lacks what NumPy calls
         os.environ.pop("PIP_FIND_LINKS", None)
         engine, package = wheels_for("windows-x86_64")
         python = "wine", conda("win-64", "win-64", PYTHON) / "python.exe"
         shutil.rmtree(python[1].with_name("lib"), ignore_errors=True)  # where Linux has put pip, beside `Lib`
         run("wine", "winecfg", "-v", "win10")
+        (WORK / "primitives.c").write_text(PRIMITIVES)
+        zig = toolchain.zig_compiler(toolchain.zig_of(self.here.python), toolchain.TARGETS["windows-x86_64"])
+        run(*zig, "-shared", "primitives.c", "-o", "wine/drive_c/windows/system32/bcryptprimitives.dll")
         run(*python, "-m", "ensurepip")
-        run(*python, "-m", "pip", "install", "-q", "--force-reinstall", "--no-deps", engine, package)
-        # Later versions call functions of the C library that Wine 8 lacks.
-        run(*python, "-m", "pip", "install", "-q", f"{package}[dev]", "numpy<2.2")
+        install = *python, "-m", "pip", "install", "-q", "--no-warn-script-location"
+        run(*install, "--force-reinstall", "--no-deps", engine, package)
+        run(*install, f"{package}[dev]")
         command = self.commands["windows"] = [*python, "-m", "localspec"]
 
         folder = fresh(WORK / ODD)
         own = {"LOCALSPEC_HOME": f"Z:{folder / 'data'}"}
         run(*command, "pull", MODEL, env=own)
-        asked = (
-            "run",
-            "-m",
-            MODEL,
-            "--json",
-            "--max-tokens",
-            16,
-            "--prompt-cache-dir",
-            f"Z:{folder / 'prompts'}",
-        )
+        cache = "--prompt-cache", f"Z:{folder / 'prompts'}"
+        asked = "run", "-m", MODEL, "--json", "--max-tokens", 16, *cache
         replies = [json.loads(run(*command, *asked, input="Caf\u00e9. " * 200, env=own)) for _ in range(2)]
         require(replies[1]["stats"]["cached_tokens"] > 200, "The disk cache was not used.")
 
@@ -167,29 +159,16 @@ class Systems:
         run(*python, *pytest, *tests, cwd=checkout, **REPORT)
 
     def _speed(self, system: str) -> float:
-        asked = (
-            "run",
-            "-m",
-            self.model,
-            QUESTION,
-            "--json",
-            "--max-tokens",
-            200,
-            "--temperature",
-            0,
-            "--method",
-            "none",
-        )
-        stats = json.loads(run(*self.commands[system], *asked))["stats"]
+        asked = "run", "-m", self.model, QUESTION, "--json", "--max-tokens", 200, "--method", "none"
+        stats = json.loads(run(*self.commands[system], *asked, *SAMPLINGS["greedy"]))["stats"]
         return float(stats["completion_tokens"] / stats["decode_seconds"])
 
     def arm(self) -> None:
         apt("qemu-user", "libc6-arm64-cross", "libstdc++6-arm64-cross")
         engine, package = wheels_for("linux-aarch64")
         folder, site = conda("linux-aarch64", "linux-aarch64", PYTHON), fresh(WORK / "arm-packages")
-        platforms = [
-            f"--platform=manylinux{age}_aarch64" for age in ("_2_28", "_2_27", "_2_24", "_2_17", "2014")
-        ]
+        tags = ["2014", *(f"_2_{glibc}" for glibc in range(17, 37))]
+        platforms = [f"--platform=manylinux{tag}_aarch64" for tag in tags]
         install = "-m", "pip", "install", "-q", "--no-compile", "--python-version=3.11", "--only-binary=:all:"
         run(self.here.python, *install, *platforms, "--target", site, engine, package)
         # The trial's child is started by this name, and the system may not know how to run ARM programs.
@@ -234,36 +213,18 @@ class Systems:
     def exchange_receipts(self) -> None:
         """Equal digests show the same bits. Each system then replays the receipt of the one before."""
         folder, names = fresh(WORK / "receipts"), list(self.commands)
+        asked = "run", "-m", self.model, QUESTION, "--raw", "--ignore-eos", "--max-tokens", 8
         for sampling, flags in SAMPLINGS.items():
             digests = {}
             for name, command in self.commands.items():
                 receipt = folder / f"{name}-{sampling}.json"
-                run(
-                    *command,
-                    "run",
-                    "-m",
-                    self.model,
-                    QUESTION,
-                    "--raw",
-                    "--max-tokens",
-                    8,
-                    "--receipt",
-                    receipt,
-                    *flags,
-                )
+                run(*command, *asked, "--receipt", receipt, *flags)
                 digests[name] = json.loads(receipt.read_bytes())["logits_digest"]
             print(sampling, digests)
             require(len(set(digests.values())) == 1, "The digests differ.")
         for name, before in zip(names, [names[-1], *names], strict=False):
-            run(
-                *self.commands[name],
-                "verify",
-                "--receipt",
-                folder / f"{before}-seeded.json",
-                "-m",
-                self.model,
-                **REPORT,
-            )
+            receipt = folder / f"{before}-seeded.json"
+            run(*self.commands[name], "verify", "--receipt", receipt, "-m", self.model, **REPORT)
 
 
 def check(names: list[str], tests: list[str]) -> int:

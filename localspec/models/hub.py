@@ -11,7 +11,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -101,6 +101,7 @@ def _describe(repo: str, revision: str, name: str) -> RemoteFile:
         _file_url(repo, revision, name),
         endpoint=_endpoint(),
         headers=_headers(),
+        timeout=min(constants.HF_HUB_ETAG_TIMEOUT, 86_400),  # a larger one overflows on Windows
     )
     with _explained(f"{repo}/{name}"):
         try:
@@ -201,9 +202,9 @@ def _matches(path: Path, file: RemoteFile, progress: Progress) -> bool:
 def _link(link: Path, blob: Path) -> None:
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
-    try:
+    with suppress(OSError):
         link.symlink_to(os.path.relpath(blob, link.parent))
-    except OSError:  # a file system without links
+    if not link.exists():  # a file system without links, which may not say so
         blob.replace(link)
 
 

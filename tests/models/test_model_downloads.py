@@ -51,6 +51,17 @@ def test_a_download_is_quiet_reports_progress_and_happens_once(hub, content, loc
     assert hub.requests == []
 
 
+@pytest.mark.parametrize("says_so", [True, False])
+def test_a_file_system_without_links_gets_the_file_itself(hub, content, monkeypatch, says_so):
+    def symlink_to(*_):
+        if says_so:
+            raise PermissionError
+
+    monkeypatch.setattr(Path, "symlink_to", symlink_to)
+    path = fetch(resolve("org/m"))
+    assert path.read_bytes() == content and local_path(resolve("org/m")) == path
+
+
 def test_a_key_downloads_its_recorded_file_and_finds_other_quantisations(hub, tiny):
     source = resolve("qwen3_8b").gguf
     hub.add(source.repo, {source.file: tiny(), "Qwen3-8B-Q8_0.gguf": tiny(quant="q8_0")})
