@@ -34,13 +34,14 @@ class Worker:
             from localspec.engine.model import LlamaModel
 
         self.model = LlamaModel(Path(path), Knobs(context_length=4096), 32, snapshots=snapshots)
+        self.is_hybrid = bool(getattr(self.model, "state", None))  # the release has no such attribute
 
     def time_pass(self, cached, rows, outputs):
         """The median of as many as fit in a turn."""
         model, times = self.model, []
         tokens = [(7919 * i + 13) % model.n_vocab for i in range(cached + rows)]
         while sum(times) < TURN_SECONDS:
-            if not (model.state and cached):  # a hybrid cannot undo a whole pass, so it goes on
+            if not (self.is_hybrid and cached):  # a hybrid cannot undo a whole pass, so it goes on
                 model.rollback(cached)
             if len(model.tokens) < cached:
                 model.score(tokens[len(model.tokens) : cached], 0)
