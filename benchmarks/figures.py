@@ -1,4 +1,4 @@
-"""Measures the figures in docs/performance.md that `localspec bench` does not.
+"""Measures figures that `localspec bench` does not.
 
 python benchmarks/figures.py perplexity|digests|start|scaling|long|overhead MODEL...
 """
