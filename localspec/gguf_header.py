@@ -8,6 +8,7 @@ import math
 import os
 import re
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -272,11 +273,23 @@ def _read(path: Path) -> Header:
         )
     if status.st_size == 0:
         raise ModelFileError(f"{path} is empty. Download it again.")
-    return _parse(path.absolute(), version_of(status))
+    with _opened(path) as file:
+        version = version_of(file)
+    return _parse(path.absolute(), version)
 
 
-def version_of(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def version_of(file: BinaryIO) -> tuple[int, ...]:
+    """What changes with the file's bytes, even if a copy keeps its size and date."""
+    status = os.fstat(file.fileno())
+    changed = status.st_ctime_ns
+    if sys.platform == "win32":  # where that is the time of creation
+        import ctypes
+        import msvcrt
+
+        handle, times = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), (ctypes.c_int64 * 5)()
+        ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, times, ctypes.sizeof(times))
+        changed = times[3]  # FILE_BASIC_INFO's ChangeTime
+    return status.st_ino, status.st_size, status.st_mtime_ns, changed
 
 
 @functools.lru_cache(maxsize=16)

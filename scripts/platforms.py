@@ -119,6 +119,7 @@ class Systems:
         apt("wine", "wine64")
         os.environ.update(WINEPREFIX=str(WORK / "wine"), WINEDEBUG="-all", LC_ALL="C.UTF-8")
         os.environ["WINEDLLOVERRIDES"] = "ucrtbase=n,b;winedbg.exe=d"  # Wine's own lacks what NumPy calls
+        os.environ["HF_HUB_ETAG_TIMEOUT"] = "3600"  # one that suits a Linux mirror can overflow on Windows
         os.environ.pop("PIP_FIND_LINKS", None)
         engine, package = wheels_for("windows-x86_64")
         python = "wine", conda("win-64", "win-64", PYTHON) / "python.exe"
@@ -142,17 +143,20 @@ class Systems:
         require(replies[1]["stats"]["cached_tokens"] > 200, "The disk cache was not used.")
 
         (folder / "app.py").write_text(APP)
-        run(*python, "-m", "PyInstaller", "--log-level", "ERROR", "app.py", cwd=folder)
-        answer = run(
-            "wine", folder / "dist" / "app" / "app.exe", self.model, env={"LOCALSPEC_HOME": f"Z:{folder}"}
-        )
+        libraries = {"WINEPATH": f"Z:{python[1].parent / 'Library' / 'bin'}"}  # as activating conda would
+        run(*python, "-m", "PyInstaller", "--log-level", "ERROR", "app.py", cwd=folder, env=libraries)
+        app = folder / "dist" / "app" / "app.exe"
+        shutil.copy(python[1].with_name("ucrtbase.dll"), app.parent)  # which Windows has
+        answer = run("wine", app, self.model, env={"LOCALSPEC_HOME": f"Z:{folder}"})
         require("three" in answer, f"The frozen app answered {answer!r}.")
 
         ratios = [self._speed("windows") / self._speed("linux") for _ in range(5)]
         print(f"Speed over Linux's: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
 
-        checkout = copy_of_checkout("windows")
-        shutil.rmtree(checkout / "localspec")  # the installed one is tested
+        checkout = copy_of_checkout("windows")  # with the wheel's files in place of the source
+        shutil.copytree(
+            python[1].parent / "Lib/site-packages/localspec", checkout / "localspec", dirs_exist_ok=True
+        )
         if not (cache := checkout / ".pytest_cache").exists():
             cache.symlink_to(ROOT / ".pytest_cache")
         pytest = "-m", "pytest", "-q", "-n", 2, "--dist", "loadfile", f"--basetemp=Z:{folder / 'tests'}"

@@ -27,3 +27,7 @@ def press_ctrl_c(process):
 def posix(what):
     """Marks a test of something that Windows lacks."""
     return pytest.mark.skipif(WINDOWS, reason=f"needs {what}")
+
+
+# The Windows wheel's engine has no AVX, and so one kernel for any number of rows.
+stock_differs = pytest.mark.skipif(WINDOWS, reason="needs stock kernels whose bits depend on the batch")

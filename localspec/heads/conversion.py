@@ -245,9 +245,11 @@ class Conversion:
             key if key.startswith("tokenizer.") else f"{method}.{key}": metadata[key] for key in metadata
         }
         table = [(each.name, each.shape, each.type, each.n_bytes) for each in self._planned]
+        # The plans refer back to us, which would keep the target mapped, and on Windows locked.
+        planned, self._planned = self._planned, []
         with storage.atomic_path(out) as partial:
             writer.write_header(partial, method, named, table)
-            writer.append_tensors(partial, (each.chunks() for each in self._planned))
+            writer.append_tensors(partial, (each.chunks() for each in planned))
 
 
 def _parts(count: int, width: int, chosen: NDArray[Any] | None) -> Iterator[NDArray[Any]]:

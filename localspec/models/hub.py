@@ -101,7 +101,6 @@ def _describe(repo: str, revision: str, name: str) -> RemoteFile:
         _file_url(repo, revision, name),
         endpoint=_endpoint(),
         headers=_headers(),
-        timeout=min(constants.HF_HUB_ETAG_TIMEOUT, 86_400),  # a larger one overflows on Windows
     )
     with _explained(f"{repo}/{name}"):
         try:

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 from bench_support import SMALL, invoke, prompts_file, refusal_of, report_of
+from systems import stock_differs
 
 from localspec.bench.compare import Record
 from localspec.bench.modes import Sample
@@ -96,6 +97,7 @@ def test_verify_passes_on_our_kernels(tiny):
     assert report["identical"] and report["exact"] and report["prompts"][0]["accepted"] > 0
 
 
+@stock_differs
 def test_verify_names_the_first_difference_on_stock_kernels(tiny, monkeypatch):
     monkeypatch.setenv("LOCALSPEC_KERNELS", "off")
     model = tiny(quant="f16")

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 from bench_support import SMALL, ascii_only, invoke, prompts_file, refusal_of, report_of
+from systems import posix
 
 pytestmark = pytest.mark.slow
 
@@ -13,6 +14,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def command(tiny, tmp_path):
     return "bench", "-m", tiny(), "-d", tiny(), *SMALL, "--prompts", prompts_file(tmp_path)
+
+
+pytestmark = posix("a shell script as the stand-in")
 
 
 @pytest.fixture

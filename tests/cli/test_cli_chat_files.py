@@ -3,6 +3,7 @@ import stat
 
 import pytest
 from fuzzing import fuzz, mutate_bytes, mutate_json
+from systems import WINDOWS
 
 from localspec.cli import chat_files
 from localspec.cli.chat_files import Saved, load_chat, save_chat
@@ -41,7 +42,7 @@ def test_a_chat_is_private_and_a_failed_save_keeps_the_old_one(path, monkeypatch
     with pytest.raises(StorageError, match="No space"):
         save_chat(path, CHAT._replace(messages=[]))
     assert load_chat(path) == CHAT and list(path.parent.iterdir()) == [path]
-    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert WINDOWS or stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
 @pytest.mark.parametrize(

@@ -180,7 +180,9 @@ def test_a_repository_is_downloaded_once_listed_and_removed(hub, tiny, tmp_path,
     assert resolve_head(None, ref, tiny()) == (method, path) and judge(resolve(tiny()), ref).known
     assert not hub.requests and stored() == [("owner/head", method)]
     assert len(remove(ref)) == 1 + shards and not stored()
-    assert [blob.read_bytes()[:1] for blob in hub_cache.repo_folder("owner/head").glob("blobs/*")] == [b"{"]
+    folder = hub_cache.repo_folder("owner/head")
+    left = {file.resolve() for file in [*folder.glob("blobs/*"), *folder.glob("snapshots/*/*")]}
+    assert [file.read_bytes()[:1] for file in left] == [b"{"]
 
 
 @pytest.mark.parametrize(

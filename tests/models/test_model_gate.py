@@ -116,7 +116,7 @@ def test_keys_are_judged_from_their_records_alone(hub, tiny):
     for key in registry.names():
         ref = resolve(key)
         result = judge(ref, recommended_draft(ref))
-        is_hybrid = ref.name.startswith(("qwen3_5", "qwen3_6", "nemotron"))
+        is_hybrid = ref.name.startswith(("qwen3_5", "qwen3_6", "nemotron", "lfm2"))
         assert ("is a hybrid model" in result.reason) == is_hybrid, key
         assert result.ok == (not is_hybrid and not key.startswith(("mtp_", "all_minilm_", "ms_marco_"))), key
     assert verdict("gemma4_e4b", "gemma4_e2b").ok
@@ -130,6 +130,6 @@ def test_keys_are_judged_from_their_records_alone(hub, tiny):
 def test_a_present_file_outranks_the_record(tiny, localspec_home):
     localspec_home.mkdir()
     (localspec_home / "models.yaml").write_text(
-        f"models: {{a: {{path: '{tiny('mamba')}', architecture: llama}}}}"
+        f"models: {{a: {{path: '{tiny('mamba')}', architecture: llama}}}}", "utf-8"
     )
     assert "recurrent" in verdict("a").reason

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 from hf_checkpoints import write_checkpoint
+from systems import WINDOWS
 
 from localspec.errors import ConfigError, ModelFileError
 from localspec.models import registry
@@ -47,9 +48,10 @@ def test_quant_and_revision_arguments_take_effect():
 
 
 def test_paths_start_at_the_base_folder(tmp_path):
-    (tmp_path / "a:b.gguf").touch()
+    name = "a b.gguf" if WINDOWS else "a:b.gguf"
+    (tmp_path / name).touch()
     write_checkpoint(tmp_path / "my" / "model")
-    assert resolve("a:b.gguf", base_dir=tmp_path).path == tmp_path / "a:b.gguf"
+    assert resolve(name, base_dir=tmp_path).path == tmp_path / name
     folder = resolve("my/model:q4_0", base_dir=tmp_path)
     assert (folder.folder, folder.quant, folder.gguf) == (tmp_path / "my" / "model", "q4_0", None)
 

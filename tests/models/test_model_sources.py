@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from cli.command_line import localspec
 from hf_checkpoints import write_checkpoint
+from systems import posix
 
 from localspec import Runner
 from localspec.errors import ConfigError, DownloadError, IncompatibleError, InputError, ModelFileError
@@ -264,6 +265,7 @@ def shared(hub, tiny):
     return local_path(resolve("org/a")).resolve()
 
 
+@posix("symbolic links")
 def test_removal_frees_a_shared_file_with_its_last_user(shared, tiny, caplog):
     remove(resolve("org/a"))
     assert "`hf cache rm model/org/b` frees" in caplog.text
@@ -272,6 +274,7 @@ def test_removal_frees_a_shared_file_with_its_last_user(shared, tiny, caplog):
     assert {path.suffix for path in shared.parent.iterdir()} <= {".lock"}
 
 
+@posix("symbolic links")
 def test_a_shared_store_of_another_version_is_left_with_a_notice(shared, caplog):
     marker = shared.parents[1] / ".huggingface-shared-blobs"
     marker.unlink()

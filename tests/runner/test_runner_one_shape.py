@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from systems import stock_differs
 
 from localspec import IncompatibleError, Runner
 from localspec.engine.kernels import binding
@@ -39,6 +40,7 @@ def reply(tiny, monkeypatch):
     return run
 
 
+@stock_differs
 def test_one_shape_makes_it_exact_unless_the_user_gives_that_up(reply, caplog):
     plain, drafted = reply(False), reply(True)
     assert (
@@ -49,6 +51,7 @@ def test_one_shape_makes_it_exact_unless_the_user_gives_that_up(reply, caplog):
     assert not caplog.text
 
 
+@stock_differs
 def test_a_device_that_fails_the_self_test_decodes_plainly_with_a_notice(reply, monkeypatch, caplog):
     monkeypatch.setattr(model, "in_one_shape", lambda rows, size, _: model.in_batches(rows, size))
     drafted = reply(True)

@@ -11,6 +11,7 @@ import anthropic
 import gguf
 import openai
 import pytest
+from systems import WINDOWS
 from tiny import EOS, FIRST_BYTE, N_VOCAB, write_model
 
 from localspec.config.build import from_keywords
@@ -60,9 +61,10 @@ class Site:
 
     @cached_property
     def anthropic(self):
-        return anthropic.Anthropic(
-            base_url=self.url, api_key=self.client.api_key, max_retries=0, timeout=PATIENCE
-        )
+        options = {"api_key": self.client.api_key, "max_retries": 0, "timeout": PATIENCE}
+        if WINDOWS:  # Wine lacks the socket options of this client's own transport
+            options["http_client"] = self.client._client
+        return anthropic.Anthropic(base_url=self.url, **options)
 
     def post(self, path, body):
         response = self.raw(path, body)

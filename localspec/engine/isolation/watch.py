@@ -51,8 +51,8 @@ class Watch:
     def require_in_place(self, versions: Sequence[tuple[int, ...]]) -> None:
         """Raise unless the paths have held these files, of these `versions`, all along."""
         for file, version in zip(self._files, versions, strict=True):
-            with suppress(OSError):
-                if version_of(file.path.stat()) == version:
+            with suppress(OSError), file.path.open("rb") as now:
+                if version_of(now) == version:
                     continue
             raise ReplacedError(f"{file.path} was replaced while it loaded. Load it again.")
 
@@ -88,7 +88,7 @@ class _File:
         self.handle = path.open("rb", buffering=0)
         status = os.fstat(self.handle.fileno())
         self.version, self._touched = (status.st_size, status.st_mtime_ns), status.st_ctime_ns
-        self.identity = (str(path.resolve()), *version_of(status))
+        self.identity = (str(path.resolve()), *version_of(self.handle))
         self._lock = threading.Lock()  # of the handle's position
         self._samples = self._sample()
 
