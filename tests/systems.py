@@ -24,6 +24,14 @@ def press_ctrl_c(process):
         process.send_signal(signal.SIGINT)
 
 
+def ask_to_stop(process):
+    """With SIGTERM, which a process cannot handle on Windows."""
+    if WINDOWS:
+        press_ctrl_c(process)
+    else:
+        process.terminate()
+
+
 def posix(what):
     """Marks a test of something that Windows lacks."""
     return pytest.mark.skipif(WINDOWS, reason=f"needs {what}")

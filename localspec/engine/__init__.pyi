@@ -24,6 +24,7 @@ from .isolation.selftest import (
     decoded_bits,
     why_not_exact,
 )
+from .isolation.stack import on_stack_of
 from .isolation.trial import libraries, require_trial
 from .isolation.watch import Watch
 from .kernels.binding import NUMERICS, chosen_instruction_set, read_memory
@@ -82,7 +83,7 @@ __all__ = [
     "can_move_cache", "can_roll_back", "chosen_instruction_set", "decoded_bits", "encode_rows",
     "end_if_exiting", "exponentials", "file_type", "graph_facts", "has_gpu", "is_engine_thread", "later",
     "least_context", "libraries", "likeliest", "logarithms", "longest_context", "meanwhile",
-    "on_engine_thread", "quantize", "read_memory", "require_model_trial", "require_size", "require_trial",
-    "row_bytes", "settled_context", "stored_tensors", "sums", "takes_long_rope", "total", "trained_context",
-    "traits", "unused_instructions", "watching", "why_not_exact", "why_rows_cannot_mix",
+    "on_engine_thread", "on_stack_of", "quantize", "read_memory", "require_model_trial", "require_size",
+    "require_trial", "row_bytes", "settled_context", "stored_tensors", "sums", "takes_long_rope", "total",
+    "trained_context", "traits", "unused_instructions", "watching", "why_not_exact", "why_rows_cannot_mix",
 ]  # fmt: skip

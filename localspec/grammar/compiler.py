@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Protocol
 
-from localspec.engine import GrammarTokens, Spelling
+from localspec.engine import GrammarTokens, Spelling, on_stack_of
 from localspec.errors import SettingError
 from localspec.grammar.cursor import Grammar
 from localspec.grammar.gbnf import gbnf_to_lark, regex_literal
@@ -113,7 +113,7 @@ class Grammars:
 
     def lark(self, text: str, where: str = "grammar") -> Grammar:
         """Compile a Lark grammar. It can name any token as <[id]>, and a control token by its text."""
-        grammar = self._compile(text)
+        grammar = self._compile(text, _deep_matcher)
         if isinstance(grammar, str):
             line = re.search(r"\b(\d+)\(\d+\): ", grammar) if where == "grammar" else None
             place = f"at line {line[1]} " if line else ""
@@ -140,17 +140,17 @@ class Grammars:
         return f"%lark {{\n{text}\n}}"
 
     def _failure_of(self, expression: str) -> str | None:
-        grammar = self._compile(f"start: {expression}")
+        grammar = self._compile(f"start: {expression}", _matcher)  # on this thread, whose time is counted
         return _problem(grammar) if isinstance(grammar, str) else None
 
-    def _compile(self, text: str) -> Grammar | str:
+    def _compile(self, text: str, matcher: Callable[["LLTokenizer", str], "LLMatcher"]) -> Grammar | str:
         """The grammar, or llguidance's report on it."""
         with self._lock:
             tokens = self._tokens = self._tokens or GrammarTokens(self._vocabulary)
             if text in self._compiled:
                 self._compiled.move_to_end(text)
                 return self._compiled[text]
-        grammar = Grammar(tokens, partial(_matcher, tokens.tokenizer, text))
+        grammar = Grammar(tokens, partial(matcher, tokens.tokenizer, text))
         first = grammar.start.deep_copy()
         first.compute_bitmask()  # some grammars turn out to allow nothing, or too much work, only here
         if first.is_error():
@@ -173,6 +173,12 @@ def _matcher(tokenizer: "LLTokenizer", text: str) -> "LLMatcher":
 
     unforced = f'{text}\n%llguidance {{"no_forcing": true}}'  # `Place` finds forced text, within a limit
     return LLMatcher(tokenizer, unforced, log_level=0, limits=_limits())
+
+
+def _deep_matcher(tokenizer: "LLTokenizer", text: str) -> "LLMatcher":
+    """With stack for the longest chain of rules that `lark_check` allows."""
+    refusal = SettingError("grammar", "needs more memory than the system gives. Free some, and try again.")
+    return on_stack_of(32, partial(_matcher, tokenizer, text), refusal)
 
 
 def _problem_of(expression: str) -> str | None:

@@ -1,11 +1,11 @@
 """A constraint that is wrong, unsupported or too large is refused in one line that names the place."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 from grammar_support import vocabulary_of
+from tiny import FIRST_BYTE
 
 from localspec.config.options import RequestOptions
+from localspec.engine import on_stack_of
 from localspec.errors import ConfigError
 from localspec.grammar.compiler import Grammars
 from localspec.grammar.lark_check import MAX_BRACKETS, MAX_RULES
@@ -130,8 +130,15 @@ def test_the_deepest_grammar_within_the_limits_does_not_overflow_the_stack(gramm
     last, depth = MAX_RULES - 2, MAX_BRACKETS // MAX_RULES
     rules = [f"{name}{n}: " + '("a" ' * depth + f"{name}{n + 1}" + ")?" * depth for n in range(last)]
     text = "\n".join([f"start: {name}0", *rules, f'{name}{last}: "b"'])
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(grammars.for_options, RequestOptions(grammar=text)).result().start.is_accepting()
+
+    def follow():
+        grammar = grammars.for_options(RequestOptions(grammar=text))
+        grammar.renew()
+        for _ in range(100):
+            grammar.start.compute_bitmask()
+            assert grammar.start.is_accepting() and grammar.start.consume_token(FIRST_BYTE + ord("a"))
+
+    on_stack_of(1, follow, AssertionError())
 
 
 def test_a_new_constraint_replaces_the_default_one():

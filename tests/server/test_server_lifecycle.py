@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -25,6 +24,7 @@ from server_support import (
     settings,
     wait_until,
 )
+from systems import OWN_CONSOLE, ask_to_stop
 from typer.testing import CliRunner
 
 from localspec.cli.app import build_app
@@ -193,7 +193,7 @@ def test_the_command_serves_tiers_and_ends_cleanly_on_sigterm(tiny, tmp_path):
     command = [sys.executable, "-m", "localspec", "serve", "-c", config, "--port", "0", "--threads", "1"]
     environment = os.environ | {"LOCALSPEC_API_KEY": "sesame"}
     with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, env=environment
+        command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, env=environment, **OWN_CONSOLE
     ) as process:
         try:
             assert b"router is not served" in process.stderr.readline()
@@ -203,7 +203,7 @@ def test_the_command_serves_tiers_and_ends_cleanly_on_sigterm(tiny, tmp_path):
             assert site.raw("/v1/models").status == 401
             stream = site.chat("my-scribe", n=128, stream=True, **ENDLESS)
             next(stream)
-            process.send_signal(signal.SIGTERM)
+            ask_to_stop(process)
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(stream)
             assert process.wait(60) == 0

@@ -1,31 +1,16 @@
 """Keeps llama.cpp's pre-tokenizers safe on long runs of like characters, by the rules in pinned.py."""
 
-import os
 import re
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
 from typing import TypeVar
 
 from localspec.engine import pinned
+from localspec.engine.isolation.stack import on_stack_of
 from localspec.errors import PromptError
 
 _SHORT = 64  # a run below this needs no stack to speak of, and no time
-_MIB = 1 << 20
 
 Result = TypeVar("Result")
-
-_starting = threading.Lock()  # Python keeps one stack size for all new threads
-
-
-def _after_fork() -> None:
-    global _starting
-    _starting = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 def check_runs(text: str, pre_tokenizer: str) -> int:
@@ -46,39 +31,13 @@ def check_runs(text: str, pre_tokenizer: str) -> int:
 
 
 def with_stack(depth: int, call: Callable[[], Result]) -> Result:
-    """Make a native call on a thread with stack for a match of `depth` characters."""
-    outcome: Future[Result] = Future()
-
-    def work() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(call())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-    try:
-        _start(work, (depth * pinned.STACK_PER_CHARACTER // _MIB + 2) * _MIB)
-        return outcome.result()
-    finally:
-        # After Ctrl-C the caller may free the model, so the call has to end first.
-        while not outcome.cancel() and not outcome.done():
-            with suppress(KeyboardInterrupt):
-                outcome.exception()
-
-
-def _start(work: Callable[[], None], stack_bytes: int) -> None:
-    try:
-        with _starting:
-            usual = threading.stack_size(stack_bytes)
-            try:
-                threading.Thread(target=work, name="localspec-tokenizer").start()
-            finally:
-                threading.stack_size(usual)
-    except (RuntimeError, ValueError):
-        raise PromptError(
-            f"The system refused the {stack_bytes // _MIB} MiB of stack that the text's longest unbroken run "
-            "needs. Shorten that run, or break it up."
-        ) from None
+    """Make a native call with stack for a match of `depth` characters."""
+    size = (depth * pinned.STACK_PER_CHARACTER >> 20) + 2
+    refusal = PromptError(
+        f"The system refused the {size} MiB of stack that the text's longest unbroken run needs. "
+        "Shorten that run, or break it up."
+    )
+    return on_stack_of(size, call, refusal)
 
 
 def _lengths(run: pinned.Run, text: str) -> list[int]:
