@@ -11,7 +11,6 @@ import inspect
 import json
 import os
 import re
-import signal
 import subprocess
 import typing
 from contextlib import closing, contextmanager
@@ -20,7 +19,7 @@ from pathlib import Path
 import released_probes as probes
 import yaml
 from released_support import COMMAND, DRAFT, RECORDED, TARGET, command, printed
-from systems import OWN_CONSOLE
+from systems import OWN_CONSOLE, ask_to_stop
 
 import localspec
 from localspec.bench import plots
@@ -287,7 +286,7 @@ def server():
             for name, labels in re.findall(r"^(\w+)\{(.*)\}", metrics, re.MULTILINE)
             for label in re.findall(r'(\w+)="', labels)
         }
-        process.send_signal(signal.SIGTERM)
+        ask_to_stop(process)
         found["SIGTERM"] = [f"exits with {process.wait()}"]
     return found
 
