@@ -253,7 +253,7 @@ class Environment:
     def engine_key(self) -> str:
         settings = [os.environ.get(name, "") for name in ("CMAKE_ARGS", "CC", "CXX", "CFLAGS", "CXXFLAGS")]
         machine = [sysconfig.get_platform(), platform.libc_ver(), cpu_features()]
-        settings += [] if shutil.which("c++") else [toolchain.ZIG]
+        settings += [] if os.environ.get("CXX") or shutil.which("c++") else [toolchain.ZIG]
         return digest([self.engine_requirement(), machine, settings, self.cmake_include.read_bytes()])
 
     def package_key(self) -> str:

@@ -157,8 +157,8 @@ class Systems:
         shutil.copytree(
             python[1].parent / "Lib/site-packages/localspec", checkout / "localspec", dirs_exist_ok=True
         )
-        if not (cache := checkout / ".pytest_cache").exists():
-            cache.symlink_to(ROOT / ".pytest_cache")
+        if not (link := checkout / ".pytest_cache").exists():
+            link.symlink_to(ROOT / ".pytest_cache")
         pytest = "-m", "pytest", "-q", "-n", 2, "--dist", "loadfile", f"--basetemp=Z:{folder / 'tests'}"
         run(*python, *pytest, *tests, cwd=checkout, **REPORT)
 

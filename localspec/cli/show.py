@@ -41,17 +41,18 @@ def check(flags: Flags, model: ModelArgument = None, as_json: JsonOption = False
     from localspec.session.plan import Plan
 
     plan = Plan.of(flags.settings(model))
-    verdict = _refused_source(plan) or plan.verdict
+    refusal = _refused_source(plan)
+    verdict = refusal or plan.verdict
     memory = estimate(plan, free_bytes()) if verdict.ok and plan.present else None
     if as_json:
         names = {"target": plan.settings.target.ref.name, "draft": plan.draft and plan.draft.ref.name}
         facts = {"ok": verdict.ok, "known": verdict.known, "reason": verdict.reason, **names}
-        facts["drafts_with"] = plan.drafts_with
+        facts["drafts_with"] = None if refusal else plan.drafts_with
         terminal.write_json({**facts, "memory": memory and memory.describe() | {"free_bytes": free_bytes()}})
     else:
         word = "refused" if not verdict.ok else "ok" if verdict.known else "unknown"
         terminal.write(f"{word}: {verdict.reason}\n")
-        if verdict.ok or not plan.asked_for:
+        if verdict.ok or not (refusal or plan.asked_for):
             terminal.write(f"drafts with: {plan.drafts_with or 'nothing'}\n")
         if memory:
             terminal.write(f"memory: {memory}; {gigabytes(free_bytes())} are free.\n")

@@ -27,6 +27,7 @@ GPT_OSS = ["gpt-oss-20b-MXFP4.gguf", "eagle3-gpt-oss-20b-Q8_0.gguf", "eagle3-gpt
 def checked(*arguments):
     """What `localspec check --json` prints."""
     done = localspec("check", "--json", *arguments)
+    assert done.stdout, done.stderr
     verdict = json.loads(done.stdout)
     assert done.returncode == (0 if verdict["ok"] else 2)
     return verdict
@@ -205,7 +206,8 @@ def test_the_commands_say_that_a_file_needs_ollama(tmp_path):
     give_to_ollama("gpt-oss:20b", header_only(tmp_path / "m.gguf", "gptoss"))
     assert "needs Ollama" in localspec("list").stdout
     verdict = checked("ollama:gpt-oss:20b")
-    assert not verdict["ok"] and "gpt_oss_20b" in verdict["reason"]
+    assert not verdict["ok"] and "gpt_oss_20b" in verdict["reason"] and verdict["drafts_with"] is None
+    assert localspec("check", "ollama:gpt-oss:20b").stdout == f"refused: {verdict['reason']}\n"
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,12 @@ int main(int count, char **arguments) {
     static uint8_t recording[32 << 20];
     const size_t size = fread(recording, 1, sizeof recording, stdin);
     REQUIRE(size < sizeof recording);
-    engine = (ls_engine){op_name, 64, NULL, NULL, NULL, NULL, NULL, NULL, usage, buffer_name, base, bytes, {{0}}};
+    engine = (ls_engine){.op_name = op_name,
+                         .graph_bytes = 64,
+                         .buffer_usage = usage,
+                         .buffer_name = buffer_name,
+                         .buffer_base = base,
+                         .buffer_bytes = bytes};
     for (int isa = 0; ls_isa_name(isa); isa++)
         if (is_wanted(isa, count, arguments)) replay(isa, recording, recording + size);
     return 0;
