@@ -9,6 +9,7 @@ import argparse
 import http.client
 import json
 import random
+import re
 import statistics
 import sys
 import tempfile
@@ -317,8 +318,10 @@ def main() -> None:
             time.sleep(1)
             if busy(server) or sum(process.cpu_times()[:2]) - before > 0.2:
                 faults.append("the server was still working after every client had left")
-    if server.process.returncode or server.log:
-        faults.append(f"the server exited with {server.process.returncode} and logged: {server.log[-2000:]}")
+    # A bad body can have another API's fields, which the server notes once.
+    log = re.sub(r"notice: The field '\w+' is not known.*\n?", "", server.log)
+    if server.process.returncode or log:
+        faults.append(f"the server exited with {server.process.returncode} and logged: {log[-2000:]}")
     if resident and not report_memory(resident):
         faults.append("memory grew")
 
