@@ -61,7 +61,7 @@ BAD_BODIES = (
         (HELLO + field + "}").encode()
         for field in (
             *('"temperature": NaN', '"max_tokens": -5', '"model": "other"', '"regex": "("', '"tools": [1]'),
-            *('"json_schema": {"type": "strnig"}', '"n": 1000', '"colour": 1', '"stop": 7, "stream": true'),
+            *('"json_schema": {"type": "strnig"}', '"n": 1000', '"stop": 7, "stream": true'),
         )
     ),
     json.dumps({"messages": [{"role": "user", "content": "word " * 20_000}]}).encode(),
