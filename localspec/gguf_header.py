@@ -281,15 +281,20 @@ def _read(path: Path) -> Header:
 def version_of(file: BinaryIO) -> tuple[int, ...]:
     """What changes with the file's bytes, even if a copy keeps its size and date."""
     status = os.fstat(file.fileno())
-    changed = status.st_ctime_ns
-    if sys.platform == "win32":  # where that is the time of creation
+    return status.st_ino, status.st_size, status.st_mtime_ns, stamp_of(file)[-1]
+
+
+def stamp_of(file: BinaryIO) -> tuple[int, ...]:
+    """What one system call tells of writes. It ends with the time of the last change of any kind."""
+    if sys.platform == "win32":  # where `fstat` takes several calls, and its ctime is the time of creation
         import ctypes
         import msvcrt
 
         handle, times = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), (ctypes.c_int64 * 5)()
         ctypes.windll.kernel32.GetFileInformationByHandleEx(handle, 0, times, ctypes.sizeof(times))
-        changed = times[3]  # FILE_BASIC_INFO's ChangeTime
-    return status.st_ino, status.st_size, status.st_mtime_ns, changed
+        return times[2], times[3]  # FILE_BASIC_INFO's LastWriteTime and ChangeTime
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @functools.lru_cache(maxsize=16)

@@ -5,15 +5,17 @@ import os
 import subprocess
 import sys
 import tarfile
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from localspec import Runner, machine
-from localspec.engine import native
+from localspec import ModelFileError, Runner, machine
+from localspec.engine import Watch, native
 from localspec.errors import PromptError
+from localspec.gguf_header import stamp_of
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "scripts"))
@@ -101,3 +103,20 @@ def test_an_exception_of_the_tokenizer_is_a_short_error(tiny, monkeypatch):
         monkeypatch.setattr(native.lib, "llama_tokenize", throw)
         with pytest.raises(PromptError, match="Break it up"):
             runner.generate("a" * 2000)
+
+
+@pytest.mark.parametrize("keep_the_date", [False, True])
+def test_every_system_notices_a_write_in_place(tmp_path, keep_the_date):
+    """Windows refuses to empty a mapped file, but not to write into it."""
+    (path := tmp_path / "model.gguf").write_bytes(b"a" * 1000)
+    with closing(Watch([path])) as watch, path.open("r+b", buffering=0) as file:
+        before, stamp = path.stat(), stamp_of(file)
+        with watch.reading():
+            pass
+        while stamp_of(file) == stamp:  # its clock is coarse
+            file.seek(0)
+            file.write(b"b")
+            if keep_the_date:
+                os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        with pytest.raises(ModelFileError, match="was changed"), watch.reading():
+            pass

@@ -1,7 +1,6 @@
 """Notices when a loaded model's file changes. Weights are read from its mapping, so they change with it."""
 
 import ctypes
-import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,7 +12,7 @@ import xxhash
 
 from localspec.engine.kernels import binding
 from localspec.errors import ModelFileError, ReplacedError
-from localspec.gguf_header import version_of
+from localspec.gguf_header import stamp_of, version_of
 
 _SAMPLES, _SAMPLE_BYTES, _BLOCK = 64, 512, 1 << 20
 
@@ -86,9 +85,9 @@ class _File:
     def __init__(self, path: Path) -> None:
         self.path, self.changed = path, False
         self.handle = path.open("rb", buffering=0)
-        status = os.fstat(self.handle.fileno())
-        self.version, self._touched = (status.st_size, status.st_mtime_ns), status.st_ctime_ns
-        self.identity = (str(path.resolve()), *version_of(self.handle))
+        self._stamp, version = stamp_of(self.handle), version_of(self.handle)
+        self.version = version[1:3]  # the size, and the time of writing
+        self.identity = (str(path.resolve()), *version)
         self._lock = threading.Lock()  # of the handle's position
         self._samples = self._sample()
 
@@ -99,14 +98,16 @@ class _File:
 
     def is_same(self) -> bool:
         with suppress(OSError):
-            status = os.fstat(self.handle.fileno())
-            same = not self.changed and (status.st_size, status.st_mtime_ns) == self.version
-            # A rename moves only ctime, but so does a copy that keeps the old size and date.
-            if same and (status.st_ctime_ns == self._touched or self._sample() == self._samples):
-                self._touched = status.st_ctime_ns
+            stamp = stamp_of(self.handle)
+            # A rename moves only the time of change, but so does a copy that keeps the old size and date.
+            if not self.changed and (stamp == self._stamp or self._looks_the_same()):
+                self._stamp = stamp
                 return True
         self.changed = True
         return False
+
+    def _looks_the_same(self) -> bool:
+        return version_of(self.handle)[1:3] == self.version and self._sample() == self._samples
 
     def _sample(self) -> bytes:
         digest, size = xxhash.xxh3_128(), self.version[0]

@@ -48,9 +48,30 @@ static bool launch(start *given) {
     return thread && CloseHandle(thread);
 }
 
-void *ls_semaphore_new(void) { return CreateSemaphoreW(NULL, 0, 1, NULL); }
-void ls_semaphore_post(void *semaphore) { ReleaseSemaphore(semaphore, 1, NULL); }
-void ls_semaphore_wait(void *semaphore) { WaitForSingleObject(semaphore, INFINITE); }
+/* Not the system's semaphore, which enters the kernel even when nobody waits. All zeros is the first state. */
+typedef struct {
+    SRWLOCK lock;
+    CONDITION_VARIABLE changed;
+    bool posted;
+} flag;
+
+void *ls_semaphore_new(void) { return calloc(1, sizeof(flag)); }
+
+void ls_semaphore_post(void *semaphore) {
+    flag *f = semaphore;
+    AcquireSRWLockExclusive(&f->lock);
+    f->posted = true;
+    ReleaseSRWLockExclusive(&f->lock);
+    WakeConditionVariable(&f->changed);
+}
+
+void ls_semaphore_wait(void *semaphore) {
+    flag *f = semaphore;
+    AcquireSRWLockExclusive(&f->lock);
+    while (!f->posted) SleepConditionVariableSRW(&f->changed, &f->lock, INFINITE, 0);
+    f->posted = false;
+    ReleaseSRWLockExclusive(&f->lock);
+}
 
 static SRWLOCK lock = SRWLOCK_INIT;
 void ls_pool_lock(void (*after_fork)(void)) { AcquireSRWLockExclusive(&lock); }
