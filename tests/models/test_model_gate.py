@@ -1,6 +1,7 @@
 import gguf
 import numpy as np
 import pytest
+import yaml
 
 from localspec.errors import ModelFileError
 from localspec.heads import judge, require_runnable
@@ -130,6 +131,6 @@ def test_keys_are_judged_from_their_records_alone(hub, tiny):
 def test_a_present_file_outranks_the_record(tiny, localspec_home):
     localspec_home.mkdir()
     (localspec_home / "models.yaml").write_text(
-        f"models: {{a: {{path: '{tiny('mamba')}', architecture: llama}}}}", "utf-8"
+        yaml.safe_dump({"models": {"a": {"path": str(tiny("mamba")), "architecture": "llama"}}})
     )
     assert "recurrent" in verdict("a").reason
