@@ -8,6 +8,7 @@ import pytest
 
 WINDOWS = sys.platform == "win32"
 OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {}  # for `Popen`
+STOPPED = 130 if WINDOWS else 0  # the exit status after `ask_to_stop`
 _PRESS = """
 import ctypes, sys
 k = ctypes.windll.kernel32

@@ -19,7 +19,7 @@ from pathlib import Path
 import released_probes as probes
 import yaml
 from released_support import COMMAND, DRAFT, RECORDED, TARGET, command, printed
-from systems import OWN_CONSOLE, ask_to_stop
+from systems import OWN_CONSOLE, STOPPED, ask_to_stop
 
 import localspec
 from localspec.bench import plots
@@ -287,7 +287,7 @@ def server():
             for label in re.findall(r'(\w+)="', labels)
         }
         ask_to_stop(process)
-        found["SIGTERM"] = [f"exits with {process.wait()}"]
+        found["SIGTERM"] = [f"exits with {process.wait() - STOPPED}"]
     return found
 
 

@@ -24,7 +24,7 @@ from server_support import (
     settings,
     wait_until,
 )
-from systems import OWN_CONSOLE, ask_to_stop
+from systems import OWN_CONSOLE, STOPPED, ask_to_stop
 from typer.testing import CliRunner
 
 from localspec.cli.app import build_app
@@ -206,7 +206,7 @@ def test_the_command_serves_tiers_and_ends_cleanly_on_sigterm(tiny, tmp_path):
             ask_to_stop(process)
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(stream)
-            assert process.wait(60) == 0
+            assert process.wait(60) == STOPPED
             assert [line.split()[1:-1] for line in process.stderr.read().decode().splitlines()] == [
                 ["GET", "/v1/models", "401"],
                 ["POST", CHAT, "503", "model=My-Scribe", "shutting_down"],
