@@ -8,15 +8,12 @@ import pytest
 from bench_support import SMALL, ascii_only, invoke, prompts_file, refusal_of, report_of
 from systems import posix
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, posix("a shell script as the stand-in")]
 
 
 @pytest.fixture
 def command(tiny, tmp_path):
     return "bench", "-m", tiny(), "-d", tiny(), *SMALL, "--prompts", prompts_file(tmp_path)
-
-
-pytestmark = posix("a shell script as the stand-in")
 
 
 @pytest.fixture
