@@ -11,8 +11,10 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from systems import OWN_CONSOLE, WINDOWS
 
 from localspec import ModelFileError, Runner, machine
+from localspec.cli.terminal import is_terminal
 from localspec.engine import Watch, native
 from localspec.errors import PromptError
 from localspec.gguf_header import stamp_of
@@ -120,3 +122,21 @@ def test_every_system_notices_a_write_in_place(tmp_path, keep_the_date):
                 os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         with pytest.raises(ModelFileError, match="was changed"), watch.reading():
             pass
+
+
+def test_the_null_device_is_no_terminal():
+    with Path(os.devnull).open() as stream:
+        assert not is_terminal(stream)
+
+
+@pytest.mark.skipif(not WINDOWS, reason="needs a Windows console")
+def test_a_console_is_told_to_obey_control_sequences():
+    script = """import ctypes, msvcrt, sys
+from localspec.cli import terminal
+sys.stderr, mode, k = open("CONOUT$", "w"), ctypes.c_uint32(), ctypes.windll.kernel32
+handle = ctypes.c_void_p(msvcrt.get_osfhandle(sys.stderr.fileno()))
+k.SetConsoleMode(handle, 3)
+terminal.set_up()
+k.GetConsoleMode(handle, ctypes.byref(mode))
+print(terminal.is_terminal(sys.stderr), mode.value)"""
+    assert subprocess.check_output([sys.executable, "-c", script], **OWN_CONSOLE) == b"True 7\n"

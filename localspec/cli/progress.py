@@ -25,7 +25,7 @@ class Progress:
         self._what, self._shown, self._started, self._first = "", -1, 0.0, 0
 
     def __call__(self, what: str, done: int, total: int | None) -> None:
-        live, passing = sys.stderr.isatty(), _PASSING.get(what)
+        live, passing = terminal.is_terminal(sys.stderr), _PASSING.get(what)
         if not live if passing else self._in_bytes and total and total < _SMALL_FILE:
             return
         if passing and total and done >= total:

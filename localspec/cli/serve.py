@@ -126,7 +126,7 @@ class _RequestLog:
     def _write(self) -> None:
         for line in iter(self._lines.get, None):
             with suppress(OSError, ValueError):
-                if sys.stderr.isatty():
+                if terminal.is_terminal(sys.stderr):
                     terminal.note(line)
                 else:  # past the stream, whose lock a blocked thread would hold at exit
                     os.write(sys.stderr.fileno(), f"{terminal.visible(line)}\n".encode())

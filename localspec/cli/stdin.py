@@ -15,7 +15,7 @@ _PATIENCE_SECONDS = 1.0  # before a terminal is told why nothing happens
 
 
 def is_terminal() -> bool:
-    return sys.stdin is not None and sys.stdin.isatty()
+    return terminal.is_terminal(sys.stdin)
 
 
 def is_pipe() -> bool:
@@ -27,7 +27,7 @@ def read_all() -> str:
     notice = threading.Timer(
         _PATIENCE_SECONDS, terminal.note, ["Waiting for standard input to end. --no-stdin leaves it unread."]
     )
-    if sys.stderr.isatty() and not is_terminal():
+    if terminal.is_terminal(sys.stderr) and not is_terminal():
         notice.start()
     data = bytearray()
     try:

@@ -13,12 +13,14 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import takewhile
+from typing import TextIO
 
 # Every terminal control sequence starts with one of these characters. Replacing them one by one
 # needs no state, so a sequence that is split between chunks is harmless too.
 _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 _VISIBLE[ord("\r")] = ""
 _DIM = 2
+_OBEY_SEQUENCES = 4  # ENABLE_VIRTUAL_TERMINAL_PROCESSING, which the older Windows console starts without
 
 
 class _Cursor:
@@ -38,13 +40,33 @@ def set_up() -> None:
         if stream is None:  # started with the descriptor closed
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
         elif isinstance(stream, io.TextIOWrapper):
-            errors = "backslashreplace" if name == "stderr" or stream.isatty() else "surrogateescape"
+            errors = "backslashreplace" if name == "stderr" or is_terminal(stream) else "surrogateescape"
             stream.reconfigure(errors=errors)
-            if not stream.isatty():
+            if not is_terminal(stream):
                 stream.reconfigure(encoding="utf-8", errors=errors, newline="\n")
+            else:
+                _is_console(stream, add_mode=_OBEY_SEQUENCES)
     logger = logging.getLogger("localspec")
     if not any(isinstance(handler, _Notices) for handler in logger.handlers):
         logger.addHandler(_Notices(logging.WARNING))
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty() and _is_console(stream)
+
+
+def _is_console(stream: TextIO, add_mode: int = 0) -> bool:
+    """Windows calls every device a tty, NUL too. Only a console has a mode."""
+    if sys.platform == "win32":
+        import ctypes
+        import msvcrt
+
+        handle, mode = ctypes.c_void_p(msvcrt.get_osfhandle(stream.fileno())), ctypes.c_uint32()
+        if not ctypes.windll.kernel32.GetConsoleMode(handle, ctypes.byref(mode)):
+            return False
+        if add_mode:
+            ctypes.windll.kernel32.SetConsoleMode(handle, mode.value | add_mode)
+    return True
 
 
 def write(text: str, colour: int | None = None) -> None:
@@ -55,7 +77,7 @@ def write(text: str, colour: int | None = None) -> None:
     if text:
         with _Cursor.lock:
             _end_stderr_line()
-            sys.stdout.write(text if colour is None and not sys.stdout.isatty() else _paint(text, colour))
+            sys.stdout.write(text if colour is None and not is_terminal(sys.stdout) else _paint(text, colour))
             sys.stdout.flush()
             _Cursor.in_answer = not text.endswith("\n")
 
@@ -68,7 +90,7 @@ def visible(text: str) -> str:
 def can_draw() -> bool:
     """Whether stdout is a terminal whose cursor can be moved. Of Windows's, only its Terminal is known to."""
     capable = "WT_SESSION" in os.environ if sys.platform == "win32" else os.environ.get("TERM") != "dumb"
-    return capable and sys.stdout.isatty()
+    return capable and is_terminal(sys.stdout)
 
 
 def redraw(final: Sequence[str], window: Sequence[str]) -> None:
@@ -113,7 +135,7 @@ def aside(text: str) -> None:
         with _Cursor.lock:
             if not _Cursor.in_aside:
                 end_lines()
-            _to_stderr(_paint(text, _DIM if sys.stderr.isatty() else None))
+            _to_stderr(_paint(text, _DIM if is_terminal(sys.stderr) else None))
             _Cursor.in_aside = not text.endswith("\n")
 
 
@@ -175,7 +197,7 @@ def end_lines() -> None:
     """Move the terminal's cursor to the start of a fresh line."""
     with _Cursor.lock:
         _end_stderr_line()
-        if sys.stdout.isatty():
+        if is_terminal(sys.stdout):
             finish_line()
 
 
@@ -199,7 +221,7 @@ def _end_stderr_line() -> None:
 
 def _to_stderr(text: str) -> None:
     with suppress(OSError):  # a closed stderr must not cost the answer
-        if _Cursor.window and sys.stderr.isatty():  # the next `redraw` puts it below this text
+        if _Cursor.window and is_terminal(sys.stderr):  # the next `redraw` puts it below this text
             text, _Cursor.window = f"{_up(len(_Cursor.window))}\x1b[J{text}", ()
         sys.stderr.write(text)
         sys.stderr.flush()

@@ -38,9 +38,6 @@ OURS = re.compile(r"\x1b\[([\d;]*m|\d+A|[JK]|\?7[hl])")
 
 
 class Tty(io.StringIO):
-    def isatty(self):
-        return True
-
     def fileno(self):
         return 1
 
@@ -57,6 +54,7 @@ def draw(monkeypatch):
             output = Tty()
             for name in ("stdout", "stderr"):
                 patch.setattr(sys, name, output)
+            patch.setattr(terminal, "is_terminal", lambda stream: stream is output)
             patch.setattr(terminal._Cursor, "window", ())
             patch.setattr(terminal._Cursor, "in_answer", False)
             writer = markdown.MarkdownWriter()

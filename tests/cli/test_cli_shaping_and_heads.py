@@ -118,7 +118,7 @@ def test_only_the_answer_is_returned_for_the_history(capsys, stream):
 
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_loading_and_prefill_leave_no_line_behind(capsys, monkeypatch, is_terminal):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    monkeypatch.setattr("localspec.cli.terminal.is_terminal", lambda _: is_terminal)
     monkeypatch.setattr(sys.stderr, "fileno", lambda: 2)
     monkeypatch.setattr("os.get_terminal_size", lambda _: SimpleNamespace(columns=80))
     progress = Progress()
