@@ -243,3 +243,14 @@ def test_fuzz_model_files(tmp_path, frozen):
 def test_time_in_which_the_process_stood_still_is_not_counted(monkeypatch):
     monkeypatch.setattr(time, "monotonic", partial(next, itertools.count(step=3600)))
     child.call(time.sleep, 0.5, seconds=60)
+
+
+def test_a_refusal_ends_the_child_which_may_still_hold_the_file(tmp_path):
+    """Windows would not let the user delete or replace it."""
+    child.end_idle()
+    before = set(psutil.Process().children())
+    child.call(abs, 1, reuse=True)
+    (helper,) = set(psutil.Process().children()) - before
+    with pytest.raises(ModelFileError):
+        child.call(read_header, tmp_path / "none.gguf", reuse=True)
+    assert not helper.is_running()

@@ -152,7 +152,8 @@ def test_two_processes_share_one_download(hub, content, checkpoint, spec):
         "from localspec.models import fetch, ref; import logging; logging.disable()\n"
         f"print(fetch.fetch(ref.resolve({spec!r})))"
     )
-    children = [subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) for _ in range(2)]
+    command = [sys.executable, "-Xutf8", "-c", script]
+    children = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
     paths = [child.communicate()[0].decode().strip() for child in children]
     assert paths == [str(local_path(resolve(spec)))] * 2
     assert hub.transfers(FILE if spec == "org/m" else "00001-of-00002") == [None]

@@ -54,7 +54,8 @@ def call(
 ) -> None:
     """Run it there, and raise its `LocalSpecError` here. `tick` is called five times a second meanwhile.
 
-    With `reuse`, the child may be one that an earlier call left, and is left for the next.
+    With `reuse`, the child may be one that an earlier call left, and is left for the next. One that
+    raised is not, since it may still hold a file that the user now wants to replace.
     """
     folder = os.curdir
     with suppress(OSError):  # it may have been deleted
@@ -67,7 +68,7 @@ def call(
         child, keep = used or _Child.start(tick), False
         try:
             error = child.ask(job, seconds, tick)
-            keep = reuse and child.process is not None
+            keep = reuse and not error and child.process is not None
             break
         except Died:
             if not used:  # what an earlier call did to it is not this one's fault
