@@ -2,10 +2,8 @@
 
 import functools
 import os
-import queue
 import sys
-import threading
-from contextlib import closing, suppress
+from contextlib import closing, redirect_stderr
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -20,6 +18,7 @@ from localspec.cli.flags import (
     option,
     with_flags,
 )
+from localspec.cli.lossy_stream import LossyStream
 from localspec.cli.progress import Progress
 from localspec.errors import LocalSpecError
 
@@ -102,35 +101,8 @@ def serve(
     def announce() -> None:
         terminal.note(f"Serving {', '.join(catalog)} at {server.url}/v1")
 
-    with closing(_RequestLog()) as log:
-        server = Server(catalog, settings, Progress(), announce, log.add, stored)
+    with closing(LossyStream(sys.stderr)) as log, redirect_stderr(log):
+        server = Server(catalog, settings, Progress(), announce, terminal.note, stored)
         server.run()
     if server.interrupted:
         raise KeyboardInterrupt
-
-
-class _RequestLog:
-    """Writes from a thread, and drops lines once too many wait: a parent that never reads stderr must not
-    stop the server. Windows cannot ask whether a pipe is full.
-    """
-
-    def __init__(self) -> None:
-        self._lines: queue.Queue[str | None] = queue.Queue(1000)
-        self._writer = threading.Thread(target=self._write, name="localspec-log", daemon=True)
-        self._writer.start()
-
-    def add(self, line: str | None) -> None:
-        with suppress(queue.Full):
-            self._lines.put_nowait(line)
-
-    def _write(self) -> None:
-        for line in iter(self._lines.get, None):
-            with suppress(OSError, ValueError):
-                if terminal.is_terminal(sys.stderr):
-                    terminal.note(line)
-                else:  # past the stream, whose lock a blocked thread would hold at exit
-                    os.write(sys.stderr.fileno(), f"{terminal.visible(line)}\n".encode())
-
-    def close(self) -> None:
-        self.add(None)
-        self._writer.join(0.5)

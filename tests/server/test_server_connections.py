@@ -23,6 +23,7 @@ from server_support import (
     settings,
     wait_until,
 )
+from systems import OWN_CONSOLE, STOPPED, ask_to_stop
 
 from localspec.server import connection, exchange, listen
 
@@ -117,35 +118,39 @@ def test_the_log_has_a_line_for_each_request_without_its_text(site):
     ]
 
 
+@pytest.fixture
+def started(tiny):
+    """A process of `serve` whose stderr is a pipe, and its site."""
+    command = [sys.executable, "-m", "localspec", "serve", tiny(quant="q8_0"), "--port=0", "--threads=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **OWN_CONSOLE) as process:
+        try:
+            yield process, Site(process.stderr.readline().split()[-1].removesuffix("/v1"))
+        finally:
+            process.kill()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-def test_a_shortage_of_descriptors_is_one_line_and_an_unread_log_stops_nothing(tiny):
+def test_a_shortage_of_descriptors_is_one_line(started):
     import resource
 
-    command = [
-        sys.executable,
-        "-m",
-        "localspec",
-        "serve",
-        tiny(quant="q8_0"),
-        "--port",
-        "0",
-        "--threads",
-        "1",
-    ]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process, ExitStack() as stack:
-        stack.callback(process.kill)
-        site = Site(process.stderr.readline().split()[-1].removesuffix("/v1"))
-        resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (48, 48))
+    process, site = started
+    resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (48, 48))
+    with ExitStack() as stack:
         for _ in range(70):
             stack.enter_context(socket.create_connection(("127.0.0.1", site.port)))
         assert site.raw("/health").status == 200  # while the idle clients are still there
-        client = stack.enter_context(
-            closing(http.client.HTTPConnection("127.0.0.1", site.port, timeout=PATIENCE))
-        )
+    process.terminate()
+    [notice] = [line for line in process.stderr if " GET /" not in line]
+    assert "ulimit -n" in notice
+
+
+def test_a_stderr_that_nobody_reads_stops_nothing(started):
+    process, site = started
+    with closing(http.client.HTTPConnection("127.0.0.1", site.port, timeout=PATIENCE)) as client:
         for _ in range(800):  # more lines than a pipe holds
             client.request("GET", "/" + "x" * 80)
             client.getresponse().read()
-        process.terminate()
-        assert process.wait(PATIENCE) == 0
-        [notice] = [line for line in process.stderr if " GET /" not in line]
-    assert "ulimit -n" in notice
+    for name in "abc":  # each gets a notice, and the first may still fit
+        assert site.raw(LEGACY, {"prompt": "Hi", "max_tokens": 1, name * 200: 1}).status == 200
+    ask_to_stop(process)
+    assert process.wait(PATIENCE) == STOPPED
