@@ -33,6 +33,12 @@ def ask_to_stop(process):
         process.terminate()
 
 
+def overwrite(path, other):
+    """As `cp` does, except that Windows refuses to empty a mapped file first."""
+    with path.open("r+b" if WINDOWS else "wb") as file:
+        file.write(other.read_bytes())
+
+
 def posix(what):
     """Marks a test of something that Windows lacks."""
     return pytest.mark.skipif(WINDOWS, reason=f"needs {what}")

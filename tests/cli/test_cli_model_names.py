@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from command_line import COMMAND, TIMEOUT, error_of, json_of, localspec
+from systems import posix
 
 from localspec.cli.model_names import complete_stored, split_model
 
@@ -106,6 +107,7 @@ def test_rm_completes_only_what_is_stored(stored):
     ids=str,
 )
 @pytest.mark.slow
+@posix("bash and a shell script")
 def test_bash_completes_models_without_slow_or_networked_modules(stored, tmp_path, words, expected):
     program = tmp_path / "localspec"
     program.write_text(

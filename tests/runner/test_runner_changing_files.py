@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 from runner_support import GREEDY, PROMPT, drafted, outcome, plain
+from systems import WINDOWS, overwrite, posix
 
 from localspec import ModelFileError
 from localspec.engine.llama.model import LlamaModel
-
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it does not let a mapped file change")
+from localspec.gguf_header import stamp_of
 
 
 @pytest.fixture
@@ -27,16 +27,23 @@ def answer(runner):
 
 
 def overwrite_keeping_the_date(path, other):
-    before = path.stat()
-    while path.stat().st_ctime_ns == before.st_ctime_ns:  # its clock is coarse
-        shutil.copyfile(other, path)
-        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with path.open("rb") as file:
+        before, stamp = path.stat(), stamp_of(file)
+        while stamp_of(file) == stamp:  # its clock is coarse
+            overwrite(path, other)
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def empty(path, _):
+    if WINDOWS:
+        pytest.skip("it does not let a mapped file shrink")
+    os.truncate(path, 0)
 
 
 CHANGES = {
-    "overwritten": lambda path, other: shutil.copyfile(other, path),
+    "overwritten": overwrite,
     "overwritten with the old date": overwrite_keeping_the_date,
-    "emptied": lambda path, _: os.truncate(path, 0),
+    "emptied": empty,
 }
 
 
@@ -62,6 +69,7 @@ def test_a_change_in_the_middle_of_a_pass(tiny, path, change, threads, monkeypat
             next(runner.stream(PROMPT))
 
 
+@posix("an open file that can be renamed")
 def test_renaming_replacing_and_deleting_change_nothing(tiny, path):
     with plain(path) as runner:
         expected, moved = answer(runner), path.with_name("moved.gguf")
@@ -86,12 +94,14 @@ with open(sys.argv[2], "rb") as file, Watch([Path(sys.argv[1])]).reading():
 """
 
 
+@posix("SIGBUS")
 def test_a_bus_error_of_the_hosts_own_reaches_its_handler(tiny, path):
     command = [sys.executable, "-X", "faulthandler", "-c", OTHER_BUS_ERROR, tiny(), path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == -signal.SIGBUS and "Bus error" in done.stderr
 
 
+@posix("an open file that can be replaced")
 @pytest.mark.parametrize("moment", ["before", "after", "started"])
 def test_a_file_that_is_replaced_while_it_loads_poisons_no_stored_prompt(
     tiny, path, tmp_path, monkeypatch, moment

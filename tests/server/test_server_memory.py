@@ -3,7 +3,7 @@
 import shutil
 
 from server_support import CHAT, HELLO, serving, settings
-from systems import posix
+from systems import overwrite
 
 
 def test_the_default_context_fits_a_long_prompt(tiny):
@@ -13,12 +13,11 @@ def test_the_default_context_fits_a_long_prompt(tiny):
         assert site.chat("a", **long).usage.prompt_tokens > 4200
 
 
-@posix("a mapped file that can be changed")
 def test_a_model_whose_file_changed_fails_once_and_is_loaded_again(tiny, tmp_path):
     path = shutil.copy(tiny(quant="q8_0"), tmp_path / "a.gguf")
     with serving({"a": settings(path), "b": settings(tiny(quant="q8_0", seed=5))}) as site:
         site.chat("a")
-        shutil.copyfile(tiny(quant="q8_0", seed=5), path)
+        overwrite(path, tiny(quant="q8_0", seed=5))
         status, error = site.refusal(CHAT, {"model": "a", "messages": HELLO})
         assert status == 500 and str(tmp_path) not in error["message"]
         assert site.chat("a", seed=1).logits_digest == site.chat("b", seed=1).logits_digest
