@@ -4,6 +4,7 @@ rich's console cannot do this job: it wraps and restyles text that must reach a 
 one stream, where an answer on stdout and a notice on stderr share a terminal's unfinished line.
 """
 
+import errno
 import io
 import json
 import logging
@@ -77,8 +78,7 @@ def write(text: str, colour: int | None = None) -> None:
     if text:
         with _Cursor.lock:
             _end_stderr_line()
-            sys.stdout.write(text if colour is None and not is_terminal(sys.stdout) else _paint(text, colour))
-            sys.stdout.flush()
+            _to_stdout(text if colour is None and not is_terminal(sys.stdout) else _paint(text, colour))
             _Cursor.in_answer = not text.endswith("\n")
 
 
@@ -108,8 +108,7 @@ def redraw(final: Sequence[str], window: Sequence[str]) -> None:
         # A character that the terminal draws wider than expected must not wrap a line that is counted.
         text = f"{_up(len(old) - same)}{stay}\x1b[?7l{replaceable}\x1b[?7h\x1b[J"
         _Cursor.window = window
-        sys.stdout.write(text)
-        sys.stdout.flush()
+        _to_stdout(text)
 
 
 @contextmanager
@@ -217,6 +216,16 @@ def _end_stderr_line() -> None:
     if _Cursor.in_progress or _Cursor.in_aside:
         _Cursor.in_progress = _Cursor.in_aside = False
         _to_stderr("\n")
+
+
+def _to_stdout(text: str) -> None:
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as error:
+        if sys.platform == "win32" and error.errno == errno.EINVAL:  # its word for a pipe with no reader
+            raise BrokenPipeError from None
+        raise
 
 
 def _to_stderr(text: str) -> None:

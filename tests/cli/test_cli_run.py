@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from command_line import COMMAND, TIMEOUT, Terminal, error_of, json_of, localspec, open_terminal
-from systems import OWN_CONSOLE, press_ctrl_c
+from systems import OWN_CONSOLE, posix, press_ctrl_c
 from tiny import THINKING
 
 pytestmark = pytest.mark.slow
@@ -38,7 +38,8 @@ def test_a_config_file_with_flags_on_top(run, tiny, tmp_path):
     config = tmp_path / "agent.yaml"
     config.write_text(
         f"models: {{lead: {{path: '{tiny()}', n_threads: 1}}}}\nrouting: {{a: b}}\n"
-        "generation: {max_tokens: 3, default_temperature: 0, stream_output: false}\n"
+        "generation: {max_tokens: 3, default_temperature: 0, stream_output: false}\n",
+        "utf-8",
     )
     done = localspec("run", "hi", "-c", config, "--max-tokens", "8")
     assert done.stdout == localspec(*run, "hi").stdout != ""
@@ -59,6 +60,7 @@ def test_raw_beats_the_files_system_message(run, tmp_path):
     assert with_file["logits_digest"] == json_of(*run, "hi", "--raw")["logits_digest"]
 
 
+@posix("arguments that are bytes")
 def test_an_argument_in_another_encoding(run, joined):
     prompt = os.fsdecode("Translate\n\ncafé\nau lait".encode("cp1252"))
     assert json_of(*run, prompt)["logits_digest"] == joined
@@ -84,6 +86,7 @@ def test_no_stdin_leaves_it_unread(run, joined):
     assert json_of(*run, "Translate\n\ncafé\nau lait", "--no-stdin", input=b"more")["logits_digest"] == joined
 
 
+@posix("a shell that closes a descriptor")
 def test_closed_stdin(run, joined):
     command = shlex.join([*COMMAND, *run, "Translate\n\ncafé\nau lait", "--json"]) + " <&-"
     done = subprocess.run(command, shell=True, capture_output=True, timeout=TIMEOUT)

@@ -254,3 +254,13 @@ def test_a_refusal_ends_the_child_which_may_still_hold_the_file(tmp_path):
     with pytest.raises(ModelFileError):
         child.call(read_header, tmp_path / "none.gguf", reuse=True)
     assert not helper.is_running()
+
+
+def test_an_error_of_the_progress_callback_is_not_a_child_that_cannot_start(monkeypatch):
+    def tick():
+        raise OSError("No space left")
+
+    monkeypatch.setattr(child, "_TICK_SECONDS", 0.001)
+    monkeypatch.setattr(child, "_CAN_FORK", False)
+    with pytest.raises(OSError, match="No space left"):
+        child.call(abs, 1, tick=tick)

@@ -108,7 +108,7 @@ class _Child:
             except BaseException as error:
                 if child:
                     child.end()
-                if not isinstance(error, OSError | Died):
+                if not isinstance(error, Died if child else OSError):  # such as the error of a `tick`
                     raise
                 cause = error
         raise CannotStart(f"Cannot start a child process: {cause}.")
