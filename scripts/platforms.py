@@ -159,7 +159,7 @@ class Systems:
         )
         if not (link := checkout / ".pytest_cache").exists():
             link.symlink_to(ROOT / ".pytest_cache")
-        pytest = "-m", "pytest", "-q", "-n", 2, "--dist", "loadfile", f"--basetemp=Z:{folder / 'tests'}"
+        pytest = "-m", "pytest", "-q", "-ra", "-n0", f"--basetemp=Z:{folder / 'tests'}"
         run(*python, *pytest, *tests, cwd=checkout, **REPORT)
 
     def _speed(self, system: str) -> float:
