@@ -98,6 +98,7 @@ class Systems:
         self.here = Environment(ROOT)
         self.here.prepare(dev=True)
         self.commands: dict[str, list[object]] = {"linux": [self.here.command]}
+        run(self.here.command, "pull", MODEL)
         self.model = json.loads(run(self.here.command, "show", "-m", MODEL, "--json"))["target"]["path"]
 
     def python(self) -> None:
