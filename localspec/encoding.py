@@ -33,7 +33,7 @@ def encoding_of(data: bytes) -> str:
     import chardet  # slow to import
 
     if wide:
-        return chardet.detect(data, include_encodings=_UNICODE)["encoding"] or "utf-8"
+        return chardet.detect(data, include_encodings=_UNICODE, no_match_encoding=None)["encoding"] or "utf-8"
     lines = b"\n".join(line for line in data.splitlines() if not line.isascii())
     ranked = chardet.detect_all(lines, ignore_threshold=True, include_encodings=_CODE_PAGES)
     best = max(ranked, key=lambda each: each["confidence"] * (_LEAD if each["encoding"] == _WESTERN else 1))

@@ -37,5 +37,11 @@ def test_a_stray_byte_affects_only_itself(before, byte, after):
     assert decode_text(data) == f"é{before}{stray.decode('cp1252', 'replace')}{after}"
 
 
+@pytest.mark.filterwarnings("error")
+def test_bytes_that_fit_no_encoding_are_read_without_a_warning():
+    text = '{"a": "bcd efg hij klm"}' * 9
+    assert decode_text(text.encode() + b"\xff\xff\x9d\xfe\xfe\0\xff \x9dC A \x81\x81\x9d").startswith(text)
+
+
 def test_half_a_pair_becomes_one_replacement_and_a_whole_one_its_character():
     assert well_formed("a\ud83d b\ude00 \ud83d\ude00 é") == "a\ufffd b\ufffd 😀 é"
