@@ -37,7 +37,7 @@ def test_text_goes_to_stdout_and_one_line_to_stderr(run, tiny):
 def test_a_config_file_with_flags_on_top(run, tiny, tmp_path):
     config = tmp_path / "agent.yaml"
     config.write_text(
-        f"models: {{lead: {{path: '{tiny()}', n_threads: 1}}}}\nrouting: {{a: b}}\n"
+        f"models: {{lead: {{path: {json.dumps(str(tiny()))}, n_threads: 1}}}}\nrouting: {{a: b}}\n"
         "generation: {max_tokens: 3, default_temperature: 0, stream_output: false}\n",
         "utf-8",
     )

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from types import SimpleNamespace
@@ -120,7 +121,7 @@ def test_only_the_answer_is_returned_for_the_history(capsys, stream):
 def test_loading_and_prefill_leave_no_line_behind(capsys, monkeypatch, is_terminal):
     monkeypatch.setattr("localspec.cli.terminal.is_terminal", lambda _: is_terminal)
     monkeypatch.setattr(sys.stderr, "fileno", lambda: 2)
-    monkeypatch.setattr("os.get_terminal_size", lambda _: SimpleNamespace(columns=80))
+    monkeypatch.setattr("os.get_terminal_size", lambda _: os.terminal_size((80, 24)))
     progress = Progress()
     for call in (
         ("load", 0, 1),
